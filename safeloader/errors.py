@@ -1,0 +1,64 @@
+"""Everything that safeloader raises or warns of its own accord."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from types import FrameType
+from typing import Any
+
+
+class SafeLoaderError(Exception):
+    """The base of safeloader's errors. An exception from the user's own code keeps its type."""
+
+
+class LintError(SafeLoaderError, ValueError):
+    """The pipeline was refused. `report` holds every finding."""
+
+    def __init__(self, message: str, report: Any = None) -> None:
+        super().__init__(message)
+        self.report = report
+
+
+class ConfigError(SafeLoaderError, ValueError):
+    """An argument that can never work."""
+
+
+class IsolationError(SafeLoaderError, TypeError):
+    """Something in the pipeline cannot be copied."""
+
+
+class WorkerError(SafeLoaderError, RuntimeError):
+    """A worker process died, or could not hand over what it made."""
+
+
+class LoaderTimeoutError(SafeLoaderError, TimeoutError):
+    """The workers took longer than `timeout`."""
+
+
+class RankError(SafeLoaderError, RuntimeError):
+    """Another rank failed, left, or fell out of step."""
+
+
+class StateError(SafeLoaderError, ValueError):
+    """A saved state does not fit this loader, or is damaged."""
+
+
+class LintWarning(UserWarning):
+    """A finding that the strictness does not raise."""
+
+
+class LoaderWarning(UserWarning):
+    """The loader carried on past something worth knowing, such as a replaced worker."""
+
+
+_LIBRARIES = ("safeloader", "torch", "torchdata", "tqdm", "contextlib")
+
+
+def warn_user(message: str, category: type[Warning] = LoaderWarning) -> None:
+    """Warn at the nearest line that is the user's own."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)

@@ -1,0 +1,1 @@
+"""The pipeline as data: stages, edges, and each stage's role, process and length."""

@@ -1,0 +1,101 @@
+"""What a reading service will do to a pipeline, as plain facts."""
+
+from __future__ import annotations
+
+import multiprocessing
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+
+from safeloader.upstream.api import (
+    DistributedReadingService,
+    InProcessReadingService,
+    MultiProcessingReadingService,
+    SequentialReadingService,
+)
+from safeloader.upstream.services import arguments_of
+from safeloader.upstream.stages import is_upstream
+
+INIT_HOOKS = ("worker_init_fn", "init_fn")
+RESET_HOOKS = ("worker_reset_fn", "reset_fn")
+
+
+@dataclass(frozen=True)
+class Topology:
+    workers: int = 0  # Worker processes on each rank.
+    group_size: int = 1  # Ranks in the job, whether or not the service shards for them.
+    shards_ranks: bool = False  # A DistributedReadingService takes part.
+    shards_workers: bool = False  # Sharders get a MULTIPROCESSING share, if only 1 of 1.
+    start_method: str | None = None  # None without workers.
+    hooks: tuple[str, ...] = ()  # Arguments, such as "worker_init_fn", whose code may change the graph.
+    custom_services: tuple[str, ...] = ()  # Classes of the user's whose code may change the graph.
+
+    @property
+    def ranks(self) -> int:
+        """The ranks that the data is divided among."""
+        return self.group_size if self.shards_ranks else 1
+
+    @property
+    def replicas(self) -> int:
+        return self.ranks * max(self.workers, 1)
+
+
+def topology_of(service: object, world_size: int | None = None) -> Topology:
+    """`world_size` stands in for the process group, so that a laptop can check a cluster's setup."""
+    parts = list(leaves(service))
+    pools = [arguments_of(part) for part in parts if workers_of(part)]
+    return Topology(
+        workers=pools[0]["num_workers"] if pools else 0,
+        group_size=world_size or (dist.get_world_size() if has_process_group() else 1),
+        shards_ranks=any(isinstance(part, DistributedReadingService) for part in parts),
+        shards_workers=any(
+            isinstance(part, MultiProcessingReadingService | InProcessReadingService) for part in parts
+        ),
+        start_method=(pools[0]["multiprocessing_context"] or default_start_method()) if pools else None,
+        hooks=tuple(
+            name for part in parts for name in INIT_HOOKS + RESET_HOOKS if arguments_of(part).get(name)
+        ),
+        custom_services=tuple(
+            type(part).__name__ for part in all_services(service) if overrides(part, "initialize")
+        ),
+    )
+
+
+def all_services(service: Any) -> Iterator[Any]:
+    """`service` and every service nested in it, in the order in which they start."""
+    if service is not None:
+        yield service
+    if isinstance(service, SequentialReadingService):
+        for part in service.reading_services:
+            yield from all_services(part)
+
+
+def leaves(service: object) -> Iterator[Any]:
+    return (part for part in all_services(service) if not isinstance(part, SequentialReadingService))
+
+
+def workers_of(service: Any) -> int:
+    return service.num_workers if isinstance(service, MultiProcessingReadingService) else 0
+
+
+def overrides(service: object, method: str) -> bool:
+    """Whether the user wrote this method of the service."""
+    return any(
+        method in vars(cls) and not is_upstream(cls) and not cls.__module__.startswith("safeloader.")
+        for cls in type(service).__mro__
+    )
+
+
+def has_process_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def current_rank() -> int:
+    return dist.get_rank() if has_process_group() else 0
+
+
+def default_start_method() -> str:
+    # Asking without `allow_none` would fix the method for the whole program.
+    return multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]

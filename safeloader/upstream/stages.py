@@ -1,0 +1,146 @@
+"""Upstream's private stage classes, and what its stages keep in private attributes."""
+
+from __future__ import annotations
+
+import time
+from types import GeneratorType
+from typing import Any
+
+from torch.utils.data.datapipes.iter import combining as torch_combining
+
+from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe, IterDataPipe, iter_pipes, map_pipes
+
+from torchdata.datapipes.iter.transform import callable as transforms
+from torchdata.datapipes.iter.util import cacheholder, combining, randomsplitter
+from torchdata.datapipes.map.util import unzipper
+
+Child: Any = torch_combining._ChildDataPipe
+ForkContainer: Any = torch_combining._ForkerIterDataPipe
+DemuxContainer: Any = torch_combining._DemultiplexerIterDataPipe
+RoundRobinContainer: Any = combining._RoundRobinDemultiplexerIterDataPipe
+UnzipContainer: Any = combining._UnZipperIterDataPipe
+MapUnzipChild: Any = unzipper._UnZipperMapDataPipe
+SplitContainer: Any = randomsplitter._RandomSplitterIterDataPipe
+SplitChild: Any = randomsplitter.SplitterIterator
+AsyncBatchMapper: Any = transforms._BatchAsyncMapperIterDataPipe
+
+# These draw a new seed from torch's global generator on each pass that `set_seed` did not precede.
+SELF_SEEDING = (
+    iter_pipes.Shuffler,
+    map_pipes.Shuffler,
+    iter_pipes.InBatchShuffler,
+    iter_pipes.ShuffledFlatMapper,
+)
+
+# What torch writes on any stage that is read.
+READING_MARKS = frozenset(
+    {
+        "_valid_iterator_id",
+        "_number_of_samples_yielded",
+        "_snapshot_state",
+        "_fast_forward_iterator",
+        "_profile_name",
+    }
+)
+
+# Where upstream's own stages keep items and iterators in transit.
+_IN_TRANSIT = frozenset(
+    {
+        "_buffer",
+        "_datapipe_iterator",
+        "_map",
+        "_shuffled_indices",
+        "buffer",
+        "buffer_elements",
+        "cache",
+        "child_buffers",
+        "prefetch_data",
+    }
+)
+
+
+def is_upstream(cls: type) -> bool:
+    return cls.__module__.partition(".")[0] in ("torch", "torchdata")
+
+
+def settings_of(pipe: DataPipe) -> dict[str, Any]:
+    """A stage's attributes, less those that only reading it has put there."""
+    skipped = READING_MARKS | _IN_TRANSIT if is_upstream(type(pipe)) else READING_MARKS
+    return {name: value for name, value in vars(pipe).copy().items() if name not in skipped}
+
+
+def state_of(pipe: DataPipe) -> Any:
+    """`pipe.__getstate__()`, safe from the class-wide filter of a `traverse_dps` in another thread."""
+    if any(type(pipe).__getstate__ is base.__getstate__ for base in DATAPIPE_TYPES):
+        return {name: value for name, value in vars(pipe).copy().items() if name not in READING_MARKS}
+    while True:
+        if not _being_traversed():
+            state = pipe.__getstate__()
+            if not _being_traversed():
+                return state
+        time.sleep(0.0001)
+
+
+def _being_traversed() -> bool:
+    return any(base.getstate_hook is not None for base in DATAPIPE_TYPES)
+
+
+def forget_traversal() -> None:
+    """Drop the hooks of a `traverse_dps` that another thread was running when this process forked."""
+    for base in DATAPIPE_TYPES:
+        base.set_getstate_hook(None)
+        base.set_reduce_ex_hook(None)
+
+
+def was_read(pipe: DataPipe) -> bool:
+    return vars(pipe).get("_valid_iterator_id") is not None
+
+
+def erase_reading_marks(pipe: DataPipe) -> None:
+    for name in READING_MARKS:
+        vars(pipe).pop(name, None)
+
+
+def shuffle_buffer_of(pipe: DataPipe) -> list[Any] | None:
+    """The items of an abandoned pass, which upstream's shufflers keep in their pickled state."""
+    return vars(pipe).get("_buffer") if isinstance(pipe, SELF_SEEDING) else None
+
+
+def is_stage_iterator(value: object) -> bool:
+    """Whether `value` is what `iter()` of some stage returned."""
+    if isinstance(value, GeneratorType):
+        return value.gi_code.co_name == "wrap_generator"
+    return type(value).__qualname__.endswith("hook_iterator.<locals>.IteratorDecorator")
+
+
+def is_shuffling(pipe: DataPipe) -> bool:
+    return bool(vars(pipe).get("_enabled", True))
+
+
+def seed_of(pipe: DataPipe) -> Any:
+    """The seed of a random split, or the one that a shuffler holds for its next pass."""
+    return vars(pipe).get("_seed")
+
+
+def flattens_only(pipe: DataPipe) -> bool:
+    """Whether this is a `flatmap()` that was given no function."""
+    return isinstance(pipe, iter_pipes.FlatMapper) and pipe.fn is transforms._no_op_fn
+
+
+def is_disk_cache_demux(pipe: DataPipe) -> bool:
+    classifier = getattr(vars(pipe).get("classifier_fn"), "func", None)
+    return classifier is cacheholder.OnDiskCacheHolderIterDataPipe._cache_check_fn
+
+
+def functional_names() -> dict[type, str]:
+    """The method name, such as `map`, of each stage class that has one."""
+    return {
+        function.args[0]: name
+        for base in DATAPIPE_TYPES
+        for name, function in list(base.functions.items())
+        if getattr(function, "args", None) and isinstance(function.args[0], type)
+    }
+
+
+def registered_count() -> int:
+    return len(IterDataPipe.functions)
