@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from itertools import chain, islice
+from pathlib import PurePath
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -50,7 +51,7 @@ def _any_pipe(values: Iterable[Any], depth: int, seen: set[int]) -> bool:
     """Nearly every collection is payload, so rule stages out a slice at a time, by types alone."""
     remaining = iter(values)
     while batch := list(islice(remaining, _SLICE)):
-        kinds = set(map(type, batch)) - PLAIN_TYPES
+        kinds = {kind for kind in set(map(type, batch)) if _has_parts(kind)}
         if any(issubclass(kind, DATAPIPE_TYPES) for kind in kinds):
             return True
         if kinds and depth:
@@ -58,6 +59,12 @@ def _any_pipe(values: Iterable[Any], depth: int, seen: set[int]) -> bool:
             if _any_pipe(chain.from_iterable(_unseen_parts(nested, seen)), depth - 1, seen):
                 return True
     return False
+
+
+def _has_parts(kind: type) -> bool:
+    return issubclass(kind, (dict, *_SEQUENCES)) or (
+        kind.__dictoffset__ != 0 and not issubclass(kind, (*_OPAQUE, PurePath))
+    )
 
 
 def _unseen_parts(values: dict[int, Any], seen: set[int]) -> Iterator[Collection[Any]]:

@@ -1,0 +1,302 @@
+"""A deep copy of a pipeline.
+
+`copy.deepcopy` would not do: it recurses along the stages, fails on modules, duplicates read-only
+memory maps, cannot say where it failed, keeps a record of every row that outweighs small rows, and
+turns a stage into the string 'STUB' while another thread is in torch's `traverse_dps`.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import sys
+import types
+import weakref
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from multiprocessing.managers import BaseProxy
+from pathlib import PurePath
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from safeloader.errors import IsolationError
+from safeloader.graph.links import PLAIN_TYPES, attributes_of
+from safeloader.graph.model import build_graph
+from safeloader.graph.names import name_of
+from safeloader.isolation import arrays
+from safeloader.isolation.generators import global_generators
+from safeloader.upstream import stages
+from safeloader.upstream.api import DATAPIPE_TYPES
+
+T = TypeVar("T")
+
+_HEAVY_BYTES = 64 * 1024
+_NEVER_COPIED = (
+    type,
+    types.FunctionType,
+    types.ModuleType,
+    types.CodeType,
+    property,
+    weakref.ref,
+    PurePath,
+    BaseProxy,
+)
+# The reference count of an object that only its container holds.
+_SOLE_OWNER = next(map(sys.getrefcount, [object()]))
+
+
+@dataclass(frozen=True)
+class Copy(Generic[T]):
+    value: T
+    # The large parts of `value` that hold no stage. Sharing them makes a further copy nearly free.
+    payload: list[object]
+
+
+def isolate(value: T, share: Iterable[object] = ()) -> Copy[T]:
+    copier = _Copier(share)
+    # Sources first, so that no stage's copy has to recurse into the one before it.
+    parts = [stage.pipe for stage in build_graph(value).stages] if isinstance(value, DATAPIPE_TYPES) else []
+    for part in parts or [value]:
+        try:
+            result = copier.copy(part)
+        except _Uncopyable as failure:
+            raise IsolationError(failure.explain(part)) from failure.cause
+    return Copy(result, copier.payload)
+
+
+def uses_default_pickling(pipe: object) -> bool:
+    cls = type(pipe)
+    return cls.__reduce__ is object.__reduce__ and any(
+        cls.__reduce_ex__ is base.__reduce_ex__ for base in DATAPIPE_TYPES
+    )
+
+
+class _Uncopyable(Exception):
+    def __init__(self, culprit: object, cause: Exception) -> None:
+        self.culprit, self.cause = culprit, cause
+        self.steps: list[str] = []  # Innermost first.
+
+    def explain(self, owner: Any) -> str:
+        name = name_of(owner) if isinstance(owner, DATAPIPE_TYPES) else type(owner).__name__
+        where = f"{name}{''.join(self.steps[::-1][:12])}"
+        fix = (
+            "An iterator can be read only once: pass a list, or write a DataPipe whose __iter__ makes it"
+            if isinstance(self.culprit, Iterator) and not hasattr(self.culprit, "fileno")
+            else "Create it in __iter__, or leave it out in __getstate__"
+        )
+        return (
+            f"Cannot copy {where}, a {type(self.culprit).__name__} ({self.cause}). {fix}. "
+            "To use that very object in the loader, pass share=[the_object]."
+        )
+
+
+class _Copier:
+    def __init__(self, share: Iterable[object]) -> None:
+        self.memo: dict[int, Any] = {id(each): each for each in share}
+        self.payload: list[object] = []
+        self._generators = global_generators()
+        self._originals: list[object] = []  # Keeps the ids in `memo` from being reused.
+        self._holds_stage: set[int] = set()
+        self._stages_met = 0
+        self._bytes = 0
+
+    def copy(self, value: Any, remember: bool = True) -> Any:
+        if type(value) in PLAIN_TYPES:
+            return value
+        key = id(value)
+        if key in self.memo:
+            self._stages_met += key in self._holds_stage
+            return self.memo[key]
+        bytes_before, stages_before = self._bytes, self._stages_met
+        try:
+            result = self._duplicate(value)
+        except _Uncopyable:
+            raise
+        except Exception as error:
+            raise _Uncopyable(value, error) from None
+        if self._stages_met != stages_before:
+            self._holds_stage.add(key)
+        elif self._bytes - bytes_before >= _HEAVY_BYTES:
+            self.payload.append(result)
+            self._bytes = bytes_before
+        if remember and result is not value:
+            self.memo[key] = result
+            self._originals.append(value)
+        else:
+            self.memo.pop(key, None)
+        return result
+
+    def _duplicate(self, value: Any) -> Any:
+        cls = type(value)
+        if cls is list:
+            return self._list(value)
+        if cls is tuple:
+            return self._tuple(value)
+        if cls is dict:
+            return self._dict(value, "[{!r}]")
+        if issubclass(cls, _NEVER_COPIED) or id(value) in self._generators or arrays.is_read_only(value):
+            return value
+        if issubclass(cls, DATAPIPE_TYPES):
+            return self._stage(value)
+        if cls is types.MethodType:
+            return types.MethodType(value.__func__, self._at(".__self__", value.__self__))
+        if cls is types.BuiltinMethodType:
+            owner = self._at(".__self__", value.__self__)
+            return value if owner is value.__self__ else getattr(owner, value.__name__)
+        if _is_leftover_iterator(value):
+            return _finished_generator()
+        if arrays.is_array(value) and not value.dtype.hasobject:
+            return self._array(value)
+        if hasattr(cls, "__deepcopy__"):
+            return self._by_its_own_method(value)
+        return self._rebuilt(value)
+
+    def _at(self, step: str, value: Any) -> Any:
+        try:
+            return self.copy(value)
+        except _Uncopyable as failure:
+            failure.steps.append(step)
+            raise
+
+    def _list(self, value: Any) -> list[Any]:
+        self._bytes += sys.getsizeof(value)
+        result = list(value)
+        if PLAIN_TYPES.issuperset(map(type, value)):
+            return result
+        if type(value) is list:
+            self.memo[id(value)] = result
+        for index, references in enumerate(map(sys.getrefcount, value)):
+            try:
+                # `result` holds a second reference until its place is overwritten.
+                result[index] = self.copy(value[index], references > _SOLE_OWNER + 1)
+            except _Uncopyable as failure:
+                failure.steps.append(f"[{index}]")
+                raise
+        return result
+
+    def _tuple(self, value: tuple[Any, ...]) -> Any:
+        if PLAIN_TYPES.issuperset(map(type, value)):
+            return value
+        # A tuple inside one of its own items was copied on the way.
+        result = tuple(self._list(value))
+        return self.memo.get(id(value), result)
+
+    def _dict(self, value: dict[Any, Any], step: str) -> dict[Any, Any]:
+        self._bytes += sys.getsizeof(value)
+        if PLAIN_TYPES.issuperset(map(type, value.values())) and PLAIN_TYPES.issuperset(map(type, value)):
+            return value.copy()
+        result: dict[Any, Any] = {}
+        self.memo[id(value)] = result
+        for key, references in zip(value, map(sys.getrefcount, value.values()), strict=True):
+            try:
+                result[self.copy(key)] = self.copy(value[key], references > _SOLE_OWNER)
+            except _Uncopyable as failure:
+                failure.steps.append(step.format(key))
+                raise
+        return result
+
+    def _array(self, value: Any) -> Any:
+        self._bytes += value.nbytes
+        root = arrays.root_of(value)
+        plain = type(value) is type(root) is sys.modules["numpy"].ndarray
+        if root is value or not plain or not root.flags.owndata or not root.flags.forc or not value.size:
+            return value.__deepcopy__(self.memo)
+        self._bytes += root.nbytes
+        return arrays.view_on(self.copy(root), *arrays.layout_in(root, value))
+
+    def _by_its_own_method(self, value: Any) -> Any:
+        result = value.__deepcopy__(self.memo)
+        if isinstance(value, torch.Tensor) and value.layout is torch.strided:
+            self._bytes += value.untyped_storage().nbytes()
+        elif result is not value:
+            self._bytes += _HEAVY_BYTES  # Its size cannot be told from outside.
+        return result
+
+    def _stage(self, pipe: Any) -> Any:
+        self._stages_met += 1
+        self._holds_stage.add(id(pipe))
+        if hasattr(type(pipe), "__deepcopy__"):
+            result = pipe.__deepcopy__(self.memo)
+        elif not uses_default_pickling(pipe):
+            result = self._rebuilt(pipe)
+        else:
+            abandoned = stages.shuffle_buffer_of(pipe)
+            if abandoned is not None:
+                self.memo[id(abandoned)] = []
+            result = self.memo[id(pipe)] = object.__new__(type(pipe))
+            try:
+                self._restore(result, pipe, stages.state_of(pipe))
+            except BaseException:
+                if hasattr(type(pipe), "__del__"):  # It would run on a stage that has no attributes.
+                    result.__class__ = next(base for base in DATAPIPE_TYPES if isinstance(pipe, base))
+                raise
+        stages.erase_reading_marks(result)
+        return result
+
+    def _rebuilt(self, value: Any) -> Any:
+        """Copy by the pickle protocol, as `copy.deepcopy` does."""
+        reducer = copyreg.dispatch_table.get(type(value))
+        recipe: Any = reducer(value) if reducer else value.__reduce_ex__(4)
+        if isinstance(recipe, str):
+            return value
+        make, arguments, state, items, pairs = (*recipe, None, None, None)[:5]
+        self._bytes += sum(len(each) for each in (*arguments, state) if type(each) in (bytes, str))
+        if isinstance(value, set | frozenset):
+            self._bytes += sys.getsizeof(value)
+            arguments = [self._list(each) if type(each) is list else each for each in arguments]
+        else:
+            arguments = self._list(arguments)
+        result = self.memo[id(value)] = make(*arguments)
+        self._restore(result, value, state)
+        for index, item in enumerate(items or ()):
+            self._bytes += 8
+            result.append(self._at(f"[{index}]", item))
+        for key, item in pairs or ():
+            self._bytes += 64
+            result[self.copy(key)] = self._at(f"[{key!r}]", item)
+        return result
+
+    def _restore(self, result: Any, original: Any, state: Any) -> None:
+        if state is None:
+            return
+        if hasattr(type(result), "__setstate__"):
+            result.__setstate__(self._state(original, state))
+            return
+        attributes, slots = state if isinstance(state, tuple) else (state, None)
+        if attributes:
+            vars(result).update(self._state(original, attributes))
+        for name, each in (slots or {}).items():
+            object.__setattr__(result, name, self._at(f".{name}", each))
+
+    def _state(self, original: Any, state: Any) -> Any:
+        """Copy a `__getstate__()`, naming its parts as the attributes that they are."""
+        if type(state) is dict:
+            try:
+                return self._dict(state, ".{}")
+            finally:
+                self.memo.pop(id(state), None)
+        if type(state) is not tuple:
+            return self.copy(state)
+        names = {id(each): f".{name}" for name, each in attributes_of(original).items()}
+        return tuple(self._at(names.get(id(each), ""), each) for each in state)
+
+
+def _is_leftover_iterator(value: object) -> bool:
+    """Whether this is the remains of an earlier pass, which the stage replaces on its next one."""
+    if stages.is_stage_iterator(value):
+        return True
+    if not isinstance(value, types.GeneratorType):
+        return False
+    frame: Any = value.gi_frame
+    return frame is None or _belongs_to_read_stage(frame.f_locals.values())
+
+
+def _belongs_to_read_stage(variables: Iterable[object]) -> bool:
+    return any(
+        stages.is_stage_iterator(each) or (isinstance(each, DATAPIPE_TYPES) and stages.was_read(each))
+        for each in variables
+    )
+
+
+def _finished_generator() -> Iterator[Any]:
+    yield from ()

@@ -1,0 +1,155 @@
+"""Pickle a pipeline, for a spawned worker or a saved state: lambdas and closures included."""
+
+from __future__ import annotations
+
+import ast
+import copyreg
+import functools
+import io
+import operator
+import os
+import sys
+import tokenize
+import types
+from multiprocessing.connection import Connection
+from multiprocessing.context import get_spawning_popen
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import cloudpickle
+import torch
+
+from safeloader.graph.links import PLAIN_TYPES
+from safeloader.graph.model import build_graph
+from safeloader.isolation import arrays
+from safeloader.isolation.copying import uses_default_pickling
+from safeloader.isolation.culprits import find_culprit
+from safeloader.isolation.generators import generator_at, global_generators
+from safeloader.upstream import stages
+from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe
+
+
+class PipePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: Any) -> None:
+        super().__init__(file, protocol=5)
+        self.classes: list[type] = []  # Every class met, some of which travel by value.
+        self._generators = global_generators()
+
+    def reducer_override(self, value: Any) -> Any:
+        cls = type(value)
+        if issubclass(cls, DATAPIPE_TYPES) and uses_default_pickling(value):
+            return copyreg.__newobj__, (cls,), stages.state_of(value)  # type: ignore[attr-defined]
+        if id(value) in self._generators:
+            return generator_at, self._generators[id(value)]
+        if arrays.is_array(value):
+            return arrays.reduce_memory_map(value)
+        if get_spawning_popen() is not None and _is_shared_between_processes(value):
+            return ForkingPickler(io.BytesIO()).dispatch_table[cls](value)
+        if issubclass(cls, type):
+            self.classes.append(value)
+        if issubclass(cls, type | types.FunctionType) and _script_defines(value):
+            return NotImplemented
+        return super().reducer_override(value)
+
+
+class SourcesFirst:
+    """Pickles as `pipe` does, but without recursing along its stages."""
+
+    def __init__(self, pipe: DataPipe) -> None:
+        self.pipe = pipe
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ([stage.pipe for stage in build_graph(self.pipe).stages], -1)
+
+
+def dumps(value: object) -> bytes:
+    file = io.BytesIO()
+    PipePickler(file).dump(value)
+    return file.getvalue()
+
+
+def unpicklable_part(value: object) -> tuple[str, object] | None:
+    """What keeps `value` from reaching a spawned worker, and the path to it. Other stages are not judged."""
+
+    def attempt(part: object) -> None:
+        with open(os.devnull, "wb") as nowhere:
+            _Probe(nowhere, value).dump(part)
+
+    return find_culprit(value, attempt)
+
+
+def explain_unpicklable(pipe: DataPipe) -> str | None:
+    for stage in build_graph(pipe).stages:
+        if found := unpicklable_part(stage.pipe):
+            return f"{stage.name}{found[0]}, a {type(found[1]).__name__}"
+    return None
+
+
+class _Probe(PipePickler):
+    """Pickles only what might fail."""
+
+    def __init__(self, file: Any, judged: object) -> None:
+        super().__init__(file)
+        self._judged = judged
+
+    def reducer_override(self, value: Any) -> Any:
+        cls = type(value)
+        if (
+            (issubclass(cls, DATAPIPE_TYPES) and value is not self._judged)
+            or cls.__module__.startswith("multiprocessing.")
+            or issubclass(cls, torch.Tensor)
+            or (arrays.is_array(value) and not value.dtype.hasobject)
+        ):
+            return int, ()
+        recipe = super().reducer_override(value)
+        if value is self._judged and recipe is not NotImplemented and type(recipe[-1]) is dict:
+            return *recipe[:-1], {name: each for name, each in recipe[-1].items() if not _is_plain(each)}
+        return recipe
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) in (list, tuple, set) and PLAIN_TYPES.issuperset(map(type, value))
+
+
+def _is_shared_between_processes(value: Any) -> bool:
+    if type(value) is torch.Tensor:
+        return value.layout is torch.strided and value.is_cpu and bool(value.is_shared())
+    registered = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+    return type(value) in registered and (
+        isinstance(value, Connection)
+        or type(value).__module__.startswith(("multiprocessing.", "ctypes", "socket", "torch.storage"))
+        and (not isinstance(value, torch.TypedStorage | torch.UntypedStorage) or bool(value.is_shared()))
+    )
+
+
+def _script_defines(value: Any) -> bool:
+    """Whether a new process that imports the main script will find this function or class in it.
+
+    Those go by name, as with `pickle`, so that the globals they use need not be pickled.
+    """
+    main = sys.modules["__main__"]
+    if value.__module__ != "__main__" or "<" in value.__qualname__:
+        return False
+    try:
+        found = operator.attrgetter(value.__qualname__)(main)
+    except AttributeError:
+        return False
+    imported_again = not getattr(main.__spec__, "name", "").endswith("__main__")
+    path = getattr(main, "__file__", "") if imported_again else ""
+    return found is value and value.__qualname__.partition(".")[0] in _names_outside_main_guard(path)
+
+
+@functools.cache
+def _names_outside_main_guard(path: str) -> frozenset[str]:
+    if not path.endswith(".py") or not os.path.isfile(path):
+        return frozenset()
+    with tokenize.open(path) as script:
+        body = ast.parse(script.read()).body
+    definitions = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+    outside: set[str] = set()
+    inside: set[str] = set()
+    for statement in body:
+        guarded = isinstance(statement, ast.If) and "__name__" in ast.dump(statement.test)
+        nodes = [statement] if isinstance(statement, definitions) else ast.walk(statement)
+        (inside if guarded else outside).update(node.name for node in nodes if isinstance(node, definitions))
+    return frozenset(outside - inside)

@@ -1,0 +1,116 @@
+"""Upstream's splitting, sharding and seeding, run on a graph walk that the caller supplies."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.data import graph_settings
+from torch.utils.data._utils import worker as torch_worker
+
+from safeloader.upstream.api import CacheTimeout, DataPipe, SeedGenerator, Shuffle, WorkerInfo
+from safeloader.upstream.borrowing import Borrower, Overlay
+
+from torchdata.dataloader2 import graph
+from torchdata.dataloader2.utils import dispatch, worker
+
+# The nested form that upstream passes around: {id(pipe): (pipe, the same for its inputs)}.
+Nested = dict[int, tuple[Any, "Nested"]]
+
+DispatchedBranch: Any = dispatch._DummyIterDataPipe
+
+
+class Operations:
+    def __init__(self, traverse: Callable[[DataPipe], Nested]) -> None:
+        self._traverse = traverse
+        plain = Borrower(traverse_dps=traverse)
+        # These two follow every path, which takes exponential time unless repeats are cut off.
+        replace = plain(graph.replace_dp)
+        shard = Borrower(traverse_dps=lambda pipe: _without_repeats(traverse(pipe)))
+        settings = Overlay(
+            graph_settings,
+            apply_sharding=shard(graph_settings.apply_sharding),
+            apply_shuffle_settings=plain(graph_settings.apply_shuffle_settings),
+        )
+        self.replace: Callable[..., Nested] = lambda nested, old, new: replace(_without_repeats(nested), old, new)
+        self._borrower = plain.also(
+            replace_dp=self.replace,
+            torch=Overlay(
+                torch, utils=Overlay(torch.utils, data=Overlay(torch.utils.data, graph_settings=settings))
+            ),
+        )
+        self._binding = threading.Lock()
+        self.seed_graph = self.borrow(graph.set_graph_random_seed)
+        self.find_dispatch_point = self.borrow(dispatch.find_lca_round_robin_sharding_dp)
+        self._reset = self.borrow(worker.process_reset_fn)
+
+    def borrow(self, function: Any, **replacements: object) -> Callable[..., Any]:
+        if replacements:
+            return self._borrower.also(**replacements)(function)
+        with self._binding:
+            return self._borrower(function)
+
+    def adapt(self, adapter: Any, pipe: DataPipe) -> Any:
+        if type(adapter).__call__ in (Shuffle.__call__, CacheTimeout.__call__):
+            return self.borrow(type(adapter).__call__)(adapter, pipe)
+        return adapter(pipe)
+
+    def shard_for_worker(self, pipe: DataPipe, info: WorkerInfo, feed: DataPipe | None) -> Any:
+        """Apply the worker's share, and put `feed` in the place of the branch that the dispatcher runs."""
+        queue = None if feed is None else Overlay(None, cancel_join_thread=lambda: None)
+        shard = self.borrow(worker.process_init_fn, communication=_reading_from(feed))
+        return shard(pipe, info, dispatching_req_queue=queue, dispatching_res_queue=queue)
+
+    def seed_process(self, pipe: DataPipe, info: WorkerInfo, seeds: SeedGenerator, *, shared: bool) -> None:
+        """Seed the global generators and the stages; `shared` ones come out alike on every rank."""
+        self._reset(pipe, info, seeds, shared)
+
+    def take_over_process(self) -> None:
+        """In a worker of ours: give `apply_sharding` and the like, as hooks call them, our walk too."""
+        vars(graph_settings)["traverse_dps"] = self._traverse
+
+
+def launching(
+    *,
+    launch_worker: Callable[..., Any],
+    launch_dispatcher: Callable[..., Any],
+    merge: Any,
+) -> dict[str, object]:
+    """The replacements under which `MultiProcessingReadingService.initialize` builds our channel."""
+    eventloop = Overlay(
+        None, CreateProcessForDataPipeline=launch_worker, CreateProcessForMultipleDataPipelines=launch_dispatcher
+    )
+    return {"communication": _reading_from(merge, eventloop=eventloop), "attach_wrapper": lambda pipe: pipe}
+
+
+def _reading_from(stage: object, **more: object) -> Overlay:
+    return Overlay(
+        None,
+        protocol=Overlay(None, IterDataPipeQueueProtocolClient=lambda requests, responses: None),
+        iter=Overlay(None, QueueWrapper=lambda client: None, _IterateQueueDataPipes=lambda wrappers: stage),
+        **more,
+    )
+
+
+def provide_worker_info(info: WorkerInfo, seed: int, dataset: DataPipe) -> None:
+    """Make `torch.utils.data.get_worker_info()` answer in this process."""
+    torch_worker._worker_info = torch_worker.WorkerInfo(
+        id=info.worker_id, num_workers=info.num_workers, seed=seed, dataset=dataset
+    )
+
+
+def _without_repeats(nested: Nested) -> Nested:
+    """The same edges, but each stage's inputs are listed only the first time that it appears."""
+    seen: set[int] = set()
+    result: Nested = {}
+    pending = [(nested, result)]
+    while pending:
+        level, target = pending.pop()
+        for key, (pipe, inputs) in level.items():
+            target[key] = (pipe, {})
+            if key not in seen:
+                seen.add(key)
+                pending.append((inputs, target[key][1]))
+    return result
