@@ -1,0 +1,1 @@
+"""Facts about a flow that more than one rule needs."""

@@ -1,0 +1,72 @@
+"""Where two paths from one step come together again, and what lies on each."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from safeloader.graph.flow import Flow, Step
+from safeloader.graph.roles import Role
+from safeloader.linting.analysis.order import is_filled_cache, is_shuffle
+from safeloader.upstream.api import IterDataPipe, iter_pipes
+from safeloader.upstream.internals import is_loaded_map
+
+
+@dataclass(frozen=True)
+class Path:
+    references: frozenset[tuple[Step, int]]  # How it leaves the origin: the reader, and which of its inputs.
+    lead: float = 1  # How many items it may take from the origin before it yields one.
+    opaque: Step | None = None
+    thread: Step | None = None  # A prefetch on it.
+
+
+@dataclass(frozen=True)
+class Meeting:
+    origin: Step
+    join: Step
+    first: Path  # The one that the join reads first.
+    second: Path
+
+    @property
+    def at_once(self) -> bool:
+        return self.join.role in (Role.ZIP, Role.INTERLEAVE, Role.LOOKUP)
+
+
+def meetings_in(flow: Flow) -> list[Meeting]:
+    """An origin is followed only until all its readers have met, which keeps stacked diamonds linear."""
+    meetings = []
+    leaving: dict[Step, dict[Step, Path]] = {}
+    for step in flow.steps:
+        paths: dict[Step, Path] = {}
+        for place, source in enumerate(step.inputs):
+            arriving = dict(leaving[source])
+            if len(source.readers) > 1 and source.is_a(IterDataPipe):
+                arriving[source] = Path(frozenset({(step, place)}))
+            for origin, path in arriving.items():
+                earlier = paths.setdefault(origin, path)
+                if earlier.references != path.references:
+                    meetings.append(Meeting(origin, step, earlier, path))
+                    paths[origin] = replace(earlier, references=earlier.references | path.references)
+        replays = is_filled_cache(step) or (step.role is Role.INDEX and is_loaded_map(step.pipe))
+        leaving[step] = {
+            origin: _extended(path, step)
+            for origin, path in paths.items()
+            if len(path.references) < len(origin.readers) and not replays
+        }
+    return meetings
+
+
+def _extended(path: Path, step: Step) -> Path:
+    lead = path.lead
+    if step.role is Role.INDEX:
+        lead = math.inf
+    elif step.role is Role.BATCH:
+        lead *= step.setting("batch_size") or 1
+    elif is_shuffle(step) or step.is_a(iter_pipes.Prefetcher):
+        lead += step.setting("buffer_size") or 0
+    return Path(
+        path.references,
+        lead,
+        path.opaque or (step if step.opaque else None),
+        path.thread or (step if step.is_a(iter_pipes.Prefetcher) else None),
+    )

@@ -1,0 +1,85 @@
+"""Which steps change the order of items at random, and which never change at all."""
+
+from __future__ import annotations
+
+import itertools
+
+from safeloader.graph.flow import Flow, Step, has_role
+from safeloader.graph.lengths import ENDLESS
+from safeloader.graph.roles import Role
+from safeloader.upstream.api import iter_pipes
+from safeloader.upstream.stages import SELF_SEEDING, is_shuffling
+
+# These hand on the very items that they get, though perhaps not all, or not in order.
+KEEP_ITEMS = (
+    Role.PASS,
+    Role.FILTER,
+    Role.LIMIT,
+    Role.SHUFFLE,
+    Role.SHARD,
+    Role.DISPATCH,
+    Role.CYCLE,
+    Role.CACHE,
+)
+
+
+def is_shuffle(step: Step) -> bool:
+    """A shuffle of whole items that is turned on."""
+    return step.role is Role.SHUFFLE and not step.is_a(iter_pipes.InBatchShuffler) and is_shuffling(step.pipe)
+
+
+def reordering_steps(flow: Flow) -> set[Step]:
+    """Shuffles, calls with a shuffle inside, and `in_batch_shuffle` where its batches are taken apart."""
+    unbatched = flow.nearest_after(
+        has_role(Role.UNBATCH, Role.EXPAND), through=has_role(Role.PASS, Role.TRANSFORM, Role.FILTER)
+    )
+    return {
+        step
+        for step in flow.steps
+        if (is_shuffle(step) or shuffles_inside(step))
+        and (step in unbatched or not step.is_a(iter_pipes.InBatchShuffler))
+        and (step.length is None or step.length > 1 or step.is_a(iter_pipes.InBatchShuffler))
+    }
+
+
+def shuffles_inside(step: Step) -> bool:
+    return any(isinstance(each.pipe, SELF_SEEDING) and is_shuffling(each.pipe) for each in step.members)
+
+
+def is_filled_cache(step: Step) -> bool:
+    return step.role is Role.CACHE and bool(step.setting("cache"))
+
+
+def keeps_order(step: Step) -> bool:
+    """Whether the order in which items reach a step shows in what it yields."""
+    return step.role is not Role.INDEX and not is_filled_cache(step)
+
+
+def constant_steps(flow: Flow) -> set[Step]:
+    """Steps that yield one item over and over, so that any of them pairs with any sample."""
+    single: set[Step] = set()
+    constant: set[Step] = set()
+    for step in flow.steps:
+        feed = step.feeds[0] if len(step.feeds) == 1 else None
+        repeats = step.role is Role.CYCLE or step.is_a(iter_pipes.Repeater)
+        keeps = step.role in (*KEEP_ITEMS, Role.TRANSFORM, Role.BATCH, Role.COLLATE)
+        if step.length == 1:
+            single.add(step)
+        endless_source = type(step.setting("iterable")) is itertools.repeat
+        if endless_source or (repeats and feed in single) or ((repeats or keeps) and feed in constant):
+            constant.add(step)
+    return constant
+
+
+def is_endless(step: Step) -> bool:
+    return (
+        step.length == ENDLESS
+        or (step.role is Role.CYCLE and step.setting("count") is None)
+        or type(step.setting("iterable")) in (itertools.count, itertools.cycle)
+    )
+
+
+def endless_steps(flow: Flow) -> set[Step]:
+    bounded = (Role.LIMIT, Role.ZIP, Role.INTERLEAVE, Role.UNKNOWN)
+    behind = flow.nearest_before(is_endless, through=lambda step: step.role not in bounded)
+    return {step for step in flow.steps if is_endless(step) or (step in behind and step.role not in bounded)}

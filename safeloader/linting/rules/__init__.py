@@ -1,0 +1,1 @@
+"""One rule in each module, named after the mistake that it finds."""

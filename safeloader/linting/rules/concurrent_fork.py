@@ -1,0 +1,42 @@
+"""Two threads read the children of one `fork`.
+
+`prefetch` reads in a thread of its own, and `fork`, `demux` and `unzip` are not thread-safe. The pass
+fails with "generator already executing", or skips items.
+
+Example:
+
+    left, right = numbers.sharding_filter().fork(2)
+    pipe = left.prefetch(4).zip(right.prefetch(4))
+
+Fix:
+
+    left, right = numbers.sharding_filter().fork(2)
+    pipe = left.zip(right).prefetch(4)
+
+It is a warning if only a later child is prefetched, since its thread then races with the reader.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from safeloader.graph.flow import Step
+from safeloader.graph.roles import Role
+from safeloader.linting.scene import Problem, Scene
+
+SEVERITY = "error"
+
+
+def check(scene: Scene) -> Iterator[Problem]:
+    reported: set[Step] = set()
+    for meeting in scene.meetings:
+        fork, thread = meeting.origin, meeting.second.thread
+        if fork.role in (Role.FORK, Role.DEMUX) and meeting.at_once and thread and fork not in reported:
+            reported.add(fork)
+            yield Problem(
+                thread,
+                f"two threads read the children of {fork.label}, so the pass fails with "
+                '"generator already executing"',
+                f"prefetch once, after {meeting.join.label} or before {fork.label}",
+                None if meeting.first.thread else "the prefetching thread always stays ahead",
+            )

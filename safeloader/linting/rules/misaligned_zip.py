@@ -1,0 +1,102 @@
+"""`zip` pairs by position, but its sides are shuffled, filtered or regrouped separately.
+
+Images then get the labels of other images. Equal seeds do not help, because the loader gives every shuffle
+a seed of its own in each epoch.
+
+Example:
+
+    pipe = numbers.shuffle().zip(letters.shuffle()).sharding_filter()
+
+Fix:
+
+    pipe = numbers.zip(letters).shuffle().sharding_filter()
+
+A side that is endless or constant is not taken to be paired. Turn the rule off if random pairs are the aim.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from safeloader.graph.flow import Flow, Step
+from safeloader.graph.lengths import ENDLESS
+from safeloader.graph.roles import Role
+from safeloader.linting.analysis.order import constant_steps, endless_steps, reordering_steps
+from safeloader.linting.scene import Problem, Scene
+from safeloader.upstream.stages import seed_of
+
+SEVERITY = "warning"
+
+
+def check(scene: Scene) -> Iterator[Problem]:
+    flow = scene.flow
+    zips = flow.with_role(Role.ZIP)
+    if not zips:
+        return
+    unpaired = constant_steps(flow) | endless_steps(flow)
+    changes, regroupings = _last_changes(flow), _regroupings(scene)
+    for step in zips:
+        sides = [each for each in step.feeds if each not in unpaired]
+        if len({changes[each] for each in sides}) > 1:
+            culprit = next(filter(None, (changes[each] for each in sides)))
+            yield Problem(
+                step,
+                f"{culprit.label} changes the positions on only its own side, so {step.label} pairs items "
+                "that do not belong together",
+                f"zip first, and apply {culprit.name} to the pairs; or pair by key with zip_with_iter",
+            )
+        elif len({regroupings[each] for each in sides if each in regroupings}) > 1:
+            yield Problem(
+                step,
+                f"its sides are sharded in different units, so {step.label} pairs other items than a serial "
+                "pass would",
+                f"remove the sharders of the sides, and add one .sharding_filter() after {step.label}",
+            )
+
+
+def _last_changes(flow: Flow) -> dict[Step, Step | None]:
+    """The last step to move each step's items. Steps that are sure to move them alike count as one."""
+    reordering = reordering_steps(flow)
+    changes: dict[Step, Step | None] = {}
+    alike: dict[object, Step] = {}
+    for step in flow.steps:
+        earlier = next(filter(None, (changes[each] for each in step.feeds)), None)
+        if step.role is Role.INDEX:
+            changes[step] = None
+        elif step in reordering or step.role is Role.FILTER or step.name == "random_split":
+            changes[step] = (
+                earlier if step.role is Role.SPLIT else alike.setdefault(_effect(step, earlier), step)
+            )
+        else:
+            changes[step] = earlier
+    return changes
+
+
+def _effect(step: Step, earlier: Step | None) -> object:
+    source = step.inputs[0] if step.inputs else step
+    if source.role is Role.SPLIT and seed_of(source.pipe) is not None:
+        part = source.setting("keys").index(step.setting("target"))
+        return earlier, seed_of(source.pipe), tuple(source.setting("norm_weights")), part
+    if step.role is Role.FILTER and source.role is Role.BRANCH and source.name == "fork":
+        return source.inputs[0], id(step.setting("filter_fn")), repr(step.setting("input_col"))
+    return step
+
+
+def _regroupings(scene: Scene) -> dict[Step, tuple[float, int]]:
+    """Since its sharder: how many items each step has made of one, and how often an unknown number."""
+    found: dict[Step, tuple[float, int]] = {}
+    for step in scene.flow.steps:
+        source = next((each for each in step.feeds if each in found), None)
+        if step in scene.sharding.divides:
+            found[step] = (1, 0)
+        elif source and scene.sharding.divided[step]:
+            ratio, unknown = found[source]
+            if step.role in (Role.BATCH, Role.UNBATCH, Role.EXPAND, Role.CYCLE, Role.CONCAT, Role.INTERLEAVE):
+                if step.length and source.length and step.length != ENDLESS:
+                    ratio = round(ratio * step.length / source.length, 6)
+                elif size := step.setting("batch_size") if step.role is Role.BATCH else None:
+                    ratio = round(ratio / size, 6)
+                else:
+                    unknown += 1
+            found[step] = (ratio, unknown)
+    return found

@@ -1,0 +1,202 @@
+"""Several workers or ranks read the same samples.
+
+Every worker and every rank runs its own copy of the pipeline, and only a sharder makes the copies differ.
+Each source needs one on every path to the output. A sharder does not count if its group leaves out the
+workers or the ranks, or if it comes after a non-replicable stage and so stays in the main process.
+Round-robin dispatch divides among the workers of one rank only.
+
+Example:
+
+    pipe = numbers.shuffle().batch(4)
+
+Fix:
+
+    pipe = numbers.shuffle().sharding_filter().batch(4)
+
+The table of `zip_with_map`, the reference of `zip_with_iter` and a repeated constant in a `zip` need no
+sharder. It is a warning where a custom stage, a `worker_init_fn` or a custom service might shard by hand.
+A stage that calls `get_worker_info()` is trusted to, where the loader provides that information.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+
+import torch
+
+from safeloader.graph.flow import Step, has_role
+from safeloader.graph.placement import Process
+from safeloader.graph.roles import Role
+from safeloader.isolation.arrays import is_array
+from safeloader.linting.analysis.order import (
+    constant_steps,
+    endless_steps,
+    is_filled_cache,
+    is_shuffle,
+    reordering_steps,
+)
+from safeloader.linting.analysis.sharding import Axis, asks_about
+from safeloader.linting.analysis.sources import known_count
+from safeloader.linting.scene import Loader, Problem, Scene
+from safeloader.upstream.api import MapDataPipe, iter_pipes
+
+SEVERITY = "error"
+# A sharder that is put before one of these changes what it does.
+_WANT_ALL = (Role.LIMIT, Role.NUMBER, Role.INDEX)
+
+
+def check(scene: Scene) -> Iterator[Problem]:
+    flow, sharding = scene.flow, scene.sharding
+    lacking = _lacking_axes(scene)
+    # Steps that nothing has divided yet. The last of each such region gets one finding.
+    bare: dict[Step, Step] = {}
+    for step in flow.steps:
+        if lacking[step] and not step.feeds:
+            bare[step] = step
+        elif lacking[step] and not _ends_region(step, scene) and all(each in bare for each in step.feeds):
+            bare[step] = bare[step.feeds[0]]
+    opaque = flow.nearest_before(_might_shard)
+    opaque_later = flow.nearest_after(_might_shard)
+    endless, reordering = endless_steps(flow), reordering_steps(flow)
+    shuffled = flow.nearest_before(reordering.__contains__)
+    reported: set[Step] = set()
+    for last, source in bare.items():
+        exits = [
+            each for each in last.consumers if each not in bare and (lacking[each] or _stays(each, scene))
+        ]
+        if source in reported or last.length == 0 or not (exits or last is flow.output):
+            continue
+        reported.add(source)
+        axes = lacking[last]
+        custom = last if _might_shard(last) else opaque.get(last) or opaque_later.get(last)
+        unless = custom.label if custom else scene.graph_editor
+        unless = unless and f"{unless} shards by hand"
+        if last in endless and (last in shuffled or last in reordering or flow.output not in endless):
+            unless = unless or "each is meant to draw from all of it"
+        elif _is_read_by_one_only(last):
+            unless = unless or "the other side of the join ends first"
+        yield Problem(
+            source,
+            f"each of the {sharding.describe(axes)} reads all of {source.label}, so {_harm(exits, axes, scene)}",
+            _fix(last, exits, axes, scene),
+            unless,
+        )
+    yield from _overwritten_shares(scene)
+
+
+def _lacking_axes(scene: Scene) -> dict[Step, Axis]:
+    """The axes on which some path from each step reaches the output without being divided."""
+    flow, sharding = scene.flow, scene.sharding
+    constant = constant_steps(flow)
+    by_hand = _trusted_axes(scene)
+    lacking = dict.fromkeys(flow.steps, Axis.NONE)
+    lacking[flow.output] = sharding.replicated[flow.output]
+    for step in reversed(flow.steps):
+        if step.process is Process.WORKER and any(each.process is Process.MAIN for each in step.consumers):
+            lacking[step] |= sharding.replicated[step] & Axis.WORKERS
+        if lacking[step]:
+            lacking[step] &= ~(sharding.divides.get(step, Axis.NONE) | (asks_about(step) & by_hand))
+        varied = [each for each in step.feeds if each not in constant] if step.role is Role.ZIP else []
+        for feed in varied or step.feeds:
+            lacking[feed] |= lacking[step]
+    return lacking
+
+
+def _trusted_axes(scene: Scene) -> Axis:
+    """Where code that asks for its worker or rank gets a true answer."""
+    alone = (
+        not scene.flow.with_role(Role.SHARD, Role.DISPATCH) and "worker_init_fn" not in scene.topology.hooks
+    )
+    informed = scene.loader is Loader.CLASSIC or (scene.loader is Loader.SAFE and alone)
+    return Axis.RANKS | Axis.WORKERS if informed else Axis.RANKS
+
+
+def _might_shard(step: Step) -> bool:
+    if step.is_a(MapDataPipe):  # It answers every index, whoever asks.
+        return False
+    if step.is_a(iter_pipes.IterableWrapper):
+        plain = (list, tuple, range, str, bytes, dict, set, frozenset)
+        items = step.setting("iterable")
+        if type(items).__module__ == "builtins" and type(items).__name__ != "generator":
+            return step.opaque
+        return step.opaque or not (issubclass(type(items), (*plain, torch.Tensor)) or is_array(items))
+    return step.opaque and step.role is not Role.SHARD
+
+
+def _stays(step: Step, scene: Scene) -> bool:
+    return bool(scene.topology.workers) and step.process is Process.MAIN
+
+
+def _ends_region(step: Step, scene: Scene) -> bool:
+    return step.role in (Role.SHARD, Role.DISPATCH) or (_stays(step, scene) and bool(step.feeds))
+
+
+def _is_read_by_one_only(last: Step) -> bool:
+    """Whether a join that stops with its shortest input may leave all but one replica with nothing."""
+    return any(
+        any(each.length in (0, 1) for each in join.feeds if each is not last)
+        for join in last.consumers
+        if join.is_a(iter_pipes.Zipper, iter_pipes.Multiplexer)
+    )
+
+
+def _harm(exits: list[Step], axes: Axis, scene: Scene) -> str:
+    if exits and exits[0].role is Role.ZIP:
+        return f"{exits[0].label} pairs its first items with the wrong items of the sharded side"
+    whose = "every sample of it" if exits and len(exits[0].feeds) > 1 else "every sample"
+    return f"{whose} arrives {scene.sharding.count(axes)} times per epoch"
+
+
+def _fix(last: Step, exits: list[Step], axes: Axis, scene: Scene) -> str:
+    after = exits[0] if exits else None
+    if after and after.role is Role.SHARD and after.setting("sharding_group_filter") is not None:
+        return "write .sharding_filter() with no group, so that it divides among both ranks and workers"
+    if after and _stays(after, scene):
+        later = scene.flow.nearest_after(has_role(Role.SHARD)).get(last)
+        verb = "move" if later else "add"
+        return f"{verb} .sharding_filter() before {after.label}, from which on all runs in the main process"
+    if after and after.role is Role.DISPATCH and scene.loader is not Loader.CLASSIC:
+        return f"add .sharding_filter() before {after.label}, which divides only among one rank's workers"
+    site = _best_site(last, scene.sharding.count(axes))
+    if scene.is_loader_argument(site):
+        return "give the DataLoader a DistributedSampler"
+    conversion = ".to_iter_datapipe()" if site.is_a(MapDataPipe) else ""
+    return f"add {conversion}.sharding_filter() after {site.label}"
+
+
+def _best_site(last: Step, replicas: int) -> Step:
+    """As early as can be, so that no replica works on what it then drops; but after the first shuffle."""
+    line = [last]
+    while len(line[-1].feeds) == 1 and line[-1].role not in (*_WANT_ALL, Role.BRANCH):
+        if is_filled_cache(line[-1]) or line[-1].feeds[0].is_a(MapDataPipe):
+            break
+        line.append(line[-1].feeds[0])
+    line.reverse()
+    first = next((place for place, step in enumerate(line) if is_shuffle(step)), 0)
+    # A webdataset sample is several files in a row, which have to stay together.
+    grouped = next((place for place, step in enumerate(line) if step.role is Role.GROUP), -1)
+    for place, step in enumerate(line[first:], first):
+        count = known_count(step, replicas)
+        splits_samples = place < grouped and any(each.role is Role.EXPAND for each in line[: place + 1])
+        if (count is None or count >= replicas) and not splits_samples:
+            return step
+    return line[first]
+
+
+def _overwritten_shares(scene: Scene) -> Iterator[Problem]:
+    """The services call apply_sharding once for ranks and once for workers."""
+    for step, axes in scene.sharding.divides.items():
+        twice = axes == Axis.WORKERS | Axis.RANKS and scene.loader is not Loader.CLASSIC
+        if (
+            twice
+            and step.role is Role.SHARD
+            and len(inspect.signature(step.pipe.apply_sharding).parameters) < 3
+        ):
+            yield Problem(
+                step,
+                f"{step.label}.apply_sharding takes no sharding_group, so the worker's share replaces the "
+                f"rank's and every sample arrives {scene.topology.ranks} times per epoch",
+                "give it a third parameter, sharding_group, and combine the shares; or use .sharding_filter()",
+                "it combines the two calls",
+            )

@@ -1,0 +1,40 @@
+"""Nothing shuffles the samples.
+
+Every epoch has the same order, which suits evaluation and harms training.
+
+Example:
+
+    pipe = numbers.sharding_filter()
+
+Fix:
+
+    pipe = numbers.shuffle().sharding_filter()
+
+A shuffle that `Shuffle(False)` has turned off counts as a decision, and gets no advice.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from safeloader.graph.roles import Role
+from safeloader.linting.scene import Problem, Scene
+from safeloader.upstream.stages import SELF_SEEDING
+
+SEVERITY = "advice"
+
+
+def check(scene: Scene) -> Iterator[Problem]:
+    flow = scene.flow
+    stages = (stage.pipe for stage in flow.graph.stages)
+    if flow.with_role(Role.SHUFFLE) or any(isinstance(pipe, SELF_SEEDING) for pipe in stages):
+        return
+    sharders = [
+        step for step in flow.with_role(Role.SHARD, Role.DISPATCH) if not scene.is_loader_argument(step)
+    ]
+    step = sharders[0] if sharders else flow.steps[0]
+    yield Problem(
+        step,
+        "nothing shuffles the samples, so every epoch has the same order",
+        f"for training, add .shuffle() {'before' if sharders else 'after'} {step.label}",
+    )

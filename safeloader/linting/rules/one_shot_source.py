@@ -1,0 +1,40 @@
+"""A source can be read only once.
+
+An iterator carries on where it stopped, so the second epoch is empty.
+
+Example:
+
+    pipe = IterableWrapper(iter(range(24)), deepcopy=False).sharding_filter()
+
+Fix:
+
+    pipe = IterableWrapper(range(24), deepcopy=False).sharding_filter()
+
+A stage with `__next__` is fine if it has a `reset` method, or its `__iter__` rewinds it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from safeloader.graph.flow import has_role
+from safeloader.graph.roles import Role
+from safeloader.linting.analysis.sources import is_one_shot
+from safeloader.linting.scene import Problem, Scene
+from safeloader.upstream.api import iter_pipes
+
+SEVERITY = "warning"
+
+
+def check(scene: Scene) -> Iterator[Problem]:
+    cached = scene.flow.nearest_after(has_role(Role.CACHE, Role.INDEX))
+    for step in scene.flow.steps:
+        pipe = step.members[0].pipe
+        if step not in cached and is_one_shot(pipe):
+            yield Problem(
+                step,
+                f"{step.label} cannot start again once it is read, so the second epoch is empty",
+                "wrap a list, or an object whose __iter__ starts anew, in place of the iterator"
+                if isinstance(pipe, iter_pipes.IterableWrapper)
+                else "give it a reset(self) method that rewinds it, or write __iter__ as a generator",
+            )

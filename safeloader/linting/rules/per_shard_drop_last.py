@@ -1,0 +1,34 @@
+"""Each replica drops its own last batch.
+
+With `drop_last=True` after a sharder, up to `batch_size - 1` samples are left out by every worker of every
+rank, not once in all. That is often acceptable for training, and rarely for evaluation.
+
+Example:
+
+    pipe = numbers.sharding_filter().batch(5, drop_last=True)
+
+Fix:
+
+    pipe = numbers.batch(5, drop_last=True).sharding_filter()
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from safeloader.graph.roles import Role
+from safeloader.linting.scene import Problem, Scene
+
+SEVERITY = "advice"
+
+
+def check(scene: Scene) -> Iterator[Problem]:
+    sharding = scene.sharding
+    for step in scene.flow.with_role(Role.BATCH):
+        if (axes := sharding.divided[step]) and step.setting("drop_last") and step.setting("batch_size") > 1:
+            most = (step.setting("batch_size") - 1) * sharding.count(axes)
+            yield Problem(
+                step,
+                f"each of the {sharding.describe(axes)} drops its own last batch: up to {most} samples per epoch",
+                f"pass drop_last=False, or batch before {sharding.sharder_before[step].label}",
+            )

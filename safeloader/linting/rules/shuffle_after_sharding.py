@@ -1,0 +1,48 @@
+"""The only shuffle comes after the sharder.
+
+Each replica then gets the same samples in every epoch and mixes only those, so samples of different shares
+never meet in a batch.
+
+Example:
+
+    pipe = numbers.sharding_filter().shuffle()
+
+Fix:
+
+    pipe = numbers.shuffle().sharding_filter()
+
+A second shuffle after the sharder is fine. Turn the rule off for data that was shuffled when it was written.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from safeloader.graph.roles import has_method
+from safeloader.linting.analysis.order import is_shuffle, reordering_steps
+from safeloader.linting.scene import Problem, Scene
+from safeloader.upstream.api import iter_pipes
+
+SEVERITY = "warning"
+
+
+def check(scene: Scene) -> Iterator[Problem]:
+    flow, sharding = scene.flow, scene.sharding
+    reordering = reordering_steps(flow)
+    mixed = flow.nearest_before(
+        lambda step: (
+            step in reordering
+            or is_shuffle(step)
+            or step.is_a(iter_pipes.SampleMultiplexer)
+            or (step.opaque and has_method(step.pipe, "set_seed"))
+        )
+    )
+    later = flow.nearest_after(lambda step: is_shuffle(step) and sharding.divided[step])
+    fixed = {later[step]: step for step in reversed(sharding.divides) if step in later and step not in mixed}
+    for shuffle, sharder in reversed(fixed.items()):
+        yield Problem(
+            shuffle,
+            f"nothing shuffles before {sharder.label}, so each of the "
+            f"{sharding.describe(sharding.divides[sharder])} gets the same samples in every epoch",
+            f"add .shuffle() before {sharder.label}",
+        )

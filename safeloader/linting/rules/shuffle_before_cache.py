@@ -1,0 +1,38 @@
+"""The only shuffle comes before `in_memory_cache`.
+
+The cache replays the first epoch, order and all, and never reads the shuffle again.
+
+Example:
+
+    pipe = numbers.shuffle().sharding_filter().in_memory_cache()
+
+Fix:
+
+    pipe = numbers.shuffle().sharding_filter().in_memory_cache().shuffle()
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from safeloader.graph.roles import Role
+from safeloader.linting.analysis.order import reordering_steps
+from safeloader.linting.scene import Problem, Scene
+
+SEVERITY = "warning"
+
+
+def check(scene: Scene) -> Iterator[Problem]:
+    flow = scene.flow
+    reordering = reordering_steps(flow)
+    before = flow.nearest_before(
+        reordering.__contains__, through=lambda step: step.role not in (Role.CACHE, Role.INDEX)
+    )
+    after = flow.nearest_after(reordering.__contains__)
+    for step in flow.with_role(Role.CACHE):
+        if step in before and step not in after:
+            yield Problem(
+                step,
+                f"{step.label} keeps the order that {before[step].label} gave the first epoch, for all epochs",
+                f"add .shuffle() after {step.label}",
+            )

@@ -1,0 +1,39 @@
+"""There are fewer items at the sharder than replicas to take them.
+
+Some workers then stay idle. If a whole rank gets nothing, no rank can take a step.
+
+Example:
+
+    pipe = IterableWrapper([range(24)]).sharding_filter().flatmap(list)
+
+Fix:
+
+    pipe = IterableWrapper([range(24)]).flatmap(list).sharding_filter()
+
+The rule needs a known length. It counts the files of a local `FileLister`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from safeloader.linting.analysis.sources import known_count
+from safeloader.linting.scene import Problem, Scene
+
+SEVERITY = "warning"
+
+
+def check(scene: Scene) -> Iterator[Problem]:
+    sharding = scene.sharding
+    for step, axes in sharding.divides.items():
+        replicas = sharding.count(axes)
+        dealt = step if step is scene.dispatch else next(iter(step.inputs), None)
+        count = dealt and known_count(dealt, replicas)
+        if count and count < replicas:
+            yield Problem(
+                step,
+                f"{step.label} has {count} {'item' if count == 1 else 'items'} for {sharding.describe(axes)}, "
+                f"so {replicas - count} of them will get nothing",
+                f"shard later, where there are more items; split the data into {replicas} or more files; "
+                "or use fewer workers",
+            )

@@ -1,0 +1,157 @@
+"""The replicas reach a sharder with their samples in different orders.
+
+A sharder keeps every n-th item, which covers the data only if all replicas see one order. Otherwise some
+samples arrive twice and as many never. The order differs with:
+
+- a shuffle before a subclass of `ShardingFilter` or a custom sharder, since only the exact class gets a
+  shared seed;
+- a shuffle that is read twice in an epoch (`cycle`, or concatenated twice), since the shared seed lasts one
+  pass;
+- a `SampleMultiplexer` without `seed=`, across ranks;
+- `random_split(seed=None)`;
+- a `set` of strings as the source, under `spawn` or across ranks.
+
+Example:
+
+    pipe = numbers.shuffle().cycle(2).sharding_filter()
+
+Fix:
+
+    pipe = numbers.cycle(2).shuffle().sharding_filter()
+
+It is a warning where a custom stage might restore the order or shard by content. The linter does not see a
+stage that draws from the global generators.
+"""
+
+from __future__ import annotations
+
+import os
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from safeloader.graph.flow import Flow, Step, has_role
+from safeloader.graph.placement import Process
+from safeloader.graph.roles import Role, has_method
+from safeloader.linting.analysis.order import keeps_order, reordering_steps
+from safeloader.linting.analysis.seeding import was_seeded
+from safeloader.linting.analysis.sharding import Axis
+from safeloader.linting.scene import Loader, Problem, Scene
+from safeloader.upstream.api import iter_pipes
+from safeloader.upstream.stages import seed_of
+
+SEVERITY = "error"
+
+
+@dataclass(frozen=True)
+class _Disorder:
+    axes: Axis
+    cause: str
+    hint: str
+    unless: str | None = None
+
+
+_BOTH = Axis.WORKERS | Axis.RANKS
+
+
+def check(scene: Scene) -> Iterator[Problem]:
+    flow, sharding = scene.flow, scene.sharding
+    sharders = {
+        axis: flow.nearest_after(
+            lambda step, axis=axis: step.role is Role.SHARD and axis in sharding.divides.get(step, Axis.NONE),  # type: ignore[misc]
+            through=keeps_order,
+        )
+        for axis in (Axis.WORKERS, Axis.RANKS)
+    }
+    if not any(sharders.values()):
+        return
+    custom_later = flow.nearest_after(
+        lambda step: step.opaque, through=lambda step: step.role is not Role.SHARD
+    )
+    shuffles = dict(_shuffles_out_of_step(scene))
+    for step in flow.steps:
+        before = [axis for axis in sharders if step in sharders[axis] and axis in sharding.replicated[step]]
+        disorder = before and (shuffles.get(step) or _own_disorder(step, scene))
+        if not disorder or not (hit := [axis for axis in before if axis in disorder.axes]):
+            continue
+        custom = custom_later.get(step)
+        yield Problem(
+            step,
+            f"{disorder.cause}, so the {sharding.describe(hit[0] | hit[-1])} reach "
+            f"{sharders[hit[0]][step].label} in different orders: some samples arrive twice and others never",
+            disorder.hint,
+            disorder.unless or (custom and f"{custom.label} makes the order irrelevant") or None,
+        )
+
+
+def _shuffles_out_of_step(scene: Scene) -> Iterator[tuple[Step, _Disorder]]:
+    flow = scene.flow
+    exact = flow.nearest_after(lambda step: type(step.pipe) is iter_pipes.ShardingFilter)
+    cut_short = flow.nearest_after(has_role(Role.LIMIT, Role.ZIP, Role.INTERLEAVE))
+    reordering, repeated = reordering_steps(flow), _read_again(flow)
+    for step in flow.steps:
+        custom = step.opaque and has_method(step.pipe, "set_seed")
+        # All that the dispatching process runs has the same seeds on every rank.
+        if not (step in reordering or custom) or step.process is Process.DISPATCHER:
+            continue
+        if step not in exact and scene.loader is not Loader.CLASSIC:
+            cause = f"{step.label} gets a shared seed only before a plain sharding_filter"
+            hint = f"use .sharding_filter() itself, or move {step.label} after the sharder"
+            yield step, _Disorder(_BOTH, cause, hint, f"{step.label} keeps the order" if custom else None)
+        elif step in repeated and not custom:
+            again, limit = repeated[step], cut_short.get(step)
+            unless = None if scene.topology.workers else "their global generators are in step"
+            if limit and not (step.length and limit.length and limit.length > step.length):
+                unless = f"{limit.label} stops within the first pass"
+            cause = f"{again.label} reads {step.label} again, and the shared seed lasts only one pass"
+            yield (
+                step,
+                _Disorder(_BOTH, cause, f"move {step.label} and the sharder after {again.label}", unless),
+            )
+
+
+def _read_again(flow: Flow) -> dict[Step, Step]:
+    """The steps that make more than one pass in an epoch, and the step that makes them."""
+    repeated: dict[Step, Step] = {}
+    joins = flow.nearest_after(lambda step: len(step.feeds) > 1)
+    for step in reversed(flow.steps):
+        if len(step.consumers) > 1 and step.role not in (Role.FORK, Role.DEMUX) and step in joins:
+            repeated[step] = joins[step]
+        for reader in step.consumers:
+            if reader.role is Role.CYCLE and reader.setting("count") not in (0, 1):
+                repeated[step] = reader
+            elif reader in repeated and reader.role not in (Role.CACHE, Role.INDEX):
+                repeated[step] = repeated[reader]
+    return repeated
+
+
+def _own_disorder(step: Step, scene: Scene) -> _Disorder | None:
+    if step.role is Role.SPLIT and seed_of(step.pipe) is None and len(step.setting("keys")) > 1:
+        return _Disorder(_BOTH, "random_split has seed=None", "give it a seed: random_split(..., seed=0)")
+    if step.is_a(iter_pipes.SampleMultiplexer) and len(step.inputs) > 1:
+        generator = step.setting("random")
+        seeded = type(generator) is not random.Random or was_seeded(generator)
+        unless = "it was seeded, and has been read equally far on every rank" if seeded is None else None
+        hint = "give it a seed: SampleMultiplexer(..., seed=0)"
+        return None if seeded else _Disorder(Axis.RANKS, f"{step.label} has no seed", hint, unless)
+    if step.is_a(iter_pipes.FileLister) and step.setting("non_deterministic"):
+        cause = f"{step.label} has non_deterministic=True"
+        return _Disorder(Axis.RANKS, cause, "leave that argument out", "all ranks list files in one order")
+    if _is_ordered_by_salted_hash(vars(step.members[0].pipe).get("iterable")):
+        axes = _BOTH if scene.topology.start_method == "spawn" else Axis.RANKS
+        cause = f"{step.label} reads a set of strings, which every interpreter orders in its own way"
+        return _Disorder(axes, cause, "pass sorted(...) in place of the set")
+    return None
+
+
+def _is_ordered_by_salted_hash(items: Any) -> bool:
+    if (
+        type(items) not in (set, frozenset)
+        or len(items) < 2
+        or os.environ.get("PYTHONHASHSEED", "").isdigit()
+    ):
+        return False
+    parts = (part for item in islice(items, 64) for part in (item if type(item) is tuple else (item,)))
+    return any(issubclass(type(part), str | bytes | os.PathLike) for part in parts)
