@@ -1,1 +1,64 @@
-"""safeloader"""
+"""A drop-in DataLoader2 that delivers every sample once, never hangs and resumes exactly.
+
+Import this package before torchdata: it repairs torchdata's import on current PyTorch.
+"""
+
+from safeloader.errors import (
+    ConfigError,
+    IsolationError,
+    LintError,
+    LintWarning,
+    LoaderTimeoutError,
+    LoaderWarning,
+    RankError,
+    SafeLoaderError,
+    StateError,
+    WorkerError,
+)
+from safeloader.linting import Finding, Lint, Report, lint
+from safeloader.loader import SafeDataLoader2
+from safeloader.upstream.api import (
+    Adapter,
+    CacheTimeout,
+    CheckpointableReadingServiceInterface,
+    DataLoader2Iterator,
+    DistributedReadingService,
+    InProcessReadingService,
+    MultiProcessingReadingService,
+    PauseIteration,
+    ReadingServiceInterface,
+    SequentialReadingService,
+    Shuffle,
+)
+
+DataLoader2 = SafeDataLoader2
+
+__all__ = [
+    "Adapter",
+    "CacheTimeout",
+    "CheckpointableReadingServiceInterface",
+    "ConfigError",
+    "DataLoader2",
+    "DataLoader2Iterator",
+    "DistributedReadingService",
+    "Finding",
+    "InProcessReadingService",
+    "IsolationError",
+    "Lint",
+    "LintError",
+    "LintWarning",
+    "LoaderTimeoutError",
+    "LoaderWarning",
+    "MultiProcessingReadingService",
+    "PauseIteration",
+    "RankError",
+    "ReadingServiceInterface",
+    "Report",
+    "SafeDataLoader2",
+    "SafeLoaderError",
+    "SequentialReadingService",
+    "Shuffle",
+    "StateError",
+    "WorkerError",
+    "lint",
+]

@@ -141,7 +141,12 @@ _FIRST_INPUT = (
 _FORMULAS: dict[type, Callable[[Any, Sequence[Any]], Any]] = {
     **dict.fromkeys(_FIRST_INPUT, lambda pipe, inputs: inputs[0]),
     **dict.fromkeys(
-        (iter_pipes.Concater, iter_pipes.MultiplexerLongest, iter_pipes.SampleMultiplexer, map_pipes.Concater),
+        (
+            iter_pipes.Concater,
+            iter_pipes.MultiplexerLongest,
+            iter_pipes.SampleMultiplexer,
+            map_pipes.Concater,
+        ),
         lambda pipe, inputs: sum(inputs),
     ),
     **dict.fromkeys((iter_pipes.Zipper, map_pipes.Zipper), lambda pipe, inputs: min(inputs)),

@@ -117,8 +117,10 @@ def _is_shared_between_processes(value: Any) -> bool:
     registered = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
     return type(value) in registered and (
         isinstance(value, Connection)
-        or type(value).__module__.startswith(("multiprocessing.", "ctypes", "socket", "torch.storage"))
-        and (not isinstance(value, torch.TypedStorage | torch.UntypedStorage) or bool(value.is_shared()))
+        or (
+            type(value).__module__.startswith(("multiprocessing.", "ctypes", "socket", "torch.storage"))
+            and (not isinstance(value, torch.TypedStorage | torch.UntypedStorage) or bool(value.is_shared()))
+        )
     )
 
 

@@ -41,7 +41,9 @@ def check_unused(service: object) -> None:
 
 
 def check_process_group(service: object) -> None:
-    if not has_process_group() and any(isinstance(part, DistributedReadingService) for part in leaves(service)):
+    if not has_process_group() and any(
+        isinstance(part, DistributedReadingService) for part in leaves(service)
+    ):
         raise ConfigError(
             "DistributedReadingService needs a process group. Call torch.distributed.init_process_group(...) "
             "before the first iter(loader), or leave that service out for a single process."

@@ -88,6 +88,11 @@ def overrides(service: object, method: str) -> bool:
     )
 
 
+def restores_itself(service: object) -> bool:
+    """Whether a service of the user's saves and restores the position."""
+    return any(overrides(part, "checkpoint") and overrides(part, "restore") for part in all_services(service))
+
+
 def has_process_group() -> bool:
     return dist.is_available() and dist.is_initialized()
 

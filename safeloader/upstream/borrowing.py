@@ -24,7 +24,9 @@ class Overlay:
 
 
 def is_borrowable(function: object) -> bool:
-    return isinstance(function, FunctionType) and function.__globals__.get("__name__", "").startswith(_LENDERS)
+    return isinstance(function, FunctionType) and function.__globals__.get("__name__", "").startswith(
+        _LENDERS
+    )
 
 
 class Borrower:

@@ -19,7 +19,7 @@ from torchdata.dataloader2.utils import dispatch, worker
 # The nested form that upstream passes around: {id(pipe): (pipe, the same for its inputs)}.
 Nested = dict[int, tuple[Any, "Nested"]]
 
-DispatchedBranch: Any = dispatch._DummyIterDataPipe
+_NO_QUEUE = Overlay(None, cancel_join_thread=lambda: None)
 
 
 class Operations:
@@ -34,7 +34,9 @@ class Operations:
             apply_sharding=shard(graph_settings.apply_sharding),
             apply_shuffle_settings=plain(graph_settings.apply_shuffle_settings),
         )
-        self.replace: Callable[..., Nested] = lambda nested, old, new: replace(_without_repeats(nested), old, new)
+        self.replace: Callable[..., Nested] = lambda nested, old, new: replace(
+            _without_repeats(nested), old, new
+        )
         self._borrower = plain.also(
             replace_dp=self.replace,
             torch=Overlay(
@@ -59,7 +61,7 @@ class Operations:
 
     def shard_for_worker(self, pipe: DataPipe, info: WorkerInfo, feed: DataPipe | None) -> Any:
         """Apply the worker's share, and put `feed` in the place of the branch that the dispatcher runs."""
-        queue = None if feed is None else Overlay(None, cancel_join_thread=lambda: None)
+        queue = None if feed is None else _NO_QUEUE
         shard = self.borrow(worker.process_init_fn, communication=_reading_from(feed))
         return shard(pipe, info, dispatching_req_queue=queue, dispatching_res_queue=queue)
 
@@ -73,16 +75,48 @@ class Operations:
 
 
 def launching(
-    *,
-    launch_worker: Callable[..., Any],
-    launch_dispatcher: Callable[..., Any],
-    merge: Any,
+    operations: Operations, worker: Callable[..., Any], dispatcher: Callable[..., Any], merge: DataPipe
 ) -> dict[str, object]:
-    """The replacements under which `MultiProcessingReadingService.initialize` builds our channel."""
-    eventloop = Overlay(
-        None, CreateProcessForDataPipeline=launch_worker, CreateProcessForMultipleDataPipelines=launch_dispatcher
-    )
-    return {"communication": _reading_from(merge, eventloop=eventloop), "attach_wrapper": lambda pipe: pipe}
+    """The replacements under which `MultiProcessingReadingService.initialize` starts our processes.
+
+    `worker` and `dispatcher` take a context, a pipe, a `WorkerInfo` and a reset function.
+    """
+
+    def one(
+        context: Any, pipe: DataPipe, *, worker_info: WorkerInfo, custom_reset_fn: Any, **_: object
+    ) -> Any:
+        return worker(context, pipe, worker_info, custom_reset_fn), _NO_QUEUE, _NO_QUEUE
+
+    def many(
+        context: Any, pipes: list[DataPipe], *, worker_info: WorkerInfo, custom_reset_fn: Any, **_: object
+    ) -> Any:
+        queues = [_NO_QUEUE] * len(pipes)
+        return dispatcher(context, pipes[0], worker_info, custom_reset_fn), queues, queues
+
+    def dispatch_point(nested: Nested) -> _Dealt | None:
+        pipe = operations.find_dispatch_point(nested)
+        return None if pipe is None else _Dealt(pipe)
+
+    def replace(nested: Nested, old: Any, new: DataPipe) -> Nested:
+        return operations.replace(nested, old.pipe if isinstance(old, _Dealt) else old, new)
+
+    eventloop = Overlay(None, CreateProcessForDataPipeline=one, CreateProcessForMultipleDataPipelines=many)
+    return {
+        "communication": _reading_from(merge, eventloop=eventloop),
+        "attach_wrapper": lambda pipe: pipe,
+        "find_lca_round_robin_sharding_dp": dispatch_point,
+        "replace_dp": replace,
+    }
+
+
+class _Dealt:
+    """The dispatched branch. Our dispatcher deals its items itself, so it needs no demux of fixed size."""
+
+    def __init__(self, pipe: DataPipe) -> None:
+        self.pipe = pipe
+
+    def round_robin_demux(self, num_instances: int) -> list[DataPipe]:
+        return [self.pipe] * num_instances
 
 
 def _reading_from(stage: object, **more: object) -> Overlay:

@@ -8,11 +8,16 @@ from safeloader.upstream.api import (
     DistributedReadingService,
     InProcessReadingService,
     MultiProcessingReadingService,
+    ReadingServiceInterface,
 )
 
 # Each service's constructor arguments, and the attributes that hold them.
 _ARGUMENTS: dict[type, dict[str, str]] = {
-    InProcessReadingService: {"prefetch_cnt": "_prefetch_cnt", "init_fn": "_init_fn", "reset_fn": "_reset_fn"},
+    InProcessReadingService: {
+        "prefetch_cnt": "_prefetch_cnt",
+        "init_fn": "_init_fn",
+        "reset_fn": "_reset_fn",
+    },
     DistributedReadingService: {"timeout": "_timeout"},
     MultiProcessingReadingService: {
         name: name
@@ -43,3 +48,55 @@ def has_started(service: object) -> bool:
     return bool(attributes.get("_finalized")) or any(
         attributes.get(name) is not None for name in ("_end_datapipe", "_datapipe")
     )
+
+
+class ServiceAttributes(ReadingServiceInterface):  # type: ignore[misc]
+    """The private attributes and methods of upstream's services, for the layers that extend them."""
+
+    _end_datapipe: Any
+    _datapipe: Any
+    _pg: Any
+
+    @property
+    def safe_output(self) -> Any:
+        return self._datapipe if isinstance(self, DistributedReadingService) else self._end_datapipe
+
+    @safe_output.setter
+    def safe_output(self, pipe: Any) -> None:
+        setattr(self, "_datapipe" if isinstance(self, DistributedReadingService) else "_end_datapipe", pipe)
+
+    @property
+    def safe_group(self) -> Any:
+        return self._pg
+
+    def take_group(self) -> Any:
+        group, self._pg = self._pg, None
+        return group
+
+    def mark_finalized(self, finalized: bool) -> None:
+        vars(self).update(
+            _finalized=finalized, _worker_processes=[], _worker_datapipes=[], _dispatch_process=None
+        )
+
+
+class Pausable(ServiceAttributes):
+    """Upstream's three private calls, as one. The loader passes no function, but a custom service may."""
+
+    def safe_control(self, action: str, function: Any, *arguments: object) -> None:
+        raise NotImplementedError
+
+    def _pause(self, pause_fn: Any = None) -> None:
+        self.safe_control("pause", pause_fn)
+
+    def _resume(self, resume_fn: Any = None) -> None:
+        self.safe_control("resume", resume_fn)
+
+    def _limit(self, num_batches: int | None, limit_fn: Any = None) -> None:
+        if limit_fn is not None:
+            self.safe_control("limit", limit_fn, num_batches)
+
+
+def take_group_of(fullsync: Any) -> Any:
+    """The process group that a `fullsync` stage made for itself and never destroys."""
+    group, fullsync._process_group = fullsync._process_group, None
+    return group

@@ -144,3 +144,17 @@ def functional_names() -> dict[type, str]:
 
 def registered_count() -> int:
     return len(IterDataPipe.functions)
+
+
+def renamed_arguments(pipe: DataPipe) -> dict[str, Any]:
+    """The settings that one of upstream's stages keeps under another name than its constructor's."""
+    attributes = vars(pipe)
+    if isinstance(pipe, SELF_SEEDING):
+        return {} if is_shuffling(pipe) else {"enabled": False}
+    if isinstance(pipe, SplitContainer):
+        return {"weights": attributes["norm_weights"], "keys": attributes["keys"]}
+    if isinstance(pipe, iter_pipes.SampleMultiplexer):
+        return {"weights": [weight for _, weight in attributes["pipes_and_weights"]]}
+    if isinstance(pipe, iter_pipes.Grouper):
+        return {"buffer_size": attributes["max_buffer_size"]}
+    return {}

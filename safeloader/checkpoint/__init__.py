@@ -1,0 +1,1 @@
+"""Epoch seeds, the position in an epoch, and the saved state's format."""

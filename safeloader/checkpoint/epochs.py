@@ -1,0 +1,134 @@
+"""Take a running pipeline to the schedule's position: begin an epoch, and fast-forward into it."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
+
+from tqdm import tqdm
+
+from safeloader.checkpoint.draws import Reshuffles
+from safeloader.checkpoint.schedule import Epoch, Schedule
+from safeloader.errors import RankError, StateError, warn_user
+from safeloader.isolation.generators import generators_untouched
+from safeloader.upstream.randomness import for_epoch, to_numbers
+
+
+class Running(Protocol):
+    local_stages: Sequence[Any]
+
+    def agree(self, content: Any) -> list[Any]: ...
+    def begin_epoch(self, seeds: Any, seed_stages: bool) -> tuple[str, bool] | None: ...
+    def skip(self, count: int, on_progress: Callable[[int], object]) -> int: ...
+    def timed_items(self) -> Iterator[Any]: ...
+    def end_epoch(self) -> tuple[str, bool] | None: ...
+
+
+class Epochs:
+    def __init__(self, run: Running, *, has_service: bool, lockstep: bool, service_restores: bool) -> None:
+        self.reshuffles = Reshuffles()
+        self.reshuffles.attach(run.local_stages)
+        self.ranks_alike = True  # Every rank has the same pipeline, arguments and all.
+        self.has_read = False
+        self._run = run
+        self._has_service = has_service
+        self._lockstep = lockstep
+        self._service_restores = service_restores
+        self._to_skip = 0
+        self._ranks = 1
+
+    def begin(self, schedule: Schedule, digest: str) -> None:
+        schedule.count_delivered()
+        if schedule.resuming:
+            schedule.entropy.look()
+        epoch = schedule.plan(self._has_service)
+        replay = [] if self.has_read or self._service_restores else list(schedule.history)
+        self._agree(epoch, len(replay), digest)
+        if replay:
+            self._replay(schedule, replay)
+        self._to_skip = 0 if self._service_restores else epoch.delivered
+        seeds = for_epoch(epoch.generator, epoch.repeat)
+        with generators_untouched() if self._to_skip else contextlib.nullcontext():
+            carried = self._enter(schedule, epoch, seeds)
+        if epoch is not schedule.epoch and not replay:
+            schedule.note_carried(carried)
+        schedule.commit(epoch, to_numbers(seeds))
+
+    def read(self, schedule: Schedule) -> Iterator[Any]:
+        """The epoch's items from the position on. Called for the first of them."""
+        self.has_read = True
+        if schedule.resuming:
+            schedule.entropy.look()
+        schedule.loaded = schedule.resuming = False
+        count, self._to_skip = self._to_skip, 0
+        if count:
+            with generators_untouched(), _progress(count) as advance:
+                self._skip(count, advance)
+        return self._run.timed_items()
+
+    def leave(self, schedule: Schedule) -> None:
+        """Give up a resumed epoch before its first item. It is read only if it may leave something behind."""
+        if schedule.history or (schedule.epoch and schedule.epoch.number == 0):
+            self.read(schedule)
+        schedule.resuming = False
+
+    def end(self, schedule: Schedule) -> None:
+        assert schedule.epoch is not None
+        schedule.count_delivered()
+        schedule.epoch.finished = True
+        schedule.note_carried(self._run.end_epoch())
+
+    def _agree(self, epoch: Epoch, replayed: int, digest: str) -> None:
+        """All ranks take rank 0's generator, which makes its state theirs too."""
+        position = [epoch.delivered if self._lockstep else 0, replayed]
+        answers = self._run.agree([epoch.generator, epoch.repeat, position, digest])
+        epoch.generator, epoch.repeat, (delivered, earlier), _ = answers[0]
+        self._ranks = len(answers)
+        self.ranks_alike = all(answer[3] == digest for answer in answers)
+        for rank, answer in enumerate(answers):
+            if answer[2] != answers[0][2]:
+                raise RankError(
+                    f"Rank 0 starts this epoch at item {delivered} (replaying {earlier} epochs) but rank {rank} at "
+                    f"item {answer[2][0]} (replaying {answer[2][1]}). Load the same state on every rank."
+                )
+
+    def _enter(self, schedule: Schedule, epoch: Epoch, seeds: Any) -> tuple[str, bool] | None:
+        self.reshuffles.begin_epoch(epoch.draws, schedule.entropy, derive=self._ranks > 1)
+        return self._run.begin_epoch(seeds, epoch.seeds_stages)
+
+    def _replay(self, schedule: Schedule, epochs: list[Epoch]) -> None:
+        warn_user(
+            f"{schedule.carried} carries over from one epoch to the next, so resuming exactly means reading "
+            f"{len(epochs)} earlier epoch{'s' if len(epochs) > 1 else ''} again first."
+        )
+        self.has_read = True
+        with generators_untouched(), _progress(sum(past.delivered for past in epochs)) as advance:
+            for past in epochs:
+                self._enter(schedule, past, for_epoch(past.generator, past.repeat))
+                if past.finished and not self._lockstep:
+                    self._run.skip(sys.maxsize, advance)  # The count may be another rank's.
+                else:
+                    self._skip(past.delivered, advance)
+                if past.finished:
+                    deque(self._run.timed_items(), maxlen=0)
+                    self._run.end_epoch()
+
+    def _skip(self, count: int, advance: Callable[[int], object]) -> None:
+        found = self._run.skip(count, advance)
+        if found < count:
+            raise StateError(
+                f"The state was saved after {count} items of its epoch, but that epoch now has only {found}. "
+                "The data has changed, or the pipeline does not repeat itself for the same seed."
+            )
+
+
+@contextlib.contextmanager
+def _progress(total: int) -> Iterator[Callable[[int], object]]:
+    if not (sys.stderr and sys.stderr.isatty()):  # Even a disabled bar would start tqdm's monitor thread.
+        yield lambda more: None
+        return
+    with tqdm(total=total, desc="Resuming", unit=" items", delay=1, leave=False) as bar:
+        yield bar.update

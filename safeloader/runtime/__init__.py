@@ -1,0 +1,1 @@
+"""Upstream's services under supervision: the channel, the processes and agreement between ranks."""

@@ -1,0 +1,83 @@
+"""Give effect to the prefetch count and reset function that upstream ignores without workers."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from safeloader.runtime.hooks import OwnIteration, call_hook
+from safeloader.upstream.api import DataPipe, IterDataPipe, WorkerInfo
+
+_ITEM, _END, _ERROR = range(3)
+_STOP_SECONDS = 3
+
+
+class InProcessEnd(OwnIteration, IterDataPipe[Any]):
+    def __init__(self, datapipe: DataPipe, prefetch: int, hook_name: str, reset_fn: Any) -> None:
+        self.datapipe = datapipe
+        self._prefetch = prefetch
+        self._hook_name = hook_name
+        self._reset_fn = reset_fn
+        self._this_epochs = lambda: iter(datapipe)
+        self._reader: _Reader | None = None
+
+    def begin_epoch(self, seeds: Any) -> None:
+        pipe = call_hook(self._hook_name, self._reset_fn, self.datapipe, WorkerInfo(1, 0), seeds)
+        self._this_epochs = lambda: iter(pipe)  # Not an attribute, where it would count as a second input.
+
+    def items(self) -> Iterator[Any]:
+        self.stop(None)
+        if not self._prefetch:
+            return self._this_epochs()
+        self._reader = _Reader(self._this_epochs(), self._prefetch)
+        return self._reader.items()
+
+    def stop(self, seconds: float | None = _STOP_SECONDS) -> None:
+        reader, self._reader = self._reader, None
+        if reader:
+            reader.stop(seconds)
+
+
+class _Reader:
+    """Unlike upstream's `prefetch`, it sleeps when idle and can tell an exception from an item that is one."""
+
+    def __init__(self, source: Iterator[Any], count: int) -> None:
+        self._queue: queue.Queue[tuple[int, Any]] = queue.Queue(count)
+        self._stopped = False
+        self._thread = threading.Thread(
+            target=self._read, args=(source,), name="safeloader-prefetch", daemon=True
+        )
+
+    def items(self) -> Iterator[Any]:
+        self._thread.start()
+        while True:
+            kind, value = self._queue.get()
+            if kind == _END:
+                return
+            if kind == _ERROR:
+                raise value
+            yield value
+
+    def stop(self, seconds: float | None) -> None:
+        self._stopped = True
+        with contextlib.suppress(queue.Empty):
+            self._queue.get_nowait()  # Makes room for the one `put` that may be waiting.
+        if self._thread.is_alive():
+            self._thread.join(seconds)
+
+    def _read(self, source: Iterator[Any]) -> None:
+        last: tuple[int, Any] = (_END, None)
+        try:
+            for item in source:
+                if self._stopped:
+                    return
+                self._queue.put((_ITEM, item))
+                if self._stopped:
+                    return
+        except BaseException as error:
+            last = (_ERROR, error)
+        if not self._stopped:
+            self._queue.put(last)

@@ -1,0 +1,170 @@
+"""The loop of a child process: read the pipeline into outlets, and obey the main process."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from safeloader.graph.model import build_graph
+from safeloader.runtime import wire as wires
+from safeloader.runtime.carried import Watch
+from safeloader.runtime.failures import Failure, capture
+from safeloader.runtime.hooks import stop_prefetchers, tell_stages
+from safeloader.runtime.messages import Begin, Carried, Control, Done, Stop
+from safeloader.runtime.outlet import Outlet, Unsendable, Window
+from safeloader.runtime.wire import Wire
+from safeloader.upstream.api import DataPipe, WorkerInfo
+
+_STRANDED_SECONDS = 0.02
+DISPATCH_WINDOW = Window(4)
+
+
+@dataclass(frozen=True)
+class Job:
+    pipe: Any
+    info: WorkerInfo
+    init_fn: Any
+    reset_fn: Any
+
+
+class Producer:
+    def __init__(self, name: str, job: Job, main: Wire, outlets: list[Outlet]) -> None:
+        self.name = name
+        self.job = job
+        self.main = main
+        self.outlets = outlets
+        self.number = -1
+        self.running = False
+        self._pipe: DataPipe = job.pipe  # As it is in this epoch.
+        self._base: DataPipe | None = None
+        self._items: Iterator[Any] | None = None
+        self._watch: Watch | None = None
+        self._unchecked = False
+        self._paused = False
+        self._busy = threading.Event()
+
+    def prepare(self) -> DataPipe:
+        """The pipe to read, made once."""
+        raise NotImplementedError
+
+    def reset(self, pipe: DataPipe, seeds: Any, iter_reset_fn: Any) -> DataPipe:
+        raise NotImplementedError
+
+    def produce(self) -> bool:
+        """Put items until a chunk goes out. False at the end of the pass."""
+        raise NotImplementedError
+
+    def handle(self, message: Any, wire: Wire) -> None:
+        raise NotImplementedError
+
+    @property
+    def items(self) -> Iterator[Any]:
+        if self._items is None:
+            self._items = iter(self._pipe)
+        return self._items
+
+    def serve(self) -> None:
+        threading.Thread(target=self._free_stranded_items, name="safeloader-flush", daemon=True).start()
+        listening = list({self.main, *(outlet.wire for outlet in self.outlets)})
+        while not self.main.closed:
+            hungry = self._is_hungry()
+            if hungry:
+                self._busy.set()
+                with self.failures_end_the_pass():
+                    if not self.produce():
+                        self.finish()
+                hungry = self._is_hungry()
+            if not hungry:
+                self._busy.clear()
+                for outlet in self.outlets:
+                    outlet.flush()
+            ready = wires.wait(listening, 0 if hungry else None)
+            for wire in listening:
+                for message in wire.receive() if wire.socket.fileno() in ready else ():
+                    if isinstance(message, Stop):
+                        self.close_pass()
+                        return
+                    self._obey(message, wire)
+
+    @contextlib.contextmanager
+    def failures_end_the_pass(self) -> Iterator[None]:
+        try:
+            yield
+        except Unsendable as error:
+            self.finish(error.failure)
+        except Exception as error:
+            self.finish(capture(error, self.name))
+
+    def finish(self, failure: Failure | None = None) -> None:
+        self.running = False
+        self._report_carried(ended=failure is None)
+        for outlet in self.outlets:
+            outlet.end(failure)
+
+    def close_pass(self) -> None:
+        items, self._items = self._items, None
+        self.running = False
+        if items is not None:
+            # The pass is over for its reader, who has no use for an error from its clean-up.
+            with contextlib.suppress(Exception):
+                getattr(items, "close", lambda: None)()
+                stop_prefetchers([stage.pipe for stage in build_graph(self._pipe).stages])
+
+    def begin(self, message: Begin) -> None:
+        self.close_pass()
+        self._report_carried(ended=False)
+        self.number = message.number
+        for outlet in self.outlets:
+            outlet.begin(message.number)
+        if self._base is None or self._watch is None:
+            self._base = self.prepare()
+            self._watch = Watch(self._base)
+        if message.seeds is not None:
+            self._watch.before_seeding()
+            self._pipe = self.reset(self._base, message.seeds, _function(message.iter_reset_fn))
+            self._watch.after_seeding()
+        self._unchecked = True
+
+    def _obey(self, message: Any, wire: Wire) -> None:
+        if not isinstance(message, Begin | Control):
+            self.handle(message, wire)
+            return
+        try:
+            if isinstance(message, Begin):
+                self.begin(message)
+            else:
+                self._control(message)
+        except Exception as error:
+            self.main.send(Done(self.number, capture(error, self.name)))
+        else:
+            self.main.send(Done(self.number, None))
+
+    def _control(self, message: Control) -> None:
+        if message.action != "limit":
+            self._paused = message.action == "pause"
+            tell_stages(self._pipe, message.action)
+        if message.function is not None:
+            _function(message.function)(self._pipe, *message.arguments)
+
+    def _report_carried(self, ended: bool) -> None:
+        if self._unchecked and self._watch and (what := self._watch.changed()):
+            self.main.send(Carried(self.number, what, ended))
+        self._unchecked = False
+
+    def _is_hungry(self) -> bool:
+        return self.running and not self._paused and any(outlet.has_room for outlet in self.outlets)
+
+    def _free_stranded_items(self) -> None:
+        while self._busy.wait():
+            time.sleep(_STRANDED_SECONDS)
+            for outlet in self.outlets:
+                outlet.flush_stranded()
+
+
+def _function(pickled: bytes | None) -> Any:
+    return None if pickled is None else pickle.loads(pickled)

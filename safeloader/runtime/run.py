@@ -1,0 +1,201 @@
+"""A pipeline in motion under its reading service, whichever that is."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any
+
+from safeloader.graph.model import build_graph
+from safeloader.graph.operations import OPERATIONS
+from safeloader.runtime.carried import Watch
+from safeloader.runtime.hooks import stop_prefetchers
+from safeloader.runtime.in_process import InProcessEnd
+from safeloader.runtime.lockstep import Lockstep
+from safeloader.runtime.merge import Merge
+from safeloader.runtime.pool import Pool
+from safeloader.runtime.ranks import EPOCH, Ranks, destroy_group
+from safeloader.runtime.supervised import Distributed, MultiProcessing, Supervision, supervise
+from safeloader.services.topology import leaves
+from safeloader.upstream import stages
+from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe, iter_pipes
+from safeloader.upstream.services import take_group_of
+
+# They pass every item on unchanged in number, and remember nothing of it.
+_INDIFFERENT = (Lockstep, iter_pipes.Prefetcher, iter_pipes.PinMemory)
+
+# Something that an epoch changed for later ones, and whether the process it is in read the epoch to its end.
+Leftover = tuple[str, bool]
+
+
+class Run:
+    def __init__(
+        self, pipe: DataPipe, service: Any, supervision: Supervision, share: Collection[object]
+    ) -> None:
+        self.output: Any = pipe  # A custom service may turn it into any iterable.
+        self.local: DataPipe = pipe  # As much of the graph in this process as can be seen.
+        self._service = service
+        self._supervision = supervision
+        self._share = share
+        self._watch: Watch | None = None
+        self.local_stages: Sequence[Any] = []
+        self.items: Iterator[Any] = iter(())
+        self._pid = os.getpid()
+        supervise(service, supervision)
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this is a forked process's view of its parent's run, which it must leave alone."""
+        return self._pid != os.getpid()
+
+    @property
+    def pool(self) -> Pool | None:
+        return next(
+            (
+                part.safe_pool
+                for part in leaves(self._service)
+                if isinstance(part, MultiProcessing) and part.safe_pool
+            ),
+            None,
+        )
+
+    @property
+    def ranks(self) -> Ranks | None:
+        return next(
+            (part.safe_ranks for part in leaves(self._service) if isinstance(part, Distributed)), None
+        )
+
+    def start(self, service_state: bytes | None) -> None:
+        for stage in build_graph(self.output).stages:
+            if stages.is_disk_cache_demux(stage.pipe):
+                vars(stage.pipe)["buffer_size"] = -1  # It holds only the names of the cached files.
+        if self._service is not None:
+            if service_state is None:
+                self.output = self._service.initialize(self.output)
+            else:
+                self.output = self._service.restore(self.output, service_state)
+        if isinstance(self.output, DATAPIPE_TYPES):
+            self.local = self.output
+        self.local_stages = [stage.pipe for stage in build_graph(self.local).stages]
+        self._watch = Watch(self.local, self._share)
+
+    def agree(self, content: Any) -> list[Any]:
+        """What each rank says at the start of an epoch."""
+        ranks = self.ranks
+        return ranks.exchange(EPOCH, content) if ranks else [content]
+
+    @contextlib.contextmanager
+    def announcing_errors(self) -> Iterator[None]:
+        """For errors outside the lockstep, which the other ranks would otherwise wait out."""
+        try:
+            yield
+        except Exception as error:
+            if (ranks := self.ranks) and self._supervision.uneven_ranks != "keep":
+                ranks.announce(error)
+            raise
+
+    def begin_epoch(self, seeds: Any, seed_stages: bool) -> Leftover | None:
+        """Returns what the last epoch turned out to have carried over, if anything."""
+        assert self._watch is not None
+        self.abandon_epoch(None)
+        carried = self._carried_here()
+        self._watch.before_seeding()
+        if self._service is not None:
+            with self.waiting():
+                iter_reset_fn = self._service.initialize_iteration(seeds)
+            if iter_reset_fn:
+                self.output = iter_reset_fn(self.output)
+        elif seed_stages:
+            OPERATIONS.seed_graph(self.output, seeds)
+        self._watch.after_seeding()
+        self._note_skipped(0)
+        self.items = iter(self.output)
+        return self._carried_by_workers() or carried
+
+    def timed_items(self) -> Iterator[Any]:
+        pool = self.pool
+        return self.items if pool is None or pool.crew.timeout is None else _timed(self.items, pool)
+
+    def skip(self, count: int, on_progress: Callable[[int], object]) -> int:
+        """Drop the epoch's first `count` items, in the workers if possible. Returns how many there were."""
+        source = self.output
+        while type(source) in _INDIFFERENT:
+            source = source.datapipe if isinstance(source, Lockstep) else source.source_datapipe
+        if isinstance(source, Merge):
+            self._note_skipped(count)
+            with self.waiting():
+                return source.pool.skip(count, on_progress)
+        skipped = 0
+        for skipped, _ in zip(range(1, count + 1), self.timed_items(), strict=False):  # noqa: B007
+            on_progress(1)
+        return skipped
+
+    def end_epoch(self) -> Leftover | None:
+        """Returns what this epoch carries over to the next, if anything."""
+        if self._service is not None:
+            self._service.finalize_iteration()
+        return self._carried_by_workers() or self._carried_here()
+
+    def abandon_epoch(self, seconds: float | None) -> None:
+        """Stop whatever thread is still reading, waiting at most `seconds` for one that is stuck."""
+        if pool := self.pool:
+            pool.abandon()
+        for pipe in self.local_stages:
+            if isinstance(pipe, InProcessEnd):
+                pipe.stop(seconds)
+        stop_prefetchers(self.local_stages, seconds)
+        self.items = iter(())
+
+    def close(self) -> None:
+        if self.is_inherited:
+            return
+        try:
+            self.abandon_epoch(3)
+            if self._service is not None:
+                self._service.finalize_iteration()
+        finally:
+            if self._service is not None:
+                self._service.finalize()
+            for pipe in self.local_stages:
+                if isinstance(pipe, iter_pipes.FullSync):
+                    destroy_group(take_group_of(pipe))
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """`timeout` counts only while the user waits."""
+        pool = self.pool
+        if pool:
+            pool.crew.renew_patience()
+        try:
+            yield
+        finally:
+            if pool:
+                pool.crew.patience = math.inf
+
+    def _note_skipped(self, count: int) -> None:
+        for pipe in self.local_stages:
+            if isinstance(pipe, Lockstep):
+                pipe.skipped = count
+
+    def _carried_here(self) -> Leftover | None:
+        what = self._watch and self._watch.changed()
+        return (what, False) if what else None
+
+    def _carried_by_workers(self) -> Leftover | None:
+        pool = self.pool
+        if pool is None:
+            return None
+        carried, pool.carried = pool.carried, None
+        return carried and (carried.what, carried.ended)
+
+
+def _timed(items: Iterable[Any], pool: Pool) -> Iterator[Any]:
+    crew = pool.crew
+    crew.renew_patience()
+    for item in items:
+        crew.patience = math.inf
+        yield item
+        crew.renew_patience()
+    crew.patience = math.inf

@@ -1,0 +1,208 @@
+"""Upstream's services with a layer of ours slipped in between them and any subclass of the user's.
+
+A layer calls upstream's own method, with our graph walk, channel and agreement in place of its own.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+from safeloader.errors import ConfigError, RankError, warn_user
+from safeloader.graph.operations import OPERATIONS
+from safeloader.runtime.hooks import call_hook, tell_stages
+from safeloader.runtime.in_process import InProcessEnd
+from safeloader.runtime.launching import Launcher
+from safeloader.runtime.lockstep import Lockstep
+from safeloader.runtime.pool import Pool
+from safeloader.runtime.ranks import SEED, Ranks, destroy_group
+from safeloader.services.topology import INIT_HOOKS, RESET_HOOKS, all_services
+from safeloader.upstream.api import (
+    DataPipe,
+    DistributedReadingService,
+    InProcessReadingService,
+    MultiProcessingReadingService,
+    SequentialReadingService,
+    WorkerInfo,
+    iter_pipes,
+)
+from safeloader.upstream.borrowing import Overlay
+from safeloader.upstream.services import Pausable, ServiceAttributes, arguments_of
+
+
+@dataclass(frozen=True)
+class Supervision:
+    timeout: float | None
+    max_restarts: int
+    uneven_ranks: str
+
+
+class Layer(ServiceAttributes):
+    """Its names start with `safe_`, to stay clear of those that a subclass has chosen."""
+
+    safe_base: Any
+    safe_settings: Supervision
+    safe_pid: int
+
+    def __del__(self) -> None:
+        if self.safe_pid == os.getpid():  # A forked process must not stop its parent's workers or group.
+            self.safe_base.__del__(self)
+
+
+class _Local(Pausable, Layer):
+    """The part of a service that runs the pipeline in the main process."""
+
+    safe_end: InProcessEnd | None = None
+
+    def initialize(self, datapipe: DataPipe) -> Any:
+        arguments = arguments_of(self)
+        init, reset = (
+            next(name for name in names if name in arguments) for names in (INIT_HOOKS, RESET_HOOKS)
+        )
+
+        def shard_and_init(pipe: DataPipe, info: WorkerInfo, hook: Any) -> DataPipe:
+            return call_hook(init, hook, OPERATIONS.shard_for_worker(pipe, info, None), info)
+
+        pipe = OPERATIONS.borrow(self.safe_base.initialize, process_init_fn=shard_and_init)(self, datapipe)
+        if arguments.get("prefetch_cnt") or arguments[reset]:
+            # Below the lockstep, whose exchanges must stay in the training thread.
+            source = pipe.datapipe if isinstance(pipe, Lockstep) else pipe
+            self.safe_end = InProcessEnd(source, arguments.get("prefetch_cnt", 0), reset, arguments[reset])
+            if isinstance(pipe, Lockstep):
+                pipe.datapipe = self.safe_end
+            else:
+                pipe = self.safe_output = self.safe_end
+        return pipe
+
+    def initialize_iteration(self, seed_generator: Any, iter_reset_fn: Any = None) -> Any:
+        result = OPERATIONS.borrow(self.safe_base.initialize_iteration)(self, seed_generator, iter_reset_fn)
+        if self.safe_end is not None:
+            self.safe_end.begin_epoch(seed_generator)
+        return result
+
+    def finalize(self) -> None:
+        if self.safe_end is not None:
+            self.safe_end.stop()
+
+    def safe_control(self, action: str, function: Any, *arguments: object) -> None:
+        if action == "limit":
+            function(self.safe_output, *arguments)
+        else:
+            tell_stages(self.safe_output, action)
+
+
+class InProcess(_Local, InProcessReadingService):  # type: ignore[misc]
+    safe_base = InProcessReadingService
+
+
+class MultiProcessing(_Local, MultiProcessingReadingService):  # type: ignore[misc]
+    safe_base = MultiProcessingReadingService
+    safe_pool: Pool | None = None
+
+    def initialize(self, datapipe: DataPipe) -> Any:
+        self.mark_finalized(False)
+        if not self.num_workers:
+            return super().initialize(datapipe)
+        pool = self.safe_pool = Pool(self.safe_settings.timeout, self.safe_settings.max_restarts)
+        launcher = Launcher(pool, arguments_of(self))
+        try:
+            return OPERATIONS.borrow(self.safe_base.initialize, **launcher.replacements())(self, datapipe)
+        except AssertionError as error:
+            raise ConfigError(
+                f"This pipeline cannot be split among workers ({error}). Stages that must stay in the main "
+                "process, such as pin_memory and fullsync, have to come after all branches have joined."
+            ) from error
+        finally:
+            if not pool.workers:
+                pool.close()
+                self.safe_pool = None
+
+    def initialize_iteration(self, seed_generator: Any, iter_reset_fn: Any = None) -> Any:
+        if self._runs_unsupervised():
+            warn_user(
+                f"{type(self).__name__} started upstream's workers without going through super().initialize, "
+                "so they run unsupervised: a failure in them can hang. Call super().initialize(datapipe)."
+            )
+        return super().initialize_iteration(seed_generator, iter_reset_fn)
+
+    def finalize(self) -> None:
+        if self._runs_unsupervised():
+            self.safe_base.finalize(self)
+        elif self.safe_pool:
+            self.safe_pool.close()
+        super().finalize()
+        self.mark_finalized(True)
+
+    def safe_control(self, action: str, function: Any, *arguments: object) -> None:
+        if self.safe_pool:
+            self.safe_pool.control(action, function, *arguments)
+        super().safe_control(action, function, *arguments)
+
+    def _runs_unsupervised(self) -> bool:
+        return bool(self.num_workers) and self.safe_pool is None and self.safe_output is not None
+
+
+class Distributed(Layer, DistributedReadingService):  # type: ignore[misc]
+    safe_base = DistributedReadingService
+    safe_ranks: Ranks | None = None
+
+    def initialize(self, datapipe: DataPipe) -> Any:
+        try:
+            synced = OPERATIONS.borrow(self.safe_base.initialize)(self, datapipe)
+        except RuntimeError as error:
+            if self.safe_group is not None:
+                raise
+            raise RankError(f"The ranks could not all meet for their first epoch: {error}") from error
+        assert isinstance(synced, iter_pipes.FullSync)
+        self.safe_ranks = Ranks(self.safe_group, min(synced.timeout, arguments_of(self)["timeout"]))
+        self.safe_output = Lockstep(synced.datapipe, self.safe_ranks, self.safe_settings.uneven_ranks)
+        return self.safe_output
+
+    def initialize_iteration(self, seed_generator: Any, iter_reset_fn: Any = None) -> Any:
+        ranks = self.safe_ranks
+        shared = {"dist_share_seed": lambda seed, group: ranks.exchange(SEED, seed)[0]} if ranks else {}
+        return OPERATIONS.borrow(self.safe_base.initialize_iteration, **shared)(
+            self, seed_generator, iter_reset_fn
+        )
+
+    def finalize(self) -> None:
+        group = self.take_group()
+        ranks, self.safe_ranks = self.safe_ranks, None
+        if ranks:
+            ranks.close()
+        else:
+            destroy_group(group)
+
+
+class Sequential(Layer, SequentialReadingService):  # type: ignore[misc]
+    """Upstream warns about each part that cannot checkpoint, but the loader resumes those itself."""
+
+    safe_base = SequentialReadingService
+
+    def checkpoint(self) -> Any:
+        return OPERATIONS.borrow(self.safe_base.checkpoint, warnings=_SILENT)(self)
+
+    def restore(self, datapipe: DataPipe, serialized_state: bytes) -> Any:
+        return OPERATIONS.borrow(self.safe_base.restore, warnings=_SILENT)(self, datapipe, serialized_state)
+
+
+_SILENT = Overlay(warnings, warn=lambda message: None)
+
+
+def supervise(service: object, supervision: Supervision) -> None:
+    """Change the loader's own copy of `service`, and the services in it, in place."""
+    for part in all_services(service):
+        for layer in (InProcess, MultiProcessing, Distributed, Sequential):
+            if isinstance(part, layer.safe_base):
+                if not isinstance(part, layer):
+                    part.__class__ = _layered(type(part), layer)
+                part.safe_settings, part.safe_pid = supervision, os.getpid()
+
+
+@functools.lru_cache(maxsize=128)
+def _layered(cls: type, layer: Any) -> type:
+    bases = (layer,) if cls is layer.safe_base else (cls, layer)
+    return type(cls.__name__, bases, {"__module__": __name__, "__qualname__": cls.__qualname__})

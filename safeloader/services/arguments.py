@@ -1,0 +1,150 @@
+"""Checks of the loader's own arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from numbers import Integral
+from typing import Any
+
+import torch.utils.data
+
+from safeloader.errors import ConfigError
+from safeloader.graph.model import Graph
+from safeloader.graph.operations import OPERATIONS
+from safeloader.services.checks import check_count, check_seconds, is_service
+from safeloader.services.topology import Topology
+from safeloader.upstream import stages
+from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe, iter_pipes
+
+_UNEVEN_RANKS = ("drop", "keep", "error")
+
+
+def check_datapipe(value: Any) -> None:
+    if value is None or isinstance(value, DATAPIPE_TYPES):
+        return
+    if isinstance(value, type):
+        fix = f"Make an instance: {value.__name__}(...)"
+    elif isinstance(value, torch.utils.data.DataLoader):
+        fix = "Pass the DataPipe that it was given"
+    elif isinstance(value, list | tuple) and value and isinstance(value[0], DATAPIPE_TYPES):
+        fix = "Pass one of its DataPipes, or join them with .concat, .zip or .mux"
+    elif isinstance(value, torch.utils.data.Dataset) and not isinstance(value, Iterable):
+        fix = "Wrap it: torchdata.datapipes.map.SequenceWrapper(dataset, deepcopy=False)"
+    elif callable(value) and not isinstance(value, Iterable):
+        fix = "If it builds the pipe, call it"
+    else:
+        fix = "Wrap it: torchdata.datapipes.iter.IterableWrapper(data)"
+    raise ConfigError(f"datapipe must be an IterDataPipe or a MapDataPipe, not {_kind(value)}. {fix}.")
+
+
+def adapters_from(value: Any) -> list[Any]:
+    """A list, so that a generator of adapters is not used up by its first use."""
+    many = isinstance(value, Iterable) and not isinstance(value, (str, type, *DATAPIPE_TYPES))
+    adapters = [] if value is None else list(value) if many else [value]
+    for adapter in adapters:
+        if is_service(adapter):
+            raise ConfigError(
+                f"The second argument is for adapters, and {type(adapter).__name__} is a reading service. "
+                f"Write reading_service={type(adapter).__name__}(...)."
+            )
+        if isinstance(adapter, type) and not issubclass(adapter, DATAPIPE_TYPES):
+            where = "reading_service=" if hasattr(adapter, "initialize_iteration") else "datapipe_adapter_fn="
+            raise ConfigError(
+                f"An adapter cannot be the class {adapter.__name__}. Write {where}{adapter.__name__}(...)."
+            )
+        if not callable(adapter):
+            raise ConfigError(
+                f"An adapter takes a DataPipe and returns one; {_kind(adapter)} cannot be called. "
+                "Write, for example, datapipe_adapter_fn=Shuffle(False)."
+            )
+    return adapters
+
+
+def apply_adapters(adapters: Iterable[Any], pipe: DataPipe) -> DataPipe:
+    for adapter in adapters:
+        pipe = OPERATIONS.adapt(adapter, pipe)
+        if not isinstance(pipe, DATAPIPE_TYPES):
+            name = getattr(adapter, "__name__", type(adapter).__name__)
+            raise ConfigError(f"The adapter {name} returned {_kind(pipe)}. End it with `return datapipe`.")
+    return pipe
+
+
+def shared_from(value: Any) -> tuple[object, ...]:
+    # A list could as well be the one object to share, but then its items would be data, not objects.
+    if not isinstance(value, list | tuple | set | frozenset | Iterator) or hasattr(value, "fileno"):
+        raise ConfigError(f"share must be a list of objects, not {_kind(value)}. Write share=[the_object].")
+    shared = tuple(value)
+    for each in shared:
+        if isinstance(each, DATAPIPE_TYPES):
+            raise ConfigError(
+                "A DataPipe cannot be in share: the loader shards, seeds and reads its stages, which would "
+                "change the original. Share the data that it holds: share=[pipe.the_attribute]."
+            )
+        if isinstance(each, int | float | str | bytes | None):
+            raise ConfigError(
+                f"share lists {_kind(each)}, which is never copied anyway. To share a whole list, put it in "
+                "another: share=[the_list]."
+            )
+    return shared
+
+
+def check_supervision(timeout: Any, max_restarts: Any, uneven_ranks: Any, topology: Topology) -> None:
+    check_count("max_restarts", max_restarts, example=1)
+    if timeout is not None:
+        check_seconds("timeout", timeout)
+        if not topology.workers:
+            raise ConfigError(
+                "timeout limits the wait for worker processes, and this loader has none. Leave it out, or pass "
+                "reading_service=MultiProcessingReadingService(num_workers=1)."
+            )
+    if not isinstance(uneven_ranks, str) or uneven_ranks not in _UNEVEN_RANKS:
+        raise ConfigError(f'uneven_ranks must be "drop", "keep" or "error", not {uneven_ranks!r}.')
+    if uneven_ranks == "error" and topology.group_size > 1 and not topology.shards_ranks:
+        raise ConfigError(
+            'uneven_ranks="error" compares the ranks, which takes a DistributedReadingService. Add one, or '
+            "leave the argument out."
+        )
+
+
+def check_against_graph(graph: Graph, max_restarts: int, uneven_ranks: str, topology: Topology) -> None:
+    for stage in graph.stages:
+        if uneven_ranks == "keep" and topology.ranks > 1 and isinstance(stage.pipe, iter_pipes.FullSync):
+            raise ConfigError(
+                'fullsync drops the items that uneven_ranks="keep" asks for. Remove one of them.'
+            )
+        if max_restarts and topology.workers and (why := _why_unrepeatable(stage.pipe, topology)):
+            raise ConfigError(
+                f"max_restarts needs a replacement worker to read the same items again, but {stage.name} {why}, "
+                "or leave max_restarts out."
+            )
+
+
+def check_seed(seed: Any) -> int:
+    if isinstance(seed, torch.Tensor) and seed.numel() == 1:
+        seed = seed.item()
+    if not isinstance(seed, Integral) or int(seed) >= 2**64:
+        raise ConfigError(f"A seed must be a whole number that fits a uint64, not {seed!r}.")
+    return int(seed)
+
+
+def _why_unrepeatable(pipe: Any, topology: Topology) -> str | None:
+    if isinstance(pipe, stages.SplitContainer) and stages.seed_of(pipe) is None:
+        return "has seed=None. Give it a seed"
+    if isinstance(pipe, iter_pipes.FileLister) and pipe.non_deterministic:
+        return "lists files in no fixed order. Remove non_deterministic=True"
+    data = pipe.iterable if isinstance(pipe, iter_pipes.IterableWrapper) else None
+    if isinstance(data, set | frozenset) and topology.start_method == "spawn":
+        if not all(isinstance(each, int) for each in data):
+            return "reads a set, whose order differs in each spawned process. Pass sorted(the_set)"
+    for value in stages.settings_of(pipe).values():
+        if type(value).__module__ == "multiprocessing.queues" or (value is data and hasattr(data, "fileno")):
+            return (
+                f"reads from a {type(value).__name__}, which gives each item only once. Read a list or files"
+            )
+    return None
+
+
+def _kind(value: object) -> str:
+    if isinstance(value, type):
+        return f"the class {value.__name__}"
+    return "None" if value is None else f"an object of type {type(value).__name__}"

@@ -1,0 +1,97 @@
+"""The loader's checked copy of a pipeline. It never runs: services get working copies that share its data."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from safeloader.checkpoint.fingerprint import fingerprint_of
+from safeloader.checkpoint.pipes import Adapt
+from safeloader.checkpoint.state import Setup
+from safeloader.graph.depth import check_depth
+from safeloader.graph.model import build_graph
+from safeloader.graph.placement import Process, place
+from safeloader.isolation.copying import isolate
+from safeloader.linting import Lint
+from safeloader.runtime.supervised import Supervision
+from safeloader.services import arguments
+from safeloader.services.length import epoch_length
+from safeloader.services.topology import current_rank, has_process_group, topology_of
+from safeloader.upstream.api import DataPipe, MapDataPipe
+from safeloader.upstream.stages import SELF_SEEDING
+
+
+class Template:
+    def __init__(
+        self,
+        original: DataPipe,
+        adapt: Adapt | None,
+        like: Lint,
+        share: tuple[object, ...],
+        supervision: Supervision,
+    ) -> None:
+        """`like` gives the reading service, the strictness and the rules."""
+        check_depth(build_graph(original))
+        self.lint = Lint(like.reading_service, strictness=like.strictness, rules=like.rules)
+        self.lint.inspect_original(original, share)
+        copy = isolate(original, share)
+        pipe = copy.value.to_iter_datapipe() if isinstance(copy.value, MapDataPipe) else copy.value
+        self.pipe: DataPipe = adapt(pipe) if adapt else pipe
+        self.adapted = adapt is not None
+        self._shared = [*share, *copy.payload]
+        self._supervision = supervision
+        self._graph = build_graph(self.pipe)
+        check_depth(self._graph)
+        self._check()
+        self.fingerprint = fingerprint_of(self._graph)
+        self._lengths: dict[tuple[int, int], int | str] = {}
+        placed = place(self._graph, self._topology.workers)
+        self.shuffles_in_main_process = any(
+            isinstance(stage.pipe, SELF_SEEDING) and process is Process.MAIN
+            for stage, process in placed.items()
+        )
+
+    def working_copy(self) -> DataPipe:
+        return isolate(self.pipe, self._shared).value
+
+    def check_again_if_group_changed(self) -> None:
+        if topology_of(self.lint.reading_service) != self._topology:
+            self._check()
+
+    def setup(self, ranks_alike: bool = True) -> Setup:
+        topology = topology_of(self.lint.reading_service)
+        return Setup(
+            self.fingerprint,
+            self.adapted,
+            int(topology.workers),
+            topology.ranks,
+            topology.shards_ranks,
+            lockstep=topology.ranks > 1 and self._supervision.uneven_ranks != "keep",
+            rank=current_rank(),
+            ranks_alike=ranks_alike,
+        )
+
+    def length(self) -> int:
+        setup = self.setup()
+        if setup.distributed and not has_process_group():
+            raise TypeError(
+                "The loader has no length until init_process_group has fixed the number of ranks."
+            )
+        key = (setup.world_size, setup.rank if setup.distributed else 0)
+        if key not in self._lengths:
+            topology = topology_of(self.lint.reading_service)
+            try:
+                self._lengths[key] = epoch_length(self._graph, topology, key[1], lockstep=setup.lockstep)
+            except TypeError as error:
+                self._lengths[key] = str(error)
+        length = self._lengths[key]
+        if isinstance(length, str):
+            raise TypeError(length)
+        return length
+
+    def _check(self) -> None:
+        topology = topology_of(self.lint.reading_service)
+        timeout, max_restarts, uneven_ranks = dataclasses.astuple(self._supervision)
+        arguments.check_supervision(timeout, max_restarts, uneven_ranks, topology)
+        arguments.check_against_graph(self._graph, max_restarts, uneven_ranks, topology)
+        self.lint(self.pipe)
+        self._topology = topology

@@ -1,0 +1,17 @@
+import os
+
+import pytest
+
+import safeloader  # noqa: F401 (repairs torchdata for every test module)
+
+from tests.support import Resources
+
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if os.path.exists("/proc") else "lo0")
+
+
+@pytest.fixture
+def leaves_nothing():
+    """Fails the test if it leaves a process, thread, descriptor or shared memory behind."""
+    before = Resources.now()
+    yield
+    before.assert_restored()

@@ -1,0 +1,5 @@
+from tests.runtime.stress import FAULTS, run_rounds
+
+
+def test_random_faults_give_the_right_items_or_the_right_exception():
+    assert set(run_rounds(range(30))) == set(FAULTS)
