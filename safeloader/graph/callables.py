@@ -20,8 +20,9 @@ def callables_of(pipe: DataPipe) -> list[Any]:
     """The functions and callable objects among a stage's attributes, less upstream's own."""
     return [
         value
-        for value in settings_of(pipe).values()
-        if callable(value) and not issubclass(type(value), (*DATAPIPE_TYPES, type)) and not _is_stock(value)
+        for name, value in settings_of(pipe).items()
+        if callable(value) and not issubclass(type(value), DATAPIPE_TYPES) and not _is_stock(value)
+        if name.endswith("fn") or not issubclass(type(value), type)
     ]
 
 
@@ -41,14 +42,14 @@ def entry_functions(pipe: DataPipe) -> list[FunctionType]:
 
 
 def reachable_functions(pipe: DataPipe) -> list[FunctionType]:
-    """The entry functions, and the methods and helpers of their own modules that they name."""
+    """The entry functions, and the methods and helpers of their own packages that they name."""
     found = entry_functions(pipe)
     owners = [type(pipe), *(type(_receiver(each)) for each in callables_of(pipe))]
     owners.append(type(vars(pipe).get("iterable")))
     for function in found:
         for name in sorted(names_in(function)):
             helper = function.__globals__.get(name)
-            nearby = type(helper) is FunctionType and helper.__globals__ is function.__globals__
+            nearby = type(helper) is FunctionType and _package_of(helper) == _package_of(function)
             for each in (helper if nearby else None, *(_method(owner, name) for owner in owners)):
                 if each is not None and each not in found and len(found) < _MAX_FUNCTIONS:
                     found.append(each)
@@ -83,6 +84,10 @@ def function_behind(value: Any) -> FunctionType | None:
     if type(value) is FunctionType:
         return value
     return _method(type(value), "forward") or _method(type(value), "__call__")
+
+
+def _package_of(function: FunctionType) -> str:
+    return str(function.__globals__.get("__name__")).partition(".")[0]
 
 
 def _innermost(value: Any) -> Any:

@@ -11,6 +11,7 @@ from safeloader.graph.roles import Role, role_of
 from safeloader.upstream import internals, stages
 from safeloader.upstream.api import iter_pipes
 
+DEFAULT_SHUFFLE_BUFFER = 10000  # A shuffle with this buffer is taken to be the user's own.
 _BATCH, _MAP, _SHUFFLE = iter_pipes.Batcher, iter_pipes.Mapper, iter_pipes.Shuffler
 _MIX = (_BATCH, iter_pipes.InBatchShuffler, iter_pipes.UnBatcher)
 _SORT = (_BATCH, _MAP, iter_pipes.UnBatcher)
@@ -108,8 +109,10 @@ def _sizes_fit_buckets(members: tuple[Stage, ...], place: int) -> bool:
     pools = [size for size in sizes[:place] if size]
     if type(members[-1].pipe) is _SHUFFLE and sizes[-1] != pools[-1]:
         return False
-    if type(members[0].pipe) is _SHUFFLE and not (pools[0] > pools[1] and pools[0] % pools[1] == 0):
-        return False
+    if type(members[0].pipe) is _SHUFFLE:
+        pool, bucket = pools
+        if pool == DEFAULT_SHUFFLE_BUFFER or pool <= bucket or pool % bucket:
+            return False
     keeps_all = not any(each.get("drop_last") for each in settings[:place])
     return keeps_all and all(pool % settings[place]["batch_size"] == 0 for pool in pools)
 

@@ -75,6 +75,7 @@ def _crash(rule: Rule, error: Exception) -> Finding:
         rule=rule.name,
         severity="warning",
         stage="",
-        message=f"this rule could not finish, so it may have missed something: {type(error).__name__}: {error}",
+        message="this rule could not finish, so it may have missed something: "
+        f"{type(error).__name__}: {error}",
         hint="let a stage's __len__ raise only TypeError, and its __getattr__ only AttributeError",
     )

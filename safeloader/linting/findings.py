@@ -7,6 +7,8 @@ import json
 from dataclasses import dataclass, field
 from typing import Literal
 
+from safeloader.graph.drawing import printable
+
 Severity = Literal["error", "warning", "advice"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "advice")
 
@@ -80,11 +82,6 @@ class Report:
         return f"<div>{''.join(map(_as_html, self.findings))}<p>{html.escape(self.summary)}</p></div>"
 
 
-def printable(text: str) -> str:
-    """Names and paths come from the user's code, and may hold line breaks or a terminal's escapes."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
-
-
 def _as_html(finding: Finding) -> str:
     before, after, stage, message, hint, location = (
         html.escape(printable(text))
@@ -95,5 +92,5 @@ def _as_html(finding: Finding) -> str:
         f'<div style="border-left: 4px solid {colour}; padding-left: 0.8em; margin: 0.8em 0">'
         f'<b style="color: {colour}">{finding.severity}[{html.escape(finding.rule)}]</b>: {message}'
         f"<pre>{before}<mark>{stage}</mark>{after}</pre>"
-        f"{f'at <code>{location}</code><br>' if location else ''}<b>fix:</b> {hint}</div>"
+        f"{f'at <code>{location}</code><br/>' if location else ''}<b>fix:</b> {hint}</div>"
     )

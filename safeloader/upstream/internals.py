@@ -43,8 +43,9 @@ def has_live_iterator(pipe: DataPipe) -> bool:
     for holder in gc.get_referrers(pipe):
         # Up to Python 3.10 a generator's variables belong to its frame.
         frame = holder.gi_frame if type(holder) is GeneratorType else holder
-        running = type(frame) is FrameType and frame.f_code.co_name == "wrap_generator"
-        if running and frame.f_locals.get("iterator_id", -1) == vars(pipe).get("_valid_iterator_id"):
+        if type(frame) is not FrameType or frame.f_code.co_name != "wrap_generator":
+            continue
+        if frame.f_locals.get("iterator_id", -1) == vars(pipe).get("_valid_iterator_id"):
             return True
     return False
 

@@ -77,7 +77,8 @@ def _sharded_by_hand_too(scene: Scene) -> Iterator[Problem]:
         if step in by_hand and Axis.WORKERS in axes and not scene.is_loader_argument(step):
             yield Problem(
                 step,
-                f"{by_hand[step].label} calls get_worker_info(), so the data is divided twice and most is lost",
+                f"{by_hand[step].label} calls get_worker_info(), so the data is divided twice "
+                "and most is lost",
                 f"remove {step.label}, or the sharding in {by_hand[step].label}",
                 "it does not shard with what it learns",
             )

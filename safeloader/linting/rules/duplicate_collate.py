@@ -49,7 +49,8 @@ def check(scene: Scene) -> Iterator[Problem]:
         if collates(step):
             yield Problem(
                 step,
-                f"its input has been through {first.label} already, so it takes one batch's tensors for samples",
+                f"its input has been through {first.label} already, so it takes one batch's "
+                "tensors for samples",
                 "collate in one place: pass batch_size=None and no collate_fn to the DataLoader"
                 if scene.is_loader_argument(step)
                 else "remove one of the two; use .map(...) for further work on a batch",

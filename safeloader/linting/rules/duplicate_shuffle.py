@@ -18,6 +18,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from safeloader.graph.calls import DEFAULT_SHUFFLE_BUFFER
 from safeloader.graph.flow import Step
 from safeloader.graph.roles import Role
 from safeloader.linting.analysis.order import is_shuffle
@@ -55,4 +56,6 @@ def _may_be_bucketing(step: Step, first: Step) -> bool:
     """bucketbatch(use_in_batch_shuffle=False) leaves just a shuffle of whole batches' worth, and a batch."""
     pool = step.setting("buffer_size")
     sizes = [each.setting("batch_size") for each in step.readers if each.is_a(iter_pipes.Batcher)]
-    return pool not in (None, 10000, first.setting("buffer_size")) and any(pool % size == 0 for size in sizes)
+    return pool not in (None, DEFAULT_SHUFFLE_BUFFER, first.setting("buffer_size")) and any(
+        pool % size == 0 for size in sizes
+    )

@@ -50,11 +50,11 @@ def check(scene: Scene) -> Iterator[Problem]:
                 counted.add(key)
                 sizes[step, held.attribute] = sizes.get((step, held.attribute), 0) + size * held.weight
     if (total := sum(sizes.values())) > _LIMIT:
-        (step, attribute), size = max(sizes.items(), key=lambda entry: entry[1])
+        (step, attribute), most = max(sizes.items(), key=lambda entry: entry[1])
         yield Problem(
             step,
             f"the loader copies about {total / _MEGABYTE:,.0f} MB, of which {step.name}.{attribute} holds "
-            f"{size / _MEGABYTE:,.0f} MB",
+            f"{most / _MEGABYTE:,.0f} MB",
             "if nothing changes it, pass that object to SafeDataLoader2 in share=[...]",
         )
 

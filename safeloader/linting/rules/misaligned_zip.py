@@ -22,7 +22,9 @@ from safeloader.graph.flow import Flow, Step
 from safeloader.graph.lengths import ENDLESS
 from safeloader.graph.roles import Role
 from safeloader.linting.analysis.order import constant_steps, endless_steps, reordering_steps
+from safeloader.linting.analysis.streams import ARCHIVE_LOADERS
 from safeloader.linting.scene import Problem, Scene
+from safeloader.upstream.api import iter_pipes
 from safeloader.upstream.stages import seed_of
 
 SEVERITY = "warning"
@@ -57,13 +59,20 @@ def check(scene: Scene) -> Iterator[Problem]:
 def _last_changes(flow: Flow) -> dict[Step, Step | None]:
     """The last step to move each step's items. Steps that are sure to move them alike count as one."""
     reordering = reordering_steps(flow)
+    # A filter before a stage that reads files picks the files of its side, and moves no sample.
+    unpacked = flow.nearest_after(
+        lambda step: step.role is Role.EXPAND or step.name == "end_caching",
+        through=lambda step: len(step.feeds) == 1,
+    )
+    opened = flow.nearest_before(lambda step: step.is_a(iter_pipes.FileLister, *ARCHIVE_LOADERS))
+    filters = {step for step in flow.with_role(Role.FILTER) if not (step in unpacked and step in opened)}
     changes: dict[Step, Step | None] = {}
     alike: dict[object, Step] = {}
     for step in flow.steps:
         earlier = next(filter(None, (changes[each] for each in step.feeds)), None)
         if step.role is Role.INDEX:
             changes[step] = None
-        elif step in reordering or step.role is Role.FILTER or step.name == "random_split":
+        elif step in reordering or step in filters or step.name == "random_split":
             changes[step] = (
                 earlier if step.role is Role.SPLIT else alike.setdefault(_effect(step, earlier), step)
             )
@@ -74,6 +83,8 @@ def _last_changes(flow: Flow) -> dict[Step, Step | None]:
 
 def _effect(step: Step, earlier: Step | None) -> object:
     source = step.inputs[0] if step.inputs else step
+    if source.role is Role.SPLIT and len(source.readers) > 1:  # That is a fault for shared-datapipe.
+        return source
     if source.role is Role.SPLIT and seed_of(source.pipe) is not None:
         part = source.setting("keys").index(step.setting("target"))
         return earlier, seed_of(source.pipe), tuple(source.setting("norm_weights")), part

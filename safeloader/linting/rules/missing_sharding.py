@@ -57,7 +57,9 @@ def check(scene: Scene) -> Iterator[Problem]:
         elif lacking[step] and not _ends_region(step, scene) and all(each in bare for each in step.feeds):
             bare[step] = bare[step.feeds[0]]
     opaque = flow.nearest_before(_might_shard)
-    opaque_later = flow.nearest_after(_might_shard)
+    opaque_later = flow.nearest_after(
+        lambda step: _might_shard(step) and lacking[step] & ~sharding.divided[step]
+    )
     endless, reordering = endless_steps(flow), reordering_steps(flow)
     shuffled = flow.nearest_before(reordering.__contains__)
     reported: set[Step] = set()
@@ -78,7 +80,8 @@ def check(scene: Scene) -> Iterator[Problem]:
             unless = unless or "the other side of the join ends first"
         yield Problem(
             source,
-            f"each of the {sharding.describe(axes)} reads all of {source.label}, so {_harm(exits, axes, scene)}",
+            f"each of the {sharding.describe(axes)} reads all of {source.label}, so "
+            f"{_harm(exits, axes, scene)}",
             _fix(last, exits, axes, scene),
             unless,
         )
@@ -197,6 +200,7 @@ def _overwritten_shares(scene: Scene) -> Iterator[Problem]:
                 step,
                 f"{step.label}.apply_sharding takes no sharding_group, so the worker's share replaces the "
                 f"rank's and every sample arrives {scene.topology.ranks} times per epoch",
-                "give it a third parameter, sharding_group, and combine the shares; or use .sharding_filter()",
+                "give it a third parameter, sharding_group, and combine the shares; or use "
+                ".sharding_filter()",
                 "it combines the two calls",
             )

@@ -29,6 +29,7 @@ def check(scene: Scene) -> Iterator[Problem]:
             most = (step.setting("batch_size") - 1) * sharding.count(axes)
             yield Problem(
                 step,
-                f"each of the {sharding.describe(axes)} drops its own last batch: up to {most} samples per epoch",
+                f"each of the {sharding.describe(axes)} drops its own last batch: up to "
+                f"{most} samples per epoch",
                 f"pass drop_last=False, or batch before {sharding.sharder_before[step].label}",
             )

@@ -40,7 +40,7 @@ def check(scene: Scene) -> Iterator[Problem]:
             continue
         reported.add(origin)
         count = len(origin.readers)
-        hint = f"give each reader its own child: {', '.join('abcdefgh'[:count])} = <{origin.label}>.fork({count})"
+        hint = f"add .fork({count}) after {origin.label}, and give each reader one of the children"
         if origin.role is Role.SPLIT:
             hint = "fork the source, and split each child with the same seed and its own target="
         yield Problem(

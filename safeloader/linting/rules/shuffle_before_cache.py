@@ -33,6 +33,7 @@ def check(scene: Scene) -> Iterator[Problem]:
         if step in before and step not in after:
             yield Problem(
                 step,
-                f"{step.label} keeps the order that {before[step].label} gave the first epoch, for all epochs",
+                f"{step.label} keeps the order that {before[step].label} gave the first "
+                "epoch, for all epochs",
                 f"add .shuffle() after {step.label}",
             )

@@ -34,7 +34,8 @@ def check(scene: Scene) -> Iterator[Problem]:
             had_share = axes is Axis.RANKS and sharder.setting("num_of_instances") == sharding.count(axes)
             yield Problem(
                 step,
-                f"{step.label} already holds {count} items, and each of the {sharding.describe(axes)} replays "
+                f"{step.label} already holds {count} items, and each of the "
+                f"{sharding.describe(axes)} replays "
                 f"them all: {count * sharding.count(axes)} arrive",
                 f"move {step.label} before {sharder.label}, or give the loader a pipe that has not been read",
                 "each rank filled it with its own share" if had_share else None,

@@ -29,10 +29,11 @@ def check(scene: Scene) -> Iterator[Problem]:
         replicas = sharding.count(axes)
         dealt = step if step is scene.dispatch else next(iter(step.inputs), None)
         count = dealt and known_count(dealt, replicas)
-        if count and count < replicas:
+        if count and count < replicas and not scene.is_loader_argument(step):
             yield Problem(
                 step,
-                f"{step.label} has {count} {'item' if count == 1 else 'items'} for {sharding.describe(axes)}, "
+                f"{step.label} has {count} {'item' if count == 1 else 'items'} for "
+                f"{sharding.describe(axes)}, "
                 f"so {replicas - count} of them will get nothing",
                 f"shard later, where there are more items; split the data into {replicas} or more files; "
                 "or use fewer workers",

@@ -40,5 +40,5 @@ def check(scene: Scene) -> Iterator[Problem]:
                 step,
                 f"{step.name}{path} is a {type(culprit).__name__}, which cannot be pickled, so no worker can "
                 f"start under {method}",
-                'create it in the worker, on first use or in __iter__; or pass multiprocessing_context="fork"',
+                'create it on first use or in __iter__, or pass multiprocessing_context="fork"',
             )

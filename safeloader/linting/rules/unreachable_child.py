@@ -51,7 +51,8 @@ def check(scene: Scene) -> Iterator[Problem]:
             bounded.remove(step)
             yield Problem(
                 step,
-                f"{meeting.join.label} reads one child of {step.label} far ahead of another, so a BufferError "
+                f"{meeting.join.label} reads one child of {step.label} far ahead of another, "
+                "so a BufferError "
                 f"follows once more than {step.setting('buffer_size')} items wait",
                 "read the children in step (zip, mux), read the source once for each, or pass buffer_size=-1",
             )

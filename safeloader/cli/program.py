@@ -1,0 +1,27 @@
+"""Parse the command line, and turn the outcome into an exit code."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from safeloader.cli import graph, lint, rule
+from safeloader.errors import ConfigError
+
+_COMMANDS = (lint, graph, rule)
+_WRONG_CALL = 2
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """0 for a clean pipeline, 1 for a refused one, 2 for a wrong call or a target that cannot be loaded."""
+    parser = argparse.ArgumentParser(prog="safeloader", description="Check and draw DataPipe pipelines.")
+    commands = parser.add_subparsers(title="commands", dest="command", required=True)
+    for command in _COMMANDS:
+        command.register(commands).set_defaults(run=command.run)
+    arguments = parser.parse_args(argv)
+    try:
+        return int(arguments.run(arguments))
+    except ConfigError as error:
+        print(f"safeloader {arguments.command}: {error}", file=sys.stderr)
+        return _WRONG_CALL

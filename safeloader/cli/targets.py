@@ -1,0 +1,99 @@
+"""Load `train.py:make_pipe` or `package.module:pipe`."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.machinery
+import importlib.util
+import inspect
+import operator
+import sys
+import traceback
+from contextlib import redirect_stdout
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from safeloader.errors import ConfigError, LintError
+from safeloader.upstream.api import DATAPIPE_TYPES, DataLoader2
+
+_PIPELINES = (*DATAPIPE_TYPES, DataLoader2, DataLoader)
+
+
+def load_target(target: str) -> Any:
+    """The DataPipe or loader that `target` names or returns. A LintError from building it passes through."""
+    where, _, name = target.rpartition(":")
+    if not where or not name:
+        raise ConfigError(f"{target!r} is no target. Write train.py:make_pipe or package.module:pipe.")
+    try:
+        with redirect_stdout(sys.stderr):  # What the user's code prints must not end up in JSON or SVG.
+            value = _called(_member(_module(where), where, name), target)
+    except (ConfigError, LintError):
+        raise
+    except (Exception, SystemExit) as error:
+        raise ConfigError(f"cannot load {target}:\n{_users_traceback(error)}") from error
+    if not isinstance(value, _PIPELINES):
+        raise ConfigError(f"{target} gives a {type(value).__name__}, not a DataPipe or a loader.")
+    return value
+
+
+def _module(where: str) -> ModuleType:
+    if not where.endswith(".py"):
+        _search_first(Path.cwd())
+        return importlib.import_module(where)
+    path = Path(where).resolve()
+    if not path.is_file():
+        raise ConfigError(f"there is no file {where}.")
+    _search_first(Path.cwd())
+    _search_first(path.parent)
+    # Under its own name a spawned worker can import it too, but it must not displace another module.
+    name = path.stem
+    while name in sys.modules and getattr(sys.modules[name], "__file__", None) != str(path):
+        name += "_"
+    loader = importlib.machinery.SourceFileLoader(name, str(path))
+    spec = importlib.util.spec_from_file_location(name, path, loader=loader)
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    loader.exec_module(module)
+    return module
+
+
+def _search_first(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+
+
+def _member(module: ModuleType, where: str, name: str) -> Any:
+    try:
+        return operator.attrgetter(name)(module)
+    except AttributeError:
+        offered = [
+            key
+            for key, value in vars(module).items()
+            if isinstance(value, _PIPELINES)
+            or (inspect.isfunction(value) and value.__module__ == module.__name__)
+        ]
+        raise ConfigError(
+            f"{where} has no {name!r}. It has: {', '.join(offered) or 'no pipeline'}."
+        ) from None
+
+
+def _called(value: Any, target: str) -> Any:
+    if isinstance(value, _PIPELINES) or not callable(value):
+        return value
+    try:
+        inspect.signature(value).bind()
+    except TypeError as error:
+        raise ConfigError(f"{target} must take no arguments ({error}). Wrap it in a function.") from None
+    return value()
+
+
+def _users_traceback(error: BaseException) -> str:
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if frame.filename != __file__ and "importlib" not in frame.filename
+    ]
+    return "".join([*traceback.format_list(frames), *traceback.format_exception_only(error)]).rstrip()

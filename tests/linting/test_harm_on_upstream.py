@@ -1,0 +1,224 @@
+"""Every rule that can be an error, with the harm that it prevents. No error rests on belief."""
+
+import threading
+import time
+from collections import Counter
+
+import pytest
+
+from safeloader.linting.catalogue import RULES
+
+from torchdata.dataloader2 import DataLoader2
+from torchdata.datapipes.iter import IterableWrapper, SampleMultiplexer
+
+from tests.linting import stages
+from tests.linting.stages import (
+    HALVES,
+    RANK_GROUP,
+    MyFilter,
+    alarms,
+    both,
+    files,
+    findings_of,
+    finished,
+    forked,
+    needs_absent_package,
+    peeked,
+    train,
+    with_share,
+)
+from tests.support import DI, MP, InMainProcess, W, dispatched, in_processes, on_ranks, sharded
+
+HUNG = "hung"
+NEVER_SHUT_DOWN = []  # Upstream's shutdown may hang, and the process is killed anyway.
+SHOWN = set()
+
+
+def upstream(pipe, service=None, patience=20):
+    """What upstream delivers until it ends, fails or falls silent. For a process that is then killed."""
+    items, ending = [], []
+
+    def read():
+        try:
+            loader = DataLoader2(pipe, reading_service=service)
+            NEVER_SHUT_DOWN.append(loader)
+            items.extend(loader)
+            ending.append(None)
+        except Exception as error:
+            ending.append(f"{type(error).__name__}: {error}")
+
+    thread = threading.Thread(target=read, daemon=True)
+    thread.start()
+    thread.join(patience)
+    return list(items), ending[0] if ending else HUNG
+
+
+def run(build, setup="workers", patience=20):
+    def service():
+        methods = {"workers": "fork", "spawn": "spawn"}
+        return MP(2, methods[setup], 0, 0) if setup in methods else None
+
+    return in_processes(lambda: upstream(build(), service(), patience), seconds=40)[0]
+
+
+def run_on_ranks(build, patience=20):
+    return on_ranks(lambda rank: upstream(build(), DI(), patience), seconds=40)
+
+
+def shows(rule):
+    """Marks a test as the evidence for a rule, and gives it a check that the linter refuses its pipeline."""
+    SHOWN.add(rule)
+
+    def refused(build, setup="workers"):
+        assert (rule, "error") in alarms(findings_of(build(), setup))
+        return build
+
+    return pytest.mark.parametrize("refused", [pytest.param(refused, id=rule)])
+
+
+@shows("missing-sharding")
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: W(24),
+        lambda: W(24).sharding_filter(RANK_GROUP),
+        lambda: InMainProcess(W(24)).sharding_filter(),
+    ],
+)
+def test_every_item_arrives_twice(refused, build):
+    assert sorted(run(refused(build))[0]) == sorted([*range(24)] * 2)
+
+
+@shows("missing-sharding")
+def test_a_zip_with_one_side_unsharded_mispairs(refused):
+    pairs, _ = run(refused(lambda: W(24).zip(sharded(24))))
+    assert sum(left != right for left, right in pairs) == 23
+
+
+@shows("missing-sharding")
+def test_dispatch_alone_gives_every_rank_everything(refused):
+    assert run_on_ranks(refused(lambda: dispatched(W(8)), "ranks")) == [([*range(8)], None)] * 2
+
+
+@shows("double-sharding")
+@pytest.mark.parametrize(
+    "build", [lambda: sharded(24).sharding_filter(), lambda: with_share(sharded(24), 2, 0)]
+)
+def test_workers_hang_on_a_second_sharding(refused, build):
+    assert run(refused(build), patience=1.5) == ([], HUNG)
+
+
+@shows("unsynced-randomness")
+@pytest.mark.parametrize(
+    ("build", "copies"),
+    [(lambda: MyFilter(W(200).shuffle()), 1), (lambda: W(200).shuffle().cycle(2).sharding_filter(), 2)],
+)
+def test_unsynced_shuffles_duplicate_and_lose(refused, build, copies):
+    items, _ = run(refused(build))
+    assert len(items) == 200 * copies
+    assert max(Counter(items).values()) > copies
+
+
+@shows("unsynced-randomness")
+def test_an_unseeded_split_differs_between_workers(refused):
+    items, _ = run(refused(lambda: train(W(400), seed=None).sharding_filter()))
+    assert len(set(items)) < len(items)
+
+
+@shows("unsynced-randomness")
+def test_an_unseeded_multiplexer_differs_between_ranks(refused):
+    build = refused(
+        lambda: SampleMultiplexer({W(200): 1, IterableWrapper(range(200, 400)): 1}).sharding_filter(), "ranks"
+    )
+    (first, _), (second, _) = run_on_ranks(build)
+    assert set(first) & set(second)
+
+
+@shows("split-after-shuffle")
+def test_validation_items_are_trained_on(refused):
+    halves = W(200).shuffle().random_split(HALVES, seed=0)
+    refused(lambda: halves[0], "serial")
+    trained, validated = in_processes(lambda: [upstream(half)[0] for half in halves])[0]
+    assert set(trained) & set(validated)
+
+
+@shows("shared-datapipe")
+def test_the_iterator_is_invalidated(refused):
+    assert (
+        "has been invalidated"
+        in run(refused(lambda: both(W(8), lambda a, b: a.zip(b)), "serial"), "serial")[1]
+    )
+
+
+@shows("forked-stream")
+def test_the_second_reader_finds_the_file_closed(refused):
+    build = refused(
+        lambda: forked(files().open_files(), lambda a, b: a.readlines().concat(b.readlines())), "serial"
+    )
+    lines, ending = run(build, "serial")
+    assert len(lines) == 12
+    assert "closed file" in ending
+
+
+def slowly(item):
+    time.sleep(0.01)
+    return item
+
+
+@shows("concurrent-fork")
+def test_two_threads_enter_one_generator(refused):
+    build = refused(
+        lambda: forked(W(50).map(slowly), lambda a, b: a.prefetch(4).zip(b.prefetch(4))), "serial"
+    )
+    assert "generator already executing" in run(build, "serial")[1]
+
+
+@shows("unsupported-placement")
+def test_two_worker_branches_fail(refused):
+    assert "single replicable branch" in run(refused(lambda: InMainProcess(sharded(8)).zip(sharded(8))))[1]
+
+
+@shows("unsupported-placement")
+def test_streams_never_leave_a_worker(refused):
+    assert run(refused(lambda: files().sharding_filter().open_files()), patience=1.5) == ([], HUNG)
+
+
+@shows("unsupported-placement")
+def test_a_filter_after_fullsync_hangs_the_ranks(refused):
+    outcomes = run_on_ranks(
+        refused(lambda: sharded(40).fullsync().filter(stages.is_even), "ranks"), patience=2
+    )
+    assert outcomes == [([], HUNG)] * 2
+
+
+@shows("partially-consumed")
+def test_the_first_items_are_gone(refused):
+    assert run(refused(lambda: peeked(stages.Counter(), 3), "serial"), "serial") == ([*range(4, 11)], None)
+
+
+@shows("stale-cache")
+def test_every_worker_replays_the_whole_cache(refused):
+    assert sorted(run(refused(lambda: finished(sharded(10).in_memory_cache())))[0]) == sorted(
+        [*range(10)] * 2
+    )
+
+
+@shows("unpicklable-stage")
+def test_no_spawned_worker_starts(refused):
+    def build():
+        pipe = stages.Custom(sharded(8))
+        pipe.lock = threading.Lock()
+        return pipe
+
+    assert "pickle" in run(refused(build, "spawn"), "spawn")[1]
+
+
+@shows("missing-dependency")
+def test_the_first_item_fails_in_a_worker(refused):
+    items, ending = run(refused(lambda: sharded(8).map(needs_absent_package)))
+    assert items == []
+    assert "No module named 'an_absent_package'" in ending
+
+
+def test_every_error_has_its_evidence():
+    assert {name for name, rule in RULES.items() if rule.severity == "error"} == SHOWN
