@@ -15,7 +15,7 @@ from safeloader.linting.findings import Report
 from safeloader.linting.scene import Scene
 from safeloader.linting.targets import examine
 from safeloader.services.checks import check_count
-from safeloader.services.topology import topology_of
+from safeloader.services.topology import leaves, topology_of
 from safeloader.upstream.api import (
     DataLoader2,
     DistributedReadingService,
@@ -23,6 +23,7 @@ from safeloader.upstream.api import (
     MultiProcessingReadingService,
     SequentialReadingService,
 )
+from safeloader.upstream.services import arguments_of
 
 
 def add_target_options(parser: argparse.ArgumentParser) -> None:
@@ -38,9 +39,9 @@ def add_target_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--world-size", type=int, metavar="N", help="ranks in the job (default: 1)")
 
 
-def service_for(workers: int, *, distributed: bool, start_method: str | None = None) -> Any:
+def service_for(workers: int, *, distributed: bool) -> Any:
     """The reading service that a script would use for this many workers."""
-    local = MultiProcessingReadingService(workers, start_method) if workers else InProcessReadingService()
+    local = MultiProcessingReadingService(workers) if workers else InProcessReadingService()
     if distributed:
         return SequentialReadingService(DistributedReadingService(), local)
     return local if workers else None
@@ -63,10 +64,18 @@ def examine_target(arguments: argparse.Namespace) -> tuple[Scene | None, Report]
     elif not isinstance(target, DataLoader2):
         service = service_for(workers or 0, distributed=(arguments.world_size or 1) > 1)
     elif workers is not None:
-        own = topology_of(target.reading_service)
-        service = service_for(workers, distributed=own.shards_ranks, start_method=own.start_method)
-        service = service or InProcessReadingService()
+        service = _with_workers(target.reading_service, workers)
     return examine(target, service, arguments.world_size, None)
+
+
+def _with_workers(own: Any, workers: int) -> Any:
+    """A loader's service with another number of workers, and its start method and hooks as they are."""
+    pools = (arguments_of(part) for part in leaves(own) if isinstance(part, MultiProcessingReadingService))
+    local = InProcessReadingService()
+    if workers:
+        local = MultiProcessingReadingService(**{**next(pools, {}), "num_workers": workers})
+    distributed = topology_of(own).shards_ranks
+    return SequentialReadingService(DistributedReadingService(), local) if distributed else local
 
 
 def wants_colour() -> bool:

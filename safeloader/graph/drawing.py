@@ -56,7 +56,7 @@ def as_graphviz(flow: Flow, workers: int, marks: Marks) -> Any:
         node_attr={"fontname": _FONT, "fontsize": "12", "shape": "box", "style": "rounded,filled"},
         edge_attr={"color": "#607080", "arrowsize": "0.7"},
     )
-    drawing.node_attr.update(height="0.3", width="2", fillcolor="white", color="#607080")
+    drawing.node_attr.update(height="0.3", width="2", margin="0.2,0.06", fillcolor="white", color="#607080")
     for process in Process:
         if steps := [step for step in flow.steps if step.process is process]:
             with drawing.subgraph(name=f"cluster_{process.name.lower()}") as group:

@@ -32,6 +32,10 @@ def classic():
 def loader():
     return safeloader.SafeDataLoader2(unsharded)
 
+def hooked():
+    service = safeloader.MultiProcessingReadingService(1, worker_init_fn=lambda pipe, info: pipe)
+    return safeloader.SafeDataLoader2(unsharded, reading_service=service)
+
 def refused():
     return safeloader.SafeDataLoader2(unsharded, reading_service=safeloader.MultiProcessingReadingService(2))
 
@@ -88,6 +92,7 @@ def run(capsys):
         ("train.py:classic --workers 0", 0),
         ("train.py:loader", 0),
         ("train.py:loader --workers 2", 1),
+        ("train.py:hooked --workers 2", 0),
         ("train.py:refused", 1),
     ],
 )

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from safeloader import lint
@@ -32,3 +34,10 @@ def test_the_example_is_caught_and_its_fix_is_clean_and_runs(name):
     assert name not in {each.rule for each in findings}
     assert alarms(findings) == []
     assert list(pipe)
+
+
+def test_the_snippets_of_the_linting_page_run():
+    snippets = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "linting.md").read_text(), re.DOTALL)
+    assert len(snippets) == 2
+    for snippet in snippets:
+        exec(snippet, {})

@@ -159,6 +159,12 @@ CAUGHT = {
             lambda: W(24).zip_with_iter(sharded(24), same),
             lambda: sharded(24).zip_with_iter(sharded(24), same),
         ),
+        (
+            E,
+            "workers",
+            lambda: sharded(24).zip(W(1).cycle(5)),
+            lambda: W(24).zip(W(1).cycle(5)).sharding_filter(),
+        ),
         (WARN, "workers", CustomSource, lambda: CustomSource().sharding_filter()),
         (WARN, "workers", lambda: Custom(W(24)), lambda: Custom(sharded(24))),
         (WARN, "hook", lambda: W(24), lambda: sharded(24)),
@@ -403,6 +409,13 @@ CAUGHT = {
             "serial",
             lambda: both(W(8), lambda a, b: a.shuffle().mux(b)),
             lambda: forked(W(8), lambda a, b: a.shuffle().mux(b)),
+        ),
+        (WARN, "serial", lambda: both(W(8).filter(is_even), lambda a, b: a.bucketbatch(2).mux(b)), None),
+        (
+            WARN,
+            "serial",
+            lambda: forked(W(8), lambda a, b: a.cycle(2).mux(b)),
+            lambda: forked(W(8), lambda a, b: a.in_memory_cache().cycle(2).mux(b)),
         ),
     ],
     "unreachable-child": [
@@ -757,6 +770,10 @@ def test_a_fixed_hash_seed_keeps_a_set_in_order(monkeypatch):
     [
         (lambda: files().open_files().readlines(), "add .sharding_filter() after FileLister"),
         (lambda: W(24).map(same).shuffle().batch(2), "add .sharding_filter() after shuffle"),
+        (
+            lambda: W(24).shuffle().batch(2).shuffle(),
+            "add .sharding_filter() after IterableWrapper > shuffle",
+        ),
         (lambda: W(24).header(8).map(same), "add .sharding_filter() after header(8)"),
         (lambda: files("0.txt").open_files().readlines().map(same), "add .sharding_filter() after readlines"),
         (lambda: members(files("0.tar")).webdataset().map(decode), "add .sharding_filter() after webdataset"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 from collections import Counter, deque
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -11,7 +12,7 @@ from itertools import islice
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from safeloader.graph.callables import names_in
+from safeloader.graph.callables import code_objects
 from safeloader.graph.flow import Step
 from safeloader.graph.links import PLAIN_TYPES, attributes_of
 from safeloader.upstream.api import DATAPIPE_TYPES
@@ -84,9 +85,10 @@ def _sample(value: Any, base: Any, size: int) -> Iterator[tuple[str, Any, float]
 
 def _captured(function: Any) -> dict[str, Any]:
     """Its defaults, its closure, and the objects among the globals that it names."""
+    instructions = (each for code in code_objects(function) for each in dis.get_instructions(code))
     captured = {
         name: function.__globals__[name]
-        for name in sorted(names_in(function))
+        for name in (each.argval for each in instructions if each.opname == "LOAD_GLOBAL")
         if name in function.__globals__ and type(function.__globals__[name]) is not FunctionType
     }
     captured.update(__defaults__=function.__defaults__, __kwdefaults__=function.__kwdefaults__)

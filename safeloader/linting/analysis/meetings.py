@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from safeloader.graph.flow import Flow, Step
 from safeloader.graph.roles import Role
-from safeloader.linting.analysis.order import is_filled_cache, is_shuffle
+from safeloader.linting.analysis.order import is_filled_cache, is_shuffle, reads_again
 from safeloader.upstream.api import IterDataPipe, iter_pipes
 from safeloader.upstream.internals import is_loaded_map
 
@@ -18,6 +18,8 @@ class Path:
     lead: float = 1  # How many items it may take from the origin before it yields one.
     opaque: Step | None = None
     thread: Step | None = None  # A prefetch on it.
+    cycle: Step | None = None  # A step on it that starts the origin again.
+    cached: bool = False
 
 
 @dataclass(frozen=True)
@@ -61,12 +63,15 @@ def _extended(path: Path, step: Step) -> Path:
     if step.role is Role.INDEX:
         lead = math.inf
     elif step.role is Role.BATCH:
-        lead *= step.setting("batch_size") or 1
-    elif is_shuffle(step) or step.is_a(iter_pipes.Prefetcher):
+        settings = [vars(stage.pipe) for stage in step.members]
+        lead *= max(each.get("batch_size") or each.get("buffer_size") or 1 for each in settings)
+    elif is_shuffle(step) or step.is_a(iter_pipes.Prefetcher, iter_pipes.Grouper):
         lead += step.setting("buffer_size") or 0
     return Path(
         path.references,
         lead,
         path.opaque or (step if step.opaque else None),
         path.thread or (step if step.is_a(iter_pipes.Prefetcher) else None),
+        path.cycle or (step if reads_again(step) and lead < math.inf and not path.cached else None),
+        path.cached or step.role is Role.CACHE,
     )

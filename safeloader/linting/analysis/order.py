@@ -46,6 +46,10 @@ def shuffles_inside(step: Step) -> bool:
     return any(isinstance(each.pipe, SELF_SEEDING) and is_shuffling(each.pipe) for each in step.members)
 
 
+def reads_again(step: Step) -> bool:
+    return step.role is Role.CYCLE and step.setting("count") not in (0, 1)
+
+
 def is_filled_cache(step: Step) -> bool:
     return step.role is Role.CACHE and bool(step.setting("cache"))
 

@@ -100,10 +100,19 @@ def _lacking_axes(scene: Scene) -> dict[Step, Axis]:
             lacking[step] |= sharding.replicated[step] & Axis.WORKERS
         if lacking[step]:
             lacking[step] &= ~(sharding.divides.get(step, Axis.NONE) | (asks_about(step) & by_hand))
-        varied = [each for each in step.feeds if each not in constant] if step.role is Role.ZIP else []
+        varied = [each for each in step.feeds if not (each in constant and _outlasts(each, step))]
         for feed in varied or step.feeds:
             lacking[feed] |= lacking[step]
     return lacking
+
+
+def _outlasts(side: Step, join: Step) -> bool:
+    """Whether `join` is a zip that ends before `side` does."""
+    if not join.is_a(iter_pipes.Zipper):
+        return False
+    return side.length is None or any(
+        (each.length or 0) <= side.length for each in join.feeds if each is not side
+    )
 
 
 def _trusted_axes(scene: Scene) -> Axis:
@@ -165,7 +174,9 @@ def _fix(last: Step, exits: list[Step], axes: Axis, scene: Scene) -> str:
     if scene.is_loader_argument(site):
         return "give the DataLoader a DistributedSampler"
     conversion = ".to_iter_datapipe()" if site.is_a(MapDataPipe) else ""
-    return f"add {conversion}.sharding_filter() after {site.label}"
+    ambiguous = site.inputs and sum(step.label == site.label for step in scene.flow.steps) > 1
+    place = f"{site.inputs[0].label} > {site.label}" if ambiguous else site.label
+    return f"add {conversion}.sharding_filter() after {place}"
 
 
 def _best_site(last: Step, replicas: int) -> Step:

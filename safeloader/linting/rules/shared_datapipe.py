@@ -13,7 +13,8 @@ Fix:
     pipe = left.zip(right.map(str)).sharding_filter()
 
 Readers that follow one another, as in `concat`, are fine, and a MapDataPipe may have any number. It is a
-warning where the first reader may be done before the second starts, as a large shuffle buffer would be.
+warning where the first reader may be done before the second starts, as a large shuffle buffer would be,
+and where `cycle` restarts one child of a `fork` or `demux` while its sibling is being read.
 """
 
 from __future__ import annotations
@@ -24,6 +25,8 @@ from safeloader.graph.callables import names_in, reachable_functions
 from safeloader.graph.flow import Step
 from safeloader.graph.roles import Role
 from safeloader.linting.analysis.meetings import Meeting
+from safeloader.linting.analysis.order import KEEP_ITEMS
+from safeloader.linting.analysis.sharding import Axis
 from safeloader.linting.scene import Problem, Scene
 
 SEVERITY = "error"
@@ -33,23 +36,44 @@ _LONGER_THAN_A_BATCH = 512  # Stands in for a length that is not known.
 def check(scene: Scene) -> Iterator[Problem]:
     reported: set[Step] = set()
     for meeting in scene.meetings:
-        origin, join = meeting.origin, meeting.join
-        if origin.role in (Role.FORK, Role.DEMUX) or origin in reported or origin.length == 0:
+        origin = meeting.origin
+        if (
+            origin in reported
+            or origin.length == 0
+            or not (meeting.at_once or _iterates_by_hand(meeting.join))
+        ):
             continue
-        if not meeting.at_once and not _iterates_by_hand(join):
-            continue
-        reported.add(origin)
-        count = len(origin.readers)
-        hint = f"add .fork({count}) after {origin.label}, and give each reader one of the children"
-        if origin.role is Role.SPLIT:
-            hint = "fork the source, and split each child with the same seed and its own target="
-        yield Problem(
-            origin,
-            f"{join.label} reads {origin.label} along two paths at once, so the second iterator invalidates "
-            "the first and the pass fails",
-            hint,
-            _doubt(meeting),
-        )
+        has_children = origin.role in (Role.FORK, Role.DEMUX)
+        if problem := _restarted_child(meeting) if has_children else _two_readers(meeting, scene):
+            reported.add(origin)
+            yield problem
+
+
+def _two_readers(meeting: Meeting, scene: Scene) -> Problem:
+    origin = meeting.origin
+    hint = f"add .fork({len(origin.readers)}) after {origin.label}, and give each reader one of the children"
+    if origin.role is Role.SPLIT:
+        hint = "fork the source, and split each child with the same seed and its own target="
+    return Problem(
+        origin,
+        f"{meeting.join.label} reads {origin.label} along two paths at once, so the second iterator "
+        "invalidates the first and the pass fails",
+        hint,
+        _doubt(meeting, scene),
+    )
+
+
+def _restarted_child(meeting: Meeting) -> Problem | None:
+    cycle = meeting.first.cycle or meeting.second.cycle
+    if cycle is None:
+        return None
+    return Problem(
+        cycle,
+        f"{cycle.label} starts {meeting.origin.label} again for all its children, which invalidates the "
+        "iterator of the sibling, and the pass fails",
+        f"add .in_memory_cache() before {cycle.label}, or give that branch a source of its own",
+        "the sibling has ended by then",
+    )
 
 
 def _iterates_by_hand(join: Step) -> bool:
@@ -57,10 +81,16 @@ def _iterates_by_hand(join: Step) -> bool:
     return any(names_in(function) & {"zip", "zip_longest", "next"} for function in functions)
 
 
-def _doubt(meeting: Meeting) -> str | None:
-    first, length = meeting.first, meeting.origin.length
-    if custom := meeting.join if meeting.join.opaque else first.opaque:
+def _doubt(meeting: Meeting, scene: Scene) -> str | None:
+    if custom := meeting.join if meeting.join.opaque else meeting.first.opaque:
         return f"{custom.label} finishes one pass before the other starts"
-    if first.lead > (length or _LONGER_THAN_A_BATCH):
+    bound = meeting.origin
+    while bound.length is None and bound.role in (*KEEP_ITEMS, Role.TRANSFORM) and bound.inputs:
+        bound = bound.inputs[0]
+    sharding = scene.sharding
+    shares = sharding.count(
+        sharding.divided[meeting.origin] | sharding.divides.get(meeting.origin, Axis.NONE)
+    )
+    if meeting.first.lead > max((bound.length or _LONGER_THAN_A_BATCH) / shares, 1):
         return "the first path buffers all of it before the second starts"
     return None

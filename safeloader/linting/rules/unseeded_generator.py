@@ -19,16 +19,12 @@ Before the sharder, equal draws are right. The rule stays quiet if the service h
 
 from __future__ import annotations
 
-import random
-import sys
 from collections.abc import Iterator
-
-import torch
 
 from safeloader.graph.callables import callables_of, names_in, reachable_functions
 from safeloader.graph.placement import Process
 from safeloader.graph.roles import has_method
-from safeloader.isolation.generators import global_generators
+from safeloader.isolation.generators import global_generators, is_generator
 from safeloader.linting.analysis.holdings import holdings_of
 from safeloader.linting.scene import Problem, Scene
 
@@ -50,7 +46,8 @@ def check(scene: Scene) -> Iterator[Problem]:
         if not (step.opaque or callables_of(step.pipe)):
             continue
         held = next(
-            (each for each in holdings_of(step, into_functions=True, skip=seen) if _draws(each.value)), None
+            (each for each in holdings_of(step, into_functions=True, skip=seen) if is_generator(each.value)),
+            None,
         )
         if held and not any(names_in(each) & _RESEEDING for each in reachable_functions(step.pipe)):
             seen.add(id(held.value))
@@ -61,9 +58,3 @@ def check(scene: Scene) -> Iterator[Problem]:
                 "draw from the global generator (random, numpy.random or torch), or give the stage a "
                 "set_seed(self, seed) method that seeds this one",
             )
-
-
-def _draws(value: object) -> bool:
-    numpy = sys.modules.get("numpy.random")
-    kinds = (random.Random, torch.Generator, *((numpy.Generator, numpy.RandomState) if numpy else ()))
-    return issubclass(type(value), kinds) and not issubclass(type(value), random.SystemRandom)

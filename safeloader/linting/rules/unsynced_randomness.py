@@ -35,7 +35,7 @@ from typing import Any
 from safeloader.graph.flow import Flow, Step, has_role
 from safeloader.graph.placement import Process
 from safeloader.graph.roles import Role, has_method
-from safeloader.linting.analysis.order import keeps_order, reordering_steps
+from safeloader.linting.analysis.order import keeps_order, reads_again, reordering_steps
 from safeloader.linting.analysis.seeding import was_seeded
 from safeloader.linting.analysis.sharding import Axis
 from safeloader.linting.scene import Loader, Problem, Scene
@@ -120,7 +120,7 @@ def _read_again(flow: Flow) -> dict[Step, Step]:
         if len(step.consumers) > 1 and step.role not in (Role.FORK, Role.DEMUX) and step in joins:
             repeated[step] = joins[step]
         for reader in step.consumers:
-            if reader.role is Role.CYCLE and reader.setting("count") not in (0, 1):
+            if reads_again(reader):
                 repeated[step] = reader
             elif reader in repeated and reader.role not in (Role.CACHE, Role.INDEX):
                 repeated[step] = repeated[reader]
@@ -139,14 +139,14 @@ def _own_disorder(step: Step, scene: Scene) -> _Disorder | None:
     if step.is_a(iter_pipes.FileLister) and step.setting("non_deterministic"):
         cause = f"{step.label} has non_deterministic=True"
         return _Disorder(Axis.RANKS, cause, "leave that argument out", "all ranks list files in one order")
-    if _is_ordered_by_salted_hash(vars(step.members[0].pipe).get("iterable")):
+    if is_ordered_by_salted_hash(vars(step.members[0].pipe).get("iterable")):
         axes = _BOTH if scene.topology.start_method == "spawn" else Axis.RANKS
         cause = f"{step.label} reads a set of strings, which every interpreter orders in its own way"
         return _Disorder(axes, cause, "pass sorted(...) in place of the set")
     return None
 
 
-def _is_ordered_by_salted_hash(items: Any) -> bool:
+def is_ordered_by_salted_hash(items: Any) -> bool:
     if (
         type(items) not in (set, frozenset)
         or len(items) < 2
