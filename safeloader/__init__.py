@@ -3,6 +3,7 @@
 Import this package before torchdata: it repairs torchdata's import on current PyTorch.
 """
 
+from safeloader.auditing import AuditReport, audit
 from safeloader.errors import (
     ConfigError,
     IsolationError,
@@ -35,6 +36,7 @@ DataLoader2 = SafeDataLoader2
 
 __all__ = [
     "Adapter",
+    "AuditReport",
     "CacheTimeout",
     "CheckpointableReadingServiceInterface",
     "ConfigError",
@@ -60,5 +62,6 @@ __all__ = [
     "Shuffle",
     "StateError",
     "WorkerError",
+    "audit",
     "lint",
 ]

@@ -61,11 +61,16 @@ def examine_target(arguments: argparse.Namespace) -> tuple[Scene | None, Report]
         if workers is not None:
             target = copy.copy(target)
             target.num_workers = workers
-    elif not isinstance(target, DataLoader2):
-        service = service_for(workers or 0, distributed=(arguments.world_size or 1) > 1)
-    elif workers is not None:
-        service = _with_workers(target.reading_service, workers)
+    else:
+        service = service_of(target, arguments)
     return examine(target, service, arguments.world_size, None)
+
+
+def service_of(target: Any, arguments: argparse.Namespace) -> Any:
+    """The service that the options call for. None leaves a loader with its own."""
+    if not isinstance(target, DataLoader2):
+        return service_for(arguments.workers or 0, distributed=(arguments.world_size or 1) > 1)
+    return None if arguments.workers is None else _with_workers(target.reading_service, arguments.workers)
 
 
 def _with_workers(own: Any, workers: int) -> Any:

@@ -6,16 +6,16 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from safeloader.cli import graph, lint, rule
+from safeloader.cli import audit, graph, lint, rule
 from safeloader.errors import ConfigError
 
-_COMMANDS = (lint, graph, rule)
+_COMMANDS = (lint, audit, graph, rule)
 _WRONG_CALL = 2
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """0 for a clean pipeline, 1 for a refused one, 2 for a wrong call or a target that cannot be loaded."""
-    parser = argparse.ArgumentParser(prog="safeloader", description="Check and draw DataPipe pipelines.")
+    parser = argparse.ArgumentParser(prog="safeloader", description="Lint, audit and draw pipelines.")
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
     for command in _COMMANDS:
         command.register(commands).set_defaults(run=command.run)

@@ -9,6 +9,7 @@ import inspect
 import operator
 import sys
 import traceback
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from pathlib import Path
 from types import ModuleType
@@ -17,6 +18,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from safeloader.errors import ConfigError, LintError
+from safeloader.graph.links import attributes_of
 from safeloader.upstream.api import DATAPIPE_TYPES, DataLoader2
 
 _PIPELINES = (*DATAPIPE_TYPES, DataLoader2, DataLoader)
@@ -24,19 +26,34 @@ _PIPELINES = (*DATAPIPE_TYPES, DataLoader2, DataLoader)
 
 def load_target(target: str) -> Any:
     """The DataPipe or loader that `target` names or returns. A LintError from building it passes through."""
+    value = _load(target, lambda where, name: _called(_member(_module(where), where, name), target))
+    if not isinstance(value, _PIPELINES):
+        raise ConfigError(f"{target} gives a {type(value).__name__}, not a DataPipe or a loader.")
+    return value
+
+
+def load_function(target: str) -> Any:
+    """What `target` names. A file that has been loaded is not run a second time."""
+
+    def find(where: str, name: str) -> Any:
+        path = str(Path(where).resolve())
+        loaded = (each for each in list(sys.modules.values()) if attributes_of(each).get("__file__") == path)
+        return _member(next(loaded, None) or _module(where), where, name)
+
+    return _load(target, find)
+
+
+def _load(target: str, find: Callable[[str, str], Any]) -> Any:
     where, _, name = target.rpartition(":")
     if not where or not name:
         raise ConfigError(f"{target!r} is no target. Write train.py:make_pipe or package.module:pipe.")
     try:
         with redirect_stdout(sys.stderr):  # What the user's code prints must not end up in JSON or SVG.
-            value = _called(_member(_module(where), where, name), target)
+            return find(where, name)
     except (ConfigError, LintError):
         raise
     except (Exception, SystemExit) as error:
         raise ConfigError(f"cannot load {target}:\n{_users_traceback(error)}") from error
-    if not isinstance(value, _PIPELINES):
-        raise ConfigError(f"{target} gives a {type(value).__name__}, not a DataPipe or a loader.")
-    return value
 
 
 def _module(where: str) -> ModuleType:

@@ -23,6 +23,13 @@ def generator_at(module: str, name: str) -> Any:
     return getattr(importlib.import_module(module), name)
 
 
+def is_generator(value: object) -> bool:
+    """Whether it is a random generator with a state of its own."""
+    numpy = sys.modules.get("numpy.random")
+    kinds = (random.Random, torch.Generator, *((numpy.Generator, numpy.RandomState) if numpy else ()))
+    return issubclass(type(value), kinds) and not issubclass(type(value), random.SystemRandom)
+
+
 def global_states() -> tuple[Any, torch.Tensor, Any]:
     numpy = sys.modules.get("numpy.random")
     return random.getstate(), torch.get_rng_state(), numpy and numpy.get_state()

@@ -148,6 +148,10 @@ class Pool:
         """Take in what has arrived, without waiting."""
         self._supervised(self._listen)
 
+    def last_supplier(self) -> int:
+        """The worker that the item just merged came from."""
+        return self.workers.index(self._turns[-1][0])
+
     def has_next(self) -> bool:
         """Whether the next item is already in this process."""
         return bool(self._turns and (self._turns[0][1] or self._turns[0][0].inlet.arrived))

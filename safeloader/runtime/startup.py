@@ -38,7 +38,7 @@ def run(role: Any, name: str, job: Job | None, window: Window, sockets: list[soc
     wires.close_inherited_sockets(keep=sockets)
     stack, *connections = sockets
     _set_signals(stack)
-    _exit_with_parent()
+    exit_with_parent()
     forget_traversal()
     OPERATIONS.take_over_process()
     torch.set_num_threads(1)
@@ -76,7 +76,7 @@ def _set_signals(stack: socket.socket) -> None:
     faulthandler.register(STACK_SIGNAL, stack, all_threads=True)
 
 
-def _exit_with_parent() -> None:
+def exit_with_parent() -> None:
     parent = multiprocessing.parent_process()
     assert parent is not None
     if sys.platform == "linux":

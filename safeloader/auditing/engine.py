@@ -1,0 +1,121 @@
+"""`audit()`: check its arguments, and turn whatever happens into a report."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from safeloader.auditing.inquiry import as_written, inquire
+from safeloader.auditing.passes import Passes
+from safeloader.auditing.plans import PassFailed, Plan, Subject, Width
+from safeloader.auditing.report import AuditReport
+from safeloader.errors import ConfigError
+from safeloader.linting.analysis.order import endless_steps
+from safeloader.loader import UnevenRanks
+from safeloader.services import arguments, checks
+from safeloader.upstream.api import DataLoader2, DataPipe, ReadingServiceInterface
+
+MOST_WITHOUT_LIMIT = 2_000_000
+
+
+def audit(
+    datapipe: DataPipe,
+    reading_service: ReadingServiceInterface | None = None,
+    *,
+    world_size: int = 1,
+    epochs: int = 2,
+    key: Callable[[Any], Any] | None = None,
+    limit: int | None = None,
+    timeout: float = 60,
+    seed: int = 0,
+    uneven_ranks: UnevenRanks = "drop",
+    share: Iterable[object] = (),
+    progress: bool | None = None,
+) -> AuditReport:
+    """Run a pipeline with real workers and ranks, and compare what arrives with a plain serial pass.
+
+    Nothing is linted, and the pipe and the service are left untouched. A crash or a hang is reported.
+
+    Args:
+        datapipe: The pipeline.
+        reading_service: The service that will run it.
+        world_size: The ranks to start on this machine.
+        epochs: How many to compare.
+        key: Gives what identifies one sample. By default that is its whole content.
+        limit: Stop each epoch after this many samples. An endless or huge pipeline needs it.
+        timeout: Seconds without an item after which the pipeline counts as hung.
+        seed: For the loader and the global generators.
+        uneven_ranks: As the loader will be given it.
+        share: As the loader will be given it.
+        progress: Whether to show a bar. By default, in a terminal or a notebook.
+    """
+    check_pipe(datapipe)
+    checks.check_service(reading_service)
+    checks.check_unused(reading_service)
+    checks.check_count("world_size", world_size, least=1)
+    checks.check_count("epochs", epochs, least=1)
+    checks.check_seconds("timeout", timeout)
+    check_key(key)
+    if progress is None:
+        progress = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
+    elif not isinstance(progress, bool):
+        raise ConfigError(f"progress must be True, False or None, not {progress!r}.")
+    subject = Subject(
+        datapipe, reading_service, int(world_size), key, timeout, uneven_ranks, arguments.shared_from(share)
+    )
+    arguments.check_supervision(None, 0, uneven_ranks, subject.topology)
+    arguments.check_against_graph(subject.flow.graph, 0, uneven_ranks, subject.topology)
+    run = Plan(Width.FULL, arguments.check_seed(seed), limit_for(subject, limit), int(epochs), observed=True)
+    passes = Passes(subject, progress=progress)
+    try:
+        if limit is None:
+            check_ended(passes, as_written(run))
+        return inquire(passes, run)
+    except PassFailed as failure:
+        return AuditReport(failure=str(failure), failed_stage=failure.stage)
+
+
+def check_pipe(datapipe: Any) -> None:
+    if datapipe is None or isinstance(datapipe, DataLoader2):
+        given = "None" if datapipe is None else "a loader"
+        raise ConfigError(f"datapipe must be a DataPipe, not {given}. Pass what you would give the loader.")
+    arguments.check_datapipe(datapipe)
+
+
+def check_key(key: Any) -> None:
+    try:
+        if key is not None:
+            inspect.signature(key).bind("sample")
+    except ValueError:  # Some built-in functions have no signature to check.
+        return
+    except TypeError:
+        raise ConfigError(
+            f'key must be a function of one sample, not {key!r}. Write key=lambda sample: sample["id"].'
+        ) from None
+
+
+def limit_for(subject: Subject, limit: int | None) -> int:
+    if limit is not None:
+        checks.check_count("limit", limit, least=1, example=10_000)
+        return int(limit)
+    flow = subject.flow
+    if flow.output in endless_steps(flow):
+        raise ConfigError("This pipeline is endless, so it needs a limit. Write limit=10000.")
+    if (flow.output.length or 0) > MOST_WITHOUT_LIMIT:
+        raise _too_long()
+    return MOST_WITHOUT_LIMIT
+
+
+def check_ended(passes: Passes, plan: Plan) -> None:
+    """For a pipeline that was given no limit, and whose length only reading it can tell."""
+    if any(delivery.limited for delivery in passes.run(plan).epochs[0]):
+        raise _too_long()
+
+
+def _too_long() -> ConfigError:
+    return ConfigError(
+        f"This pipeline yields more than {MOST_WITHOUT_LIMIT:,} samples, so it needs a limit. Write "
+        "limit=10000 to check its start, or a limit above its length to check all of it."
+    )

@@ -1,0 +1,171 @@
+"""Decide which passes an audit needs, and draw the report from them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import pairwise
+
+from safeloader.auditing.batches import unreadable_batches
+from safeloader.auditing.comparison import judge, shares_of, surplus_of
+from safeloader.auditing.multisets import digests_in, same_samples
+from safeloader.auditing.passes import Passes
+from safeloader.auditing.plans import Epoch, PassFailed, Plan, Subject
+from safeloader.auditing.reference import Reference, reference_for, serial_plan
+from safeloader.auditing.rehearsal import dropping_steps
+from safeloader.auditing.report import AuditReport, EpochReport
+from safeloader.graph.flow import Step
+from safeloader.upstream.api import iter_pipes
+
+# Two serial passes over a few samples can agree by chance, so more are made before a fault is reported.
+_FEW_SAMPLES = 1000
+_TRIALS_FOR_FEW, _TRIALS_FOR_MANY = 12, 3
+
+
+def as_written(run: Plan) -> Plan:
+    """One epoch in which the ranks keep in step as they will in training, and nothing is observed."""
+    return replace(run, epochs=1, lockstep=True, observed=False)
+
+
+def inquire(passes: Passes, run: Plan) -> AuditReport:
+    """Raises PassFailed if the pipeline crashes or hangs."""
+    again, record = passes.run(as_written(run)), passes.run(run)
+    report = _delivery_report(passes, run)
+    changes = [_orders(before) != _orders(after) for before, after in pairwise(record.epochs)]
+    return replace(
+        report,
+        order_changes=any(changes) if changes else None,
+        seed_repeats=all(
+            whole.digests[: len(part.digests)] == part.digests
+            for whole, part in zip(record.epochs[0], again.epochs[0], strict=True)
+        ),
+        same_draws=record.drawn_alike,
+    )
+
+
+def compare(passes: Passes, run: Plan) -> AuditReport:
+    """Only what arrives, and without the rest of `inquire`."""
+    passes.run(run)
+    return _delivery_report(passes, run)
+
+
+def _delivery_report(passes: Passes, run: Plan) -> AuditReport:
+    flow = passes.subject.flow
+    whole = replace(run, whole_batches=True, observed=False) if dropping_steps(flow) else run
+    hidden = unreadable_batches(flow)
+    try:
+        reference, epochs = _judged(passes, whole)
+    except PassFailed:
+        if hidden and whole is not run:  # A stage that takes only full batches.
+            return _up_to(hidden, passes, run)
+        raise
+    if (
+        hidden
+        and any(epoch.faults for epoch in epochs)
+        and not reference.random
+        and _edges_matter(passes, whole)
+    ):
+        return _up_to(hidden, passes, run)
+    delivered = passes.run(run).epochs
+    return AuditReport(
+        tuple(
+            _with_shares(report, epoch, passes.subject)
+            for report, epoch in zip(_described(epochs, passes, whole, reference), delivered, strict=True)
+        ),
+        needs_key=reference.random,
+        unchecked=tuple(_unchecked(reference, _was_limited(delivered), passes.subject, run)),
+    )
+
+
+def _judged(passes: Passes, run: Plan) -> tuple[Reference, list[EpochReport]]:
+    def with_trials(trials: int) -> tuple[Reference, list[EpochReport]]:
+        reference = reference_for(run, passes, trials)
+        return reference, [judge(*numbered, reference) for numbered in enumerate(passes.run(run).epochs)]
+
+    reference, epochs = with_trials(1)
+    serial = passes.run(serial_plan(run)).epochs[0][0]
+    if any(epoch.faults for epoch in epochs) and (serial.random or reference.random):
+        return with_trials(_TRIALS_FOR_FEW if len(serial.digests) < _FEW_SAMPLES else _TRIALS_FOR_MANY)
+    return reference, epochs
+
+
+def _edges_matter(passes: Passes, run: Plan) -> bool:
+    serial = serial_plan(run)
+    try:
+        moved = passes.run(replace(serial, moved_edges=True))
+    except PassFailed:
+        return True
+    return not same_samples(digests_in(passes.run(serial).epochs[0]), digests_in(moved.epochs[0]))
+
+
+def _up_to(hidden: list[Step], passes: Passes, run: Plan) -> AuditReport:
+    """Compare the batches before the stage that hides their samples, if they are all that it gets."""
+    subject, batch = passes.subject, hidden[0]
+    graph, last = subject.flow.graph, batch.members[-1]
+    why = f"what the stages after {batch.label} make of it, which depends on where each batch ends"
+    if len(graph.before(last)) + 1 + len(graph.after(last)) < len(graph.stages):
+        epochs = (
+            _with_shares(EpochReport(len(digests_in(epoch)), None), epoch, subject)
+            for epoch in passes.run(run).epochs
+        )
+        return AuditReport(tuple(epochs), unchecked=(f"any sample. Audit each branch, to leave out {why}",))
+    shorter = Passes(replace(subject, pipe=last.pipe), progress=passes.progress, deadline=passes.deadline)
+    report = compare(shorter, run)
+    return replace(report, unchecked=(*report.unchecked, why))
+
+
+def _described(
+    epochs: list[EpochReport], passes: Passes, run: Plan, reference: Reference
+) -> Iterator[EpochReport]:
+    """Only digests were kept, so most examples have to be read again."""
+    examples = [example for epoch in epochs for example in epoch.examples]
+    for plan, arrived_only in (reference.source, False), (replace(run, observed=False), True):
+        labels = passes.labels()
+        wanted = frozenset(
+            each.digest for each in examples if each.digest not in labels and (arrived_only or each.expected)
+        )
+        # A rank that stopped early would be waited for, and that is no failure of the pipeline's.
+        with contextlib.suppress(PassFailed):
+            if wanted:
+                passes.run(replace(plan, wanted=wanted))
+    labels = passes.labels()
+    for epoch in epochs:
+        described = (replace(each, sample=labels.get(each.digest, "a sample")) for each in epoch.examples)
+        yield replace(epoch, examples=tuple(described))
+
+
+def _with_shares(report: EpochReport, epoch: Epoch, subject: Subject) -> EpochReport:
+    report = replace(report, shares=shares_of(epoch, subject.topology.workers))
+    if _was_limited([epoch]):
+        return report
+    synced = any(step.is_a(iter_pipes.FullSync) for step in subject.flow.steps)
+    cut = synced or (subject.topology.shards_ranks and subject.uneven_ranks != "keep")
+    return replace(
+        report,
+        dropped_by_drop_last=max(report.samples - sum(share.samples for share in report.shares), 0),
+        dropped_by_uneven_ranks=surplus_of(epoch) if cut else 0,
+    )
+
+
+def _unchecked(reference: Reference, limited: bool, subject: Subject, run: Plan) -> Iterator[str]:
+    if reference.random:
+        counted = "so they were only counted" if reference.count is not None else "and in number"
+        fix = (
+            "Pass key=, a function that gives what identifies a sample, such as its id or path"
+            if subject.key is None
+            else "Pass a key= that nothing random changes, and give a random choice of samples a seed"
+        )
+        yield f"which samples arrive. Two serial passes differ in content, {counted}. {fix}"
+    if limited or reference.limited:
+        yield f"whether samples are missing or dropped, and all that comes after limit={run.limit}"
+    if reference.limited and not reference.unique:
+        yield "whether samples are duplicated. A serial pass repeats some too, and the limit hides how often"
+
+
+def _was_limited(epochs: list[Epoch]) -> bool:
+    return any(delivery.limited for epoch in epochs for delivery in epoch)
+
+
+def _orders(epoch: Epoch) -> list[object]:
+    return [delivery.digests for delivery in epoch]

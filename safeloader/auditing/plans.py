@@ -1,0 +1,94 @@
+"""What is audited, the ways of reading it, and what one reading leaves."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import cached_property
+from typing import Any
+
+from safeloader.graph.flow import Flow
+from safeloader.linting.scene import Scene
+from safeloader.services.topology import Topology, topology_of
+from safeloader.upstream.api import DataPipe
+
+MAIN_PROCESS = -1  # In place of a worker's number.
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    pipe: DataPipe
+    service: Any
+    world_size: int
+    key: Callable[[Any], Any] | None
+    timeout: float
+    uneven_ranks: str = "drop"
+    share: tuple[object, ...] = ()
+    classic_workers: int | None = None  # If set, torch's DataLoader runs the pipe.
+
+    @cached_property
+    def topology(self) -> Topology:
+        return topology_of(self.service, self.world_size)
+
+    @cached_property
+    def flow(self) -> Flow:
+        return Scene(self.pipe, self.topology).flow
+
+
+class Width(Enum):
+    SERIAL = auto()  # One process reads everything.
+    NARROW = auto()  # One rank and at most one worker, which get the shared seeds that many would.
+    FULL = auto()
+
+
+@dataclass(frozen=True)
+class Plan:
+    width: Width
+    seed: int
+    limit: int  # Samples in an epoch, on all ranks together.
+    epochs: int = 1
+    noise: int = 0  # Varies the randomness that workers and ranks do not share.
+    shared_noise: int = 0  # Varies the randomness that they do.
+    lockstep: bool = False  # Uneven ranks are cut short, and `fullsync` runs.
+    whole_batches: bool = False  # No batch drops its last samples.
+    moved_edges: bool = False  # The batches whose samples cannot be followed are one sample larger.
+    observed: bool = False  # The workers write down what they draw.
+    wanted: frozenset[int] = frozenset()  # Describe these samples, and stop once all have been seen.
+
+
+@dataclass
+class Delivery:
+    """What one rank got in one epoch, or the next part of that."""
+
+    digests: array[int] = field(default_factory=lambda: array("q"))
+    sizes: array[int] = field(default_factory=lambda: array("i"))  # The samples in each item.
+    workers: array[int] = field(default_factory=lambda: array("h"))  # Who supplied each item.
+    labels: dict[int, str] = field(default_factory=dict)  # Of a few samples.
+    limited: bool = False  # The limit ended it.
+    random: bool = False  # Something random took part.
+
+    def extend(self, more: Delivery) -> None:
+        self.digests += more.digests
+        self.sizes += more.sizes
+        self.workers += more.workers
+        self.labels.update(more.labels)
+        self.limited, self.random = more.limited, more.random
+
+
+Epoch = list[Delivery]  # One for each rank.
+
+
+@dataclass(frozen=True)
+class Record:
+    epochs: list[Epoch]
+    drawn_alike: tuple[str, ...]
+
+
+class PassFailed(Exception):
+    """The pipeline crashed or hung. The message says how."""
+
+    def __init__(self, message: str, stage: str | None = None) -> None:
+        super().__init__(message)
+        self.stage = stage

@@ -1,0 +1,124 @@
+"""What one rank does in one pass: build the loader, read it, and digest what arrives."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from safeloader.auditing import draws, rehearsal
+from safeloader.auditing.batches import splitter_for
+from safeloader.auditing.digests import digest_of, label_of
+from safeloader.auditing.plans import MAIN_PROCESS, Delivery, Plan, Subject, Width
+from safeloader.graph.model import build_graph
+from safeloader.graph.roles import has_method
+from safeloader.isolation.generators import drawn_since, global_states
+from safeloader.loader import SafeDataLoader2
+from safeloader.runtime.lockstep import Lockstep
+from safeloader.runtime.merge import Merge
+from safeloader.upstream.api import DATAPIPE_TYPES
+
+_LABELLED = 128  # Samples of each epoch that are described in case they turn out to be examples.
+_REPORT_SECONDS = 0.1
+
+
+class Reader:
+    def __init__(self, subject: Subject, plan: Plan, rank: int, folder: Path) -> None:
+        flow = subject.flow
+        self._subject, self._plan = subject, plan
+        self._split = splitter_for(flow, flow.output)
+        self._limit = -(-plan.limit // ranks_in(subject, plan))
+        self._wanted = set(plan.wanted)
+        self._random = bool(draws.generators_of(flow.steps)) or any(
+            has_method(stage.pipe, "set_seed") for stage in flow.graph.stages
+        )
+        rehearsal.prepare_pipe(subject, plan, rank)
+        rehearsal.seed_globals(plan, rank)
+        self._loader = self._make_loader(rehearsal.prepare_service(subject, plan, rank, folder))
+
+    def parts(self) -> Iterator[tuple[int, Delivery]]:
+        """Each epoch's number and its delivery, a part at a time, which shows that the pipeline is alive."""
+        for epoch in range(self._plan.epochs):
+            items = iter(self._loader)
+            if self._plan.noise and isinstance(self._loader.datapipe, DATAPIPE_TYPES):
+                rehearsal.reseed_unshared(self._loader.datapipe, self._plan.noise)
+            yield from ((epoch, part) for part in self._digested(items))
+
+    def close(self) -> None:
+        if isinstance(self._loader, SafeDataLoader2):
+            self._loader.shutdown()
+
+    def _make_loader(self, service: Any) -> Any:
+        subject, plan = self._subject, self._plan
+        if subject.classic_workers is not None and plan.width is Width.FULL:
+            workers = subject.classic_workers
+            return DataLoader(
+                subject.pipe,
+                batch_size=None,
+                collate_fn=_unchanged,
+                num_workers=workers,
+                multiprocessing_context="fork" if workers else None,
+            )
+        has_workers = subject.topology.workers and plan.width is not Width.SERIAL
+        uneven: Any = subject.uneven_ranks if plan.lockstep else "keep"
+        loader: SafeDataLoader2[Any] = SafeDataLoader2(
+            subject.pipe,
+            reading_service=service,
+            strictness="off",
+            share=subject.share,
+            timeout=subject.timeout if has_workers else None,
+            uneven_ranks=uneven,
+        )
+        loader.seed((plan.seed + plan.shared_noise) % 2**64)
+        return loader
+
+    def _digested(self, items: Iterable[Any]) -> Iterator[Delivery]:
+        supplier, generators = self._supplier(), global_states()
+        part, count, report_at = Delivery(), 0, monotonic() + _REPORT_SECONDS
+        for item in items:
+            samples = self._split(item)
+            if count >= self._limit or (self._plan.wanted and not self._wanted):
+                part.limited = True
+                break
+            for sample in samples:
+                self._add(part, sample, describe=count < _LABELLED)
+                count += 1
+            part.sizes.append(len(samples))
+            part.workers.append(supplier())
+            if monotonic() > report_at:
+                yield part
+                part, report_at = Delivery(), monotonic() + _REPORT_SECONDS
+        part.random = self._random or drawn_since(generators)
+        yield part
+
+    def _add(self, part: Delivery, sample: Any, describe: bool) -> None:
+        identity = sample if self._subject.key is None else self._subject.key(sample)
+        digest = digest_of(identity)
+        part.digests.append(digest)
+        if describe or digest in self._wanted:
+            self._wanted.discard(digest)
+            with contextlib.suppress(Exception):  # An example is not worth failing for.
+                part.labels[digest] = label_of(identity)
+
+    def _supplier(self) -> Callable[[], int]:
+        """Tells who made the last item, unless a stage in this process may have mixed the workers' items."""
+        output = getattr(self._loader, "datapipe", None)
+        if isinstance(output, DATAPIPE_TYPES) and not self._plan.lockstep:
+            first, *later = (stage.pipe for stage in build_graph(output).stages)
+            if isinstance(first, Merge) and all(
+                isinstance(each, Lockstep | rehearsal.StandIn) for each in later
+            ):
+                return first.pool.last_supplier
+        return lambda: MAIN_PROCESS
+
+
+def ranks_in(subject: Subject, plan: Plan) -> int:
+    return subject.world_size if plan.width is Width.FULL else 1
+
+
+def _unchanged(item: Any) -> Any:
+    return item

@@ -1,0 +1,58 @@
+"""Work out from serial passes what an epoch should bring, and how far that can be known."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from safeloader.auditing.multisets import digests_in, has_repeats, same_samples
+from safeloader.auditing.passes import Passes
+from safeloader.auditing.plans import Plan, Width
+
+
+@dataclass(frozen=True)
+class Reference:
+    source: Plan  # The pass that it comes from.
+    epochs: list[Tensor] | None  # The samples of each epoch, if they are certain.
+    count: int | None  # Their number, if that is.
+    unique: bool = False  # Though they are not certain, none should come twice.
+    random: bool = False  # The serial passes differ.
+    limited: bool = False  # The limit ended them.
+
+
+def serial_plan(run: Plan) -> Plan:
+    # Reading further than the run shows whether the data begins to repeat itself near the limit.
+    return Plan(Width.SERIAL, run.seed, 2 * run.limit, whole_batches=run.whole_batches)
+
+
+def reference_for(run: Plan, passes: Passes, trials: int) -> Reference:
+    """`trials` is the number of times that each kind of randomness is varied, to see whether it matters."""
+    serial = serial_plan(run)
+    deliveries = list(passes.run(serial).epochs[0])
+    first = digests_in(deliveries)
+
+    def differs(*, shared: bool) -> bool:
+        for trial in range(1, trials + 1):
+            deliveries.extend(passes.run(replace(serial, noise=trial, shared_noise=trial * shared)).epochs[0])
+            if not same_samples(first, digests_in(deliveries[-1:])):
+                return True
+        return False
+
+    def never_repeats() -> bool:
+        return not any(has_repeats(digests_in([delivery])) for delivery in deliveries)
+
+    if not differs(shared=True) and not deliveries[0].limited:
+        return Reference(serial, [first] * run.epochs, len(first))
+    if any(delivery.limited for delivery in deliveries):
+        return Reference(serial, None, None, unique=never_repeats(), limited=True)
+    if not differs(shared=False) and passes.subject.classic_workers is None:
+        # A shuffle before the sharder picks the samples, as in `shuffle().header(8)`.
+        narrow = replace(serial, width=Width.NARROW, epochs=run.epochs)
+        return Reference(narrow, [digests_in(epoch) for epoch in passes.run(narrow).epochs], None)
+    for trial in range(1, trials + 1):
+        deliveries.extend(passes.run(replace(serial, noise=trial, shared_noise=trial)).epochs[0])
+    counts = {len(delivery.digests) for delivery in deliveries}
+    # Random content can be equal by chance, but keys name samples.
+    unique = passes.subject.key is not None and never_repeats()
+    return Reference(serial, None, counts.pop() if len(counts) == 1 else None, unique, random=True)

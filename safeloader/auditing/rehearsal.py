@@ -1,0 +1,108 @@
+"""Set a pipeline and its service up for one plan. This edits them, so only a forked process may call it."""
+
+from __future__ import annotations
+
+import random
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from safeloader.auditing import batches, draws
+from safeloader.auditing.plans import Plan, Subject, Width
+from safeloader.graph.flow import Flow, Step, has_role
+from safeloader.graph.roles import Role, has_method
+from safeloader.linting.analysis.seeding import was_seeded
+from safeloader.linting.rules.unsynced_randomness import is_ordered_by_salted_hash
+from safeloader.linting.scene import Scene
+from safeloader.services.topology import leaves, workers_of
+from safeloader.upstream.api import DataPipe, IterDataPipe, iter_pipes
+from safeloader.upstream.forks import set_workers
+
+
+class StandIn(IterDataPipe[Any]):
+    """Keeps the place of a `fullsync` or `pin_memory` in the main process, and hands on every item."""
+
+    source_datapipe: IterDataPipe[Any]
+
+    def is_replicable(self) -> bool:
+        return False
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self.source_datapipe
+
+
+def prepare_pipe(subject: Subject, plan: Plan, rank: int) -> None:
+    flow = subject.flow
+    shared = shared_steps(flow)
+    for generator in draws.generators_of(shared).values():
+        draws.advance(generator, plan.shared_noise)
+    for generator in draws.generators_of(step for step in flow.steps if step not in shared).values():
+        draws.advance(generator, plan.noise)
+    if rank:
+        _as_if_built_again(flow, random.Random(f"{plan.seed} {rank}"))
+    for step in batches.unreadable_batches(flow) if plan.moved_edges else ():
+        step.pipe.batch_size += 1
+    for step in dropping_steps(flow) if plan.whole_batches else ():
+        step.pipe.drop_last = False
+    batches.carry_samples(flow, forgiving=plan.whole_batches)
+    for step in flow.steps:
+        # CUDA does not survive a fork, and pinning changes no sample.
+        if step.is_a(iter_pipes.PinMemory) or (step.is_a(iter_pipes.FullSync) and not plan.lockstep):
+            step.pipe.__dict__ = {"source_datapipe": step.inputs[0].members[-1].pipe}
+            step.pipe.__class__ = StandIn
+
+
+def prepare_service(subject: Subject, plan: Plan, rank: int, folder: Path) -> Any:
+    topology = subject.topology
+    # Hooks and custom services may add stages, without which the samples would be other ones.
+    if plan.width is Width.SERIAL and not (topology.hooks or topology.custom_services):
+        return None
+    for part in filter(workers_of, leaves(subject.service)):
+        if plan.width is not Width.FULL:
+            set_workers(part, int(plan.width is Width.NARROW))
+        elif plan.observed:
+            part.worker_reset_fn = draws.Observer(part.worker_reset_fn, folder, rank)
+    return subject.service
+
+
+def seed_globals(plan: Plan, rank: int) -> None:
+    """Differently on each rank, as in a real job, and alike each time."""
+    random.seed(f"{plan.seed} {plan.noise} {rank}")
+    torch.default_generator.manual_seed(random.getrandbits(63))
+    if "numpy" in sys.modules:
+        sys.modules["numpy"].random.seed(random.getrandbits(32))
+
+
+def reseed_unshared(pipe: DataPipe, noise: int) -> None:
+    """Give other seeds to the stages that each worker would seed in its own way."""
+    flow, seeds = Scene(pipe).flow, random.Random(noise)
+    shared = shared_steps(flow)
+    for step in flow.steps:
+        for member in () if step in shared else step.members:
+            if has_method(member.pipe, "set_seed"):
+                member.pipe.set_seed(seeds.getrandbits(32))
+
+
+def shared_steps(flow: Flow) -> set[Step]:
+    """The steps whose randomness is meant to be the same in every worker and rank."""
+    if flow.with_role(Role.SHARD, Role.DISPATCH):
+        return set(flow.nearest_after(has_role(Role.SHARD, Role.DISPATCH)))
+    return {step for step in flow.steps if not step.opaque and step.role in (Role.SHUFFLE, Role.INTERLEAVE)}
+
+
+def dropping_steps(flow: Flow) -> list[Step]:
+    return [step for step in flow.with_role(Role.BATCH) if step.setting("drop_last") is True]
+
+
+def _as_if_built_again(flow: Flow, entropy: random.Random) -> None:
+    """A real rank builds the pipe in an interpreter of its own, where these would have come out otherwise."""
+    for step in flow.steps:
+        settings = vars(step.members[0].pipe)
+        if is_ordered_by_salted_hash(settings.get("iterable")):
+            settings["iterable"] = entropy.sample(list(settings["iterable"]), len(settings["iterable"]))
+    for generator in draws.generators_of(flow.steps).values():
+        if type(generator) is random.Random and was_seeded(generator) is False:
+            generator.seed(entropy.getrandbits(64))

@@ -1,0 +1,35 @@
+"""Make a failure's stacks readable, and find the stage that they point at."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+
+from safeloader.graph.callables import code_objects, reachable_functions
+from safeloader.graph.flow import Flow, Step
+
+# A frame as a traceback writes it, with its source lines, or as faulthandler does.
+_FRAME = re.compile(r'^  File "(?P<path>.*)", line (?P<line>\d+),? in .*\n?(?:    .*\n?)*', re.MULTILINE)
+_PLUMBING = (f"{Path(__file__).parents[1]}{os.sep}", f"{os.sep}_hook_iterator.py")
+_CALLERS_FRAMES = re.compile(r"^  File .* in _host\n?(?:  File .*\n?)*", re.MULTILINE)
+_WATCHDOG = re.compile(r"^Thread .*\n(?:  File .*\n)*?  File .* in watch\n(?:  File .*\n?)*\n?", re.MULTILINE)
+
+
+def without_plumbing(text: str) -> str:
+    """Leaves out our own frames, and those that a forked process has from the caller."""
+    if "most recent call first" in text:
+        text = _WATCHDOG.sub("", _CALLERS_FRAMES.sub("", text))
+    return _FRAME.sub(
+        lambda frame: "" if any(map(frame["path"].count, _PLUMBING)) else frame[0], text
+    ).strip()
+
+
+def step_named_in(text: str, flow: Flow) -> Step | None:
+    """The earliest step whose own code is on a stack in `text`. The later ones are only waiting for it."""
+    frames = {(frame["path"], int(frame["line"])) for frame in _FRAME.finditer(text)}
+    for step in flow.steps:
+        codes = (code for function in reachable_functions(step.pipe) for code in code_objects(function))
+        if any((code.co_filename, line) in frames for code in codes for *_, line in code.co_lines()):
+            return step
+    return None

@@ -1,0 +1,86 @@
+"""`safeloader audit`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import inspect
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from safeloader.auditing import audit
+from safeloader.cli.options import add_target_options, check_target_options, service_of
+from safeloader.cli.targets import load_function, load_target
+from safeloader.errors import ConfigError, LintError
+from safeloader.upstream.api import DATAPIPE_TYPES, DataLoader2
+from safeloader.upstream.internals import unsharded_pipe
+
+_DEFAULTS = {name: each.default for name, each in inspect.signature(audit).parameters.items()}
+
+
+def register(commands: Any) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = commands.add_parser(
+        "audit", help="run a pipeline, and compare what arrives with a serial pass"
+    )
+    add_target_options(parser)
+    parser.add_argument(
+        "--key", metavar="FUNCTION", help="train.py:sample_id; gives what identifies a sample"
+    )
+    for name, kind, metavar, meaning in (
+        ("epochs", int, "N", "epochs to compare (default: %(default)s)"),
+        ("limit", int, "N", "stop each epoch after this many samples"),
+        ("timeout", float, "SECONDS", "a silence that counts as a hang (default: %(default)s)"),
+        ("seed", int, "N", "for the loader and the global generators (default: %(default)s)"),
+    ):
+        parser.add_argument(f"--{name}", type=kind, metavar=metavar, default=_DEFAULTS[name], help=meaning)
+    parser.add_argument(
+        "--uneven-ranks", choices=("drop", "keep", "error"), help="(default: the loader's, or drop)"
+    )
+    parser.add_argument("--format", choices=("text", "json"), default="text")
+    return parser
+
+
+def run(arguments: argparse.Namespace) -> int:
+    check_target_options(arguments)
+    try:
+        target = load_target(arguments.target)
+    except LintError as refusal:
+        raise ConfigError(f"{refusal}\n\nTo audit it, name the pipe and not its loader.") from refusal
+    if not isinstance(target, (*DATAPIPE_TYPES, DataLoader2)):
+        raise ConfigError(
+            f"{arguments.target} gives a torch DataLoader, and the audit runs SafeDataLoader2. Name its pipe."
+        )
+    is_loader = isinstance(target, DataLoader2)
+    service = service_of(target, arguments)
+    supervision = vars(target).get("_supervision") if is_loader else None
+    with _output_to_stderr():
+        report = audit(
+            unsharded_pipe(target) if is_loader else target,
+            vars(target)["reading_service"] if is_loader and service is None else service,
+            world_size=arguments.world_size or 1,
+            epochs=arguments.epochs,
+            key=arguments.key and load_function(arguments.key),
+            limit=arguments.limit,
+            timeout=arguments.timeout,
+            seed=arguments.seed,
+            uneven_ranks=arguments.uneven_ranks or getattr(supervision, "uneven_ranks", "drop"),
+            share=vars(target).get("_share", ()) if is_loader else (),
+        )
+    print(report.to_json() if arguments.format == "json" else report)
+    return int(not report.ok)
+
+
+@contextlib.contextmanager
+def _output_to_stderr() -> Iterator[None]:
+    """What the pipeline prints, in whichever process, must not end up in the JSON."""
+    sys.stdout.flush()
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)

@@ -1,0 +1,162 @@
+"""A check for the test suites of datasets and transforms. It needs no test framework."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch.utils.data.graph import traverse_dps
+
+from safeloader.auditing import engine
+from safeloader.auditing.hosts import Hosts
+from safeloader.auditing.inquiry import compare
+from safeloader.auditing.passes import Passes
+from safeloader.auditing.plans import PassFailed, Plan, Subject, Width
+from safeloader.auditing.report import AuditReport
+from safeloader.auditing.traces import without_plumbing
+from safeloader.graph.callables import entry_functions
+from safeloader.graph.flow import Step, has_role
+from safeloader.graph.roles import Role
+from safeloader.isolation.copying import isolate
+from safeloader.isolation.pickling import SourcesFirst, dumps, explain_unpicklable
+from safeloader.linting import lint
+from safeloader.services.arguments import shared_from
+from safeloader.services.checks import check_seconds
+from safeloader.upstream.api import DataPipe, MapDataPipe, MultiProcessingReadingService, iter_pipes
+
+__all__ = ["assert_loadable"]
+
+_WORKER_COUNTS = (0, 1, 2)
+
+
+def assert_loadable(
+    datapipe: DataPipe,
+    *,
+    key: Callable[[Any], Any] | None = None,
+    limit: int | None = None,
+    timeout: float = 100,
+    rules: Mapping[str, str] | None = None,
+    share: Iterable[object] = (),
+) -> None:
+    """Raise an AssertionError, which names the check and the stage, unless any loader can run the pipe.
+
+    The pipe must survive being traversed, deep-copied and pickled, and lint without an error for 2 workers.
+    With 0, 1 and 2 workers, in SafeDataLoader2 and in torch's DataLoader, it must give the samples of a
+    serial pass, and give them again in a second epoch.
+
+    Args:
+        datapipe: The pipeline, sharder included. It is left untouched.
+        key: Gives what identifies one sample. Without it, samples with random content are only counted.
+        limit: Stop each epoch after this many samples. An endless or huge pipeline needs it.
+        timeout: Seconds for all the checks together.
+        rules: A severity, or "off", for lint rules by name.
+        share: Objects that need not be copied.
+    """
+    __tracebackhide__ = True
+    engine.check_pipe(datapipe)
+    engine.check_key(key)
+    check_seconds("timeout", timeout)
+    subject = Subject(datapipe, None, 1, key, timeout, share=shared_from(share))
+    run = Plan(Width.FULL, 0, engine.limit_for(subject, limit), epochs=2)
+    passes = Passes(subject, deadline=time.monotonic() + timeout)
+
+    _check_handling(subject, passes.deadline)
+    report = lint(datapipe, MultiProcessingReadingService(2, "fork"), world_size=1, rules=rules)
+    if errors := [finding for finding in report.findings if finding.severity == "error"]:
+        raise _failure("lint", errors[0].stage, "\n\n".join(map(str, errors)))
+    for name, variant in _variants(subject):
+        passes = passes.turned_to(variant)
+        outcome = _outcome(passes, run, must_end=limit is None)
+        if not outcome.ok:
+            later = outcome.epochs and not outcome.epochs[0].faults
+            check = f"{'second epoch' if later else 'same samples'} in {name}"
+            raise _failure(check, outcome.failed_stage or _first_at_fault(passes, run).label, str(outcome))
+
+
+def _failure(check: str, stage: str, detail: str) -> AssertionError:
+    return AssertionError(f'The check "{check}" failed at {stage}:\n{detail}')
+
+
+def _check_handling(subject: Subject, deadline: float) -> None:
+    """In another process, since each of these runs code of the user's, which may hang or change the pipe."""
+    checks: dict[str, Callable[[Any], object]] = {
+        "traverse": traverse_dps,
+        "deep copy": lambda pipe: isolate(pipe, subject.share),
+        "pickle": _through_pickle,
+    }
+
+    def attempts(rank: int, cleanup: contextlib.ExitStack) -> Iterator[tuple[str, str]]:
+        for name, check in checks.items():
+            yield name, subject.flow.output.label
+            try:
+                check(subject.pipe)
+            except Exception:
+                for step in subject.flow.steps:  # The first to fail is the one at fault.
+                    yield name, step.label
+                    check(step.members[-1].pipe)
+                raise
+
+    begun = [("traverse", subject.flow.output.label)]
+    with tempfile.TemporaryDirectory(prefix="safeloader-audit-") as folder:
+        hosts = Hosts(attempts, 1, Path(folder), grouped=False)
+        try:
+            hosts.run(lambda rank, attempt: begun.append(attempt), subject.timeout, deadline)
+        except PassFailed as failure:
+            raise _failure(*begun[-1], without_plumbing(str(failure))) from None
+
+
+def _through_pickle(pipe: DataPipe) -> None:
+    try:
+        pickled = dumps(SourcesFirst(pipe))
+    except Exception as error:
+        raise pickle.PicklingError(f"Cannot pickle {explain_unpicklable(pipe) or 'it'}: {error}") from None
+    pickle.loads(pickled)
+
+
+def _variants(subject: Subject) -> Iterator[tuple[str, Subject]]:
+    for count in _WORKER_COUNTS:
+        service = MultiProcessingReadingService(count, "fork") if count else None
+        yield f"SafeDataLoader2 with num_workers={count}", replace(subject, service=service)
+    for count in _WORKER_COUNTS:
+        yield f"torch's DataLoader with num_workers={count}", replace(subject, classic_workers=count)
+
+
+def _outcome(passes: Passes, run: Plan, *, must_end: bool = False) -> AuditReport:
+    try:
+        if must_end:
+            engine.check_ended(passes, run)
+        return compare(passes, run)
+    except PassFailed as failure:
+        return AuditReport(failure=str(failure), failed_stage=failure.stage)
+
+
+def _first_at_fault(passes: Passes, run: Plan) -> Step:
+    """Read the pipeline up to each stage that might be at fault, as long as there is time."""
+    subject = passes.subject
+    flow = subject.flow
+    is_sharder = has_role(Role.SHARD, Role.DISPATCH)
+    sharded_later = flow.nearest_after(is_sharder)
+    for step in flow.steps[:-1]:
+        if step.role in (Role.FORK, Role.DEMUX, Role.SPLIT):  # Only their children can be read.
+            continue
+        pipe = step.members[-1].pipe
+        if step in sharded_later:
+            pipe = iter_pipes.ShardingFilter(
+                pipe.to_iter_datapipe() if isinstance(pipe, MapDataPipe) else pipe
+            )
+        part = Passes(replace(subject, pipe=pipe), deadline=passes.deadline)
+        outcome = _outcome(part, run)
+        if time.monotonic() > passes.deadline:
+            return next(
+                (each for each in flow.steps[step.index :] if entry_functions(each.pipe)), flow.output
+            )
+        # Its items may be such that only a later stage makes them fit to leave a worker.
+        if not outcome.ok and outcome.failure is None:
+            return step
+    return flow.output

@@ -1,0 +1,224 @@
+"""What the audit finds, and what it leaves alone."""
+
+import itertools
+import json
+import random
+
+import numpy
+import pytest
+import torch
+import torch.distributed as dist
+
+from safeloader import audit
+
+from torchdata.datapipes.iter import IterableWrapper, SampleMultiplexer
+
+from tests.auditing.stages import ByHand, Custom, GlobalShuffle, Unseen
+from tests.pipelines import CountsEpochs, Jitter
+from tests.support import DI, MP, SEQ, InMainProcess, W, sharded
+
+TWO = MP(2, "fork")  # One object for all tests, since an audit leaves it unused.
+
+
+def counts(report):
+    assert report.failure is None, report
+    return report.duplicated, report.missing, report.unexpected
+
+
+def test_a_missing_sharder_is_counted_and_its_workers_are_named():
+    report = audit(W(12), MP(3, "fork"))
+    assert not report.ok
+    assert counts(report) == (24, 0, 0)
+    example = report.epochs[0].examples[0]
+    assert (example.expected, example.arrived, example.delivered_by) == (1, 3, ((0, 0), (0, 1), (0, 2)))
+    assert int(example.sample) in range(12)
+
+
+@pytest.mark.parametrize(("service", "ranks"), [(TWO, 1), (DI(), 2)], ids=["workers", "ranks"])
+def test_a_shuffle_by_the_global_generator_duplicates_as_much_as_it_loses(service, ranks):
+    report = audit(GlobalShuffle(W(1000)).sharding_filter(), service, world_size=ranks)
+    assert 200 < report.duplicated == report.missing < 300
+
+
+@pytest.mark.parametrize(("slip", "expected"), [(1, (1, 0, 0)), (-1, (0, 2, 0)), (0, (0, 0, 0))])
+def test_sharding_by_hand_is_checked_to_the_sample(slip, expected):
+    report = audit(ByHand(1000, slip), TWO)
+    assert counts(report) == expected
+    examples = {example.sample for example in report.epochs[0].examples}
+    assert examples == {1: {"500"}, -1: {"499", "999"}, 0: set()}[slip]
+
+
+def test_state_kept_across_epochs_shows_in_the_second():
+    report = audit(Unseen(sharded(10)), TWO)
+    assert [epoch.missing for epoch in report.epochs] == [0, 10]
+    assert "keeps state" in str(report)
+    assert counts(audit(CountsEpochs(W(10)))) == (0, 10, 10)
+    assert audit(Unseen(W(10)), epochs=1).ok
+
+
+def test_mispaired_samples_are_unexpected():
+    report = audit(sharded(8).zip(W(8)), TWO)
+    assert counts(report) == (0, 7, 7)
+
+
+def test_honest_repeats_are_no_fault_and_do_not_hide_one():
+    labels = IterableWrapper([0, 0, 0, 1, 1, 2])
+    assert audit(labels.sharding_filter(), TWO).ok
+    assert counts(audit(labels, TWO)) == (6, 0, 0)
+
+
+def test_a_service_that_does_not_shard_for_ranks_duplicates():
+    assert counts(audit(sharded(6), None, world_size=2)) == (6, 0, 0)
+
+
+def test_a_source_may_shard_by_its_rank():
+    pipe = W(10).filter(lambda item: item % dist.get_world_size() == dist.get_rank())
+    assert audit(pipe, DI(), world_size=2).ok
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        lambda: SampleMultiplexer({W(30): 1, W(30).map(str): 1}),
+        lambda: IterableWrapper(set(map(str, range(60)))),
+    ],
+    ids=["unseeded multiplexer", "set of strings"],
+)
+def test_what_each_rank_would_build_in_its_own_way_differs_between_them(source):
+    assert audit(source().sharding_filter(), DI(), world_size=2).duplicated > 0
+
+
+def test_stages_that_a_hook_adds_are_in_the_serial_pass_too():
+    assert audit(sharded(8), MP(2, "fork", worker_init_fn=lambda pipe, info: pipe.map(str))).ok
+    only_first = MP(
+        2, "fork", worker_reset_fn=lambda pipe, info, seeds: pipe.header(0 if info.worker_id else 8)
+    )
+    assert counts(audit(sharded(8), only_first)) == (0, 4, 0)
+
+
+def test_shares_and_drops_are_named_and_are_no_fault():
+    report = audit(sharded(23).batch(3, drop_last=True), SEQ(DI(), MP(2, "fork")), world_size=2)
+    assert report.ok
+    assert (report.dropped_by_drop_last, report.dropped_by_uneven_ranks) == (2, 3)
+    shares = [(share.rank, share.worker, share.samples, share.items) for share in report.epochs[0].shares]
+    assert shares == [(0, 0, 6, 2), (0, 1, 6, 2), (1, 0, 6, 2), (1, 1, 3, 1)]
+    assert "drop_last leaves out 2" in str(report)
+    assert "uneven ranks leave out 3" in str(report)
+
+
+def test_uneven_ranks_are_treated_as_the_loader_will_treat_them():
+    assert audit(sharded(5), DI(), world_size=2, uneven_ranks="keep").dropped_by_uneven_ranks == 0
+    assert "RankError" in audit(sharded(5), DI(), world_size=2, uneven_ranks="error").failure
+    report = audit(sharded(5).fullsync(), DI(), world_size=2)
+    assert (report.ok, report.dropped_by_uneven_ranks) == (True, 1)
+
+
+def test_workers_cannot_be_told_apart_behind_a_stage_in_the_main_process():
+    [share] = audit(InMainProcess(sharded(6)), TWO).epochs[0].shares
+    assert (share.worker, share.samples) == (None, 6)
+
+
+def test_it_says_whether_the_order_changes_and_the_seed_repeats_it():
+    report = audit(W(50).shuffle().sharding_filter(), TWO)
+    assert (report.order_changes, report.seed_repeats, report.same_draws) == (True, True, ())
+    assert audit(W(50)).order_changes is False
+    assert audit(W(50), epochs=1).order_changes is None
+    by_the_system = W(50).batch(50).flatmap(lambda batch: random.SystemRandom().sample(batch, 50))
+    assert audit(by_the_system).seed_repeats is False
+
+
+def test_it_names_the_generators_that_workers_draw_alike_from():
+    def seed_alike(pipe, info, seeds):
+        numpy.random.seed(0)
+        torch.manual_seed(0)  # Nothing draws from this one.
+        return pipe
+
+    pipe = sharded(8).map(Jitter()).map(lambda item: (*item, numpy.random.rand(), random.random()))
+    report = audit(pipe, MP(2, "fork", worker_reset_fn=seed_alike), key=lambda sample: sample[0])
+    assert report.same_draws == ("map(Jitter).fn.generator", "the global generator of numpy")
+    assert report.ok
+
+
+@pytest.mark.parametrize("noise", [lambda item: (item, torch.rand(2)), Jitter()], ids=["global", "held"])
+def test_random_content_asks_for_a_key_and_is_no_fault(noise):
+    report = audit(sharded(10).map(noise), TWO)
+    assert (report.ok, report.needs_key, counts(report)) == (True, True, (0, 0, 0))
+    assert "key=" in str(report)
+
+
+def test_random_content_is_still_counted_and_a_key_finds_the_samples():
+    def noisy(item):
+        return item, random.random()
+
+    assert counts(audit(W(10).map(noisy), TWO)) == (10, 0, 0)
+    report = audit(ByHand(10, -1).map(noisy), TWO, key=lambda sample: sample[0])
+    assert (counts(report), report.needs_key) == ((0, 2, 0), False)
+
+
+def test_a_rare_random_choice_is_no_fault():
+    assert audit(sharded(4).filter(lambda item: item > 0 or random.random() < 0.5), TWO).ok
+
+
+def test_a_shuffle_that_picks_the_samples_is_followed_epoch_by_epoch():
+    report = audit(W(40).shuffle().header(10).sharding_filter(), SEQ(DI(), MP(2, "fork")), world_size=2)
+    assert (report.ok, report.unchecked) == (True, ())
+    assert counts(audit(W(40).shuffle().header(10), TWO))[0] >= 1
+
+
+class Pads(Custom):
+    def __iter__(self):
+        yield from map(pad, self.source)
+
+
+def pad(batch):
+    return torch.nn.utils.rnn.pad_sequence([sample.pop("tokens") for sample in batch])
+
+
+def record(item):
+    return {"id": item, "tokens": torch.arange(item + 1)}
+
+
+BATCHINGS = {
+    "lists": lambda pipe: pipe.batch(2).batch(2),
+    "default collate": lambda pipe: pipe.drop("tokens").batch(4).collate().shuffle().prefetch(),
+    "padding": lambda pipe: pipe.batch(4).collate(pad).map(torch.neg).filter(lambda batch: batch.ndim == 2),
+    "full batches only": lambda pipe: pipe.batch(4, drop_last=True).map(lambda batch: batch[3]),
+    "buckets": lambda pipe: pipe.bucketbatch(3, batch_num=2),
+    "token budget": lambda pipe: pipe.max_token_bucketize(20, len_fn=lambda sample: len(sample["tokens"])),
+    "custom stage": lambda pipe: Pads(pipe.batch(4)),
+}
+
+
+@pytest.mark.parametrize("batching", BATCHINGS.values(), ids=BATCHINGS)
+def test_batches_are_taken_apart_and_the_key_gets_one_sample(batching):
+    key = None if batching is BATCHINGS["custom stage"] else lambda sample: sample["id"]
+    report = audit(batching(ByHand(14, slip=1).map(record)), TWO, key=key, epochs=1)
+    assert counts(report) == (1, 0, 0)
+    assert bool(report.unchecked) == (key is None)
+
+
+def test_collated_sides_of_a_zip_are_paired_sample_by_sample():
+    assert audit(sharded(9).batch(2).collate().zip(sharded(9).map(str).batch(2)), TWO).ok
+
+
+def test_a_limited_run_finds_duplicates_and_says_what_it_could_not_check():
+    class Endless(Custom):
+        def __iter__(self):
+            yield from itertools.count()
+
+    report = audit(Endless(None).sharding_filter(), TWO, limit=100)
+    assert report.ok
+    assert "missing" in report.unchecked[0]
+    assert counts(audit(Endless(None), TWO, limit=100)) == (50, 0, 0)
+    cycled = audit(sharded(5).cycle(), TWO, limit=100)
+    assert cycled.ok
+    assert "duplicated" in cycled.unchecked[1]
+    assert audit(W(100), limit=100).unchecked == ()
+
+
+def test_the_json_keeps_text_as_text():
+    content = json.loads(audit(IterableWrapper(['"\n\x1b[0m']), TWO).to_json())
+    assert (content["ok"], content["duplicated"], content["missing"]) == (False, 1, 0)
+    [example] = content["epochs"][0]["examples"]
+    assert example["sample"] == repr('"\n\x1b[0m')
+    assert example["delivered_by"] == [{"rank": 0, "worker": 0}, {"rank": 0, "worker": 1}]
