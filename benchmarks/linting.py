@@ -1,4 +1,4 @@
-"""What the lint costs, beside what a loader has to do anyway. Run: python benchmarks/linting.py"""
+"""What the lint costs, beside what a loader has to do anyway."""
 
 import copy
 import sys

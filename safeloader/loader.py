@@ -52,6 +52,8 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
         uneven_ranks: What happens when ranks have unequal numbers of items.
     """
 
+    valid_iterator_id: int | None
+    _datapipe_iter: Iterator[T_co] | None
     _template: Template | None = None
     _run: Run | None = None
     _iterator: weakref.ref[SafeIterator[T_co]] | None = None
@@ -89,7 +91,7 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
 
         super().__init__(None)  # Given the pipe, upstream would pickle it twice.
         self.datapipe_adapter_fns = adapters or None
-        self.reading_service = service
+        self.reading_service: Any = service
         self._schedule = Schedule()
         self._loaded: states.Saved | None = None  # Until its topology has been checked with a process group.
         self._state_dict: dict[str, Any] | None = None
@@ -106,6 +108,11 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
     def sampler(self) -> Any:
         """Has `set_epoch`, through which Lightning says which epoch it is about to run."""
         return SimpleNamespace(set_epoch=self._set_epoch)
+
+    @property
+    def batch_sampler(self) -> None:
+        """Lightning reads this from any evaluation loader that has a `sampler`."""
+        return None
 
     def seed(self, seed: int) -> None:
         """Seed the next epoch and those after it. After a load, the saved seed keeps the position."""
@@ -279,11 +286,18 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
         self._epochs.end(self._schedule)
 
     def _set_epoch(self, epoch: int) -> None:
-        if self._schedule.relabel(int(epoch)):  # The state's epoch was over for the framework that saved it.
+        # Lightning also counts on when `max_steps` stops it in mid-epoch, and then expects the rest.
+        if self._schedule.relabel(int(epoch)) and self._delivered_all():
             if self._run and not self._reset_iter:
                 self._epochs.leave(self._schedule)
                 self._begin_epoch(self._run)
             self._schedule.resuming = False
+
+    def _delivered_all(self) -> bool:
+        try:
+            return self._schedule.epoch is not None and self._schedule.epoch.delivered == len(self)
+        except TypeError:
+            return False
 
     def _stop(self) -> None:
         run, self._run = self._run, None

@@ -27,6 +27,10 @@ class Jitter:
         return item, self.generator.random()
 
 
+def ragged_shard(shard):
+    return [(shard, index) for index in range(1 + shard % 3)]
+
+
 def shuffled(count):
     return W(count).shuffle().sharding_filter()
 
@@ -34,9 +38,7 @@ def shuffled(count):
 # Each takes a function to map in the workers.
 PIPELINES = {
     "batches": lambda work: shuffled(18).map(work).shuffle(buffer_size=3).batch(2),
-    "ragged": lambda work: (
-        shuffled(7).flatmap(lambda shard: [(shard, i) for i in range(1 + shard % 3)]).map(work)
-    ),
+    "ragged": lambda work: shuffled(7).flatmap(ragged_shard).map(work),
     "map-style": lambda work: SequenceWrapper(list("abcdefgh")).shuffle().sharding_filter().map(work),
     "dispatch": lambda work: dispatched(shuffled(10)).map(work),
     "tail": lambda work: InMainProcess(shuffled(10).map(work)).shuffle(buffer_size=3),

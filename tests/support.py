@@ -119,9 +119,10 @@ class Resources:
 
     @classmethod
     def now(cls):
-        # multiprocessing keeps these two for the life of the program.
+        # multiprocessing keeps these three for the life of the program.
         multiprocessing.resource_tracker.ensure_running()
         multiprocessing.forkserver.ensure_running()
+        FORK.RawValue("q")
         gc.collect()
         me = psutil.Process()
         return cls(

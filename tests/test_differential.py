@@ -8,8 +8,8 @@ import torch
 
 from safeloader import SafeDataLoader2
 
-from torchdata.dataloader2 import DataLoader2
-from torchdata.datapipes.iter import SampleMultiplexer
+from torchdata.dataloader2 import DataLoader2, reading_service
+from torchdata.datapipes.iter import FullSync, SampleMultiplexer
 from torchdata.datapipes.map import SequenceWrapper
 
 from tests.support import DI, IP, MP, SEQ, InMainProcess, W, dispatched, in_processes, on_ranks
@@ -92,14 +92,24 @@ def epochs(cls, shape, service, seeds):
     return result
 
 
-def compare(service, shapes, seeds, keep=lambda item: item):
-    def both(rank=None):
-        return [
-            {shape: epochs(cls, shape, SERVICES[service](cls is DataLoader2), seeds) for shape in shapes}
-            for cls in (DataLoader2, SafeDataLoader2)
-        ]
+def calm_upstream():
+    """In upstream's own process: no prefetching thread in `fullsync`, whose races hang it, and no long joins."""
+    FullSync.__iter__ = lambda self: iter(self.datapipe)
+    reading_service.default_dl2_worker_join_timeout_in_s = 0.05
 
-    for theirs, ours in on_ranks(both, seconds=100) if "DI" in service else in_processes(both):
+
+def compare(service, shapes, seeds, keep=lambda item: item):
+    def run(cls):
+        def each_shape(rank=None):
+            if cls is DataLoader2:
+                calm_upstream()
+            return {
+                shape: epochs(cls, shape, SERVICES[service](cls is DataLoader2), seeds) for shape in shapes
+            }
+
+        return on_ranks(each_shape) if "DI" in service else in_processes(each_shape)
+
+    for theirs, ours in zip(run(DataLoader2), run(SafeDataLoader2), strict=True):
         for shape in shapes:
             assert all(theirs[shape]), shape
             assert [list(map(keep, each)) for each in ours[shape]] == [
@@ -134,5 +144,7 @@ def test_one_seed_keeps_upstreams_later_epochs_where_they_varied(service):
     ("method", "shape"), [("spawn", "fork and zip"), ("forkserver", "dispatch"), ("forkserver", "tail")]
 )
 def test_start_methods_give_upstreams_items(method, shape):
-    (theirs,) = in_processes(lambda: epochs(DataLoader2, shape, workers(upstream=True), [5, 6]))
+    (theirs,) = in_processes(
+        lambda: calm_upstream() or epochs(DataLoader2, shape, workers(upstream=True), [5, 6])
+    )
     assert epochs(SafeDataLoader2, shape, workers(method), [5, 6]) == theirs

@@ -1,5 +1,6 @@
 """What upstream's scripts rely on, and the correct pipelines that upstream breaks."""
 
+import bisect
 import copy
 import functools
 import os
@@ -11,9 +12,11 @@ import torch
 
 import safeloader
 from safeloader import ConfigError, LintError, LintWarning, ReadingServiceInterface, SafeDataLoader2, Shuffle
+from safeloader.graph.depth import check_depth
+from safeloader.graph.model import build_graph
 
 import torchdata.dataloader2 as upstream
-from torchdata.datapipes.iter import IterableWrapper, IterDataPipe
+from torchdata.datapipes.iter import IterableWrapper, IterDataPipe, Zipper
 from torchdata.datapipes.map import SequenceWrapper
 
 from tests.support import (
@@ -297,7 +300,7 @@ def test_strictness_and_rules_take_effect(service):
         for options in {"strictness": "lenient"}, {"rules": {"shared-datapipe": "warning"}}:
             with pytest.warns(LintWarning, match="shared-datapipe") as caught:
                 SafeDataLoader2(wrong, reading_service=make_service(), **options)
-            assert caught[0].filename == __file__
+            assert {each.filename for each in caught if each.category is LintWarning} == {__file__}
         assert not SafeDataLoader2(wrong, reading_service=make_service(), strictness="off").report.findings
         with pytest.raises(LintError, match="missing-batch"):
             SafeDataLoader2(source, reading_service=make_service(), rules={"missing-batch": "error"})
@@ -412,16 +415,25 @@ def test_stacked_diamonds_take_no_exponential_time(make_service):
 
 
 @local_services
-def test_the_deepest_accepted_graph_runs_and_a_deeper_one_is_refused(make_service):
-    pipe = sharded(2)
-    for _ in range(420):
-        pipe = pipe.map(abs)
-    with SafeDataLoader2(pipe, reading_service=make_service()) as loader:
-        assert list(loader) == [0, 1]
-    for _ in range(5000):
-        pipe = pipe.map(abs)
-    with pytest.raises(ConfigError, match=r"5422 stages.*setrecursionlimit"):
-        SafeDataLoader2(pipe, reading_service=make_service())
+@pytest.mark.parametrize("deepen", [lambda pipe: pipe.map(id), lambda pipe: Zipper(*pipe.fork(2))])
+def test_the_deepest_accepted_graph_runs_and_a_deeper_one_is_refused(make_service, deepen):
+    pipes = [sharded(2)]
+    for _ in range(3000):
+        pipes.append(deepen(pipes[-1]))
+
+    def is_refused(pipe):
+        try:
+            check_depth(build_graph(pipe))
+        except ConfigError:
+            return True
+        return False
+
+    deepest = bisect.bisect(pipes, False, key=is_refused) - 1
+    assert deepest > 100
+    with SafeDataLoader2(pipes[deepest], None, make_service()) as loader:
+        assert len(list(loader)) == 2
+    with pytest.raises(ConfigError, match=r"stages in a row.*setrecursionlimit"):
+        SafeDataLoader2(pipes[-1], reading_service=make_service())
 
 
 @pytest.mark.parametrize("name", [name for name in safeloader.__all__ if name.endswith("Error")])

@@ -42,6 +42,8 @@ class Epochs:
 
     def begin(self, schedule: Schedule, digest: str) -> None:
         schedule.count_delivered()
+        if not self._lockstep:
+            self._stay_with_unfinished_ranks(schedule)
         if schedule.resuming:
             schedule.entropy.look()
         epoch = schedule.plan(self._has_service)
@@ -80,6 +82,15 @@ class Epochs:
         schedule.count_delivered()
         schedule.epoch.finished = True
         schedule.note_carried(self._run.end_epoch())
+
+    def _stay_with_unfinished_ranks(self, schedule: Schedule) -> None:
+        """A rank that had run out when the states were saved resumes that same epoch, at its end."""
+        epoch = schedule.epoch
+        unfinished = self._run.agree(epoch.number if epoch and schedule.resuming else None)
+        if epoch and epoch.finished and schedule.loaded and epoch.number in unfinished:
+            delivered = epoch.delivered
+            schedule.rewind()
+            epoch.delivered = delivered
 
     def _agree(self, epoch: Epoch, replayed: int, digest: str) -> None:
         """All ranks take rank 0's generator, which makes its state theirs too."""

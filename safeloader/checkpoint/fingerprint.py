@@ -68,18 +68,18 @@ def _listed(arguments: dict[str, str]) -> str:
     return ", ".join(f"{name}={value}" for name, value in sorted(arguments.items()) if value)
 
 
-def _arguments(value: object, depth: int) -> dict[str, str]:
+def _arguments(value: Any, depth: int) -> dict[str, str]:
     """The attributes that are named as constructor arguments. Others may be clocks, ids or counters."""
     attributes = attributes_of(value)
     found = {
         name: attributes.get(name, attributes.get(f"_{name}"))
-        for name in _parameters(type(value)) - _IRRELEVANT
+        for name in _parameters(value.__class__) - _IRRELEVANT
     }
     return {name: _plain(each, depth) for name, each in found.items() if each is not None}
 
 
 @functools.lru_cache(maxsize=512)
-def _parameters(cls: type) -> frozenset[str]:
+def _parameters(cls: Any) -> frozenset[str]:
     initialisers = (
         inspect.unwrap(vars(base)["__init__"]) for base in cls.__mro__ if "__init__" in vars(base)
     )

@@ -239,9 +239,9 @@ def _setup(own: Mapping[str, Any]) -> Setup:
     origin = json.loads(own["pipeline"])
     return Setup(
         Fingerprint(origin["digest"], origin["shape"], tuple(origin["stages"])),
-        *(own[name] for name in ("adapted", "workers", "world_size", "distributed", "lockstep")),
-        origin["rank"],
-        origin["ranks_alike"],
+        rank=origin["rank"],
+        ranks_alike=origin["ranks_alike"],
+        **{name: own[name] for name in ("adapted", "workers", "world_size", "distributed", "lockstep")},
     )
 
 

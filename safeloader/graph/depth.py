@@ -6,17 +6,22 @@ import sys
 
 from safeloader.errors import ConfigError
 from safeloader.graph.model import Graph, Stage
+from safeloader.upstream.stages import DemuxContainer, ForkContainer
 
-_FRAMES_PER_STAGE = 2  # The stage's generator, and torch's wrapper around it.
-_FRAMES_FOR_THE_REST = 150  # The caller, the worker's start-up and the user's functions.
+# Measured. A stage is its generator, torch's wrapper around it and, before Python 3.12, the call between.
+_FRAMES_PER_STAGE = 3 if sys.version_info < (3, 12) else 2
+_FRAMES_PER_CONTAINER = {(3, 10): 2, (3, 11): 0}.get(sys.version_info[:2], 1)  # What `fork` adds to a child.
+_FRAMES_FOR_THE_REST = 100  # The caller, the worker's start-up and the user's functions.
 
 
 def check_depth(graph: Graph) -> None:
-    depths: dict[Stage, int] = {}
+    deepest: dict[Stage, tuple[int, int]] = {}
     for stage in graph.stages:
-        depths[stage] = 1 + max((depths[each] for each in stage.inputs), default=0)
-    depth = depths[graph.output]
-    needed = depth * _FRAMES_PER_STAGE + _FRAMES_FOR_THE_REST
+        frames, depth = max((deepest[each] for each in stage.inputs), default=(0, 0))
+        is_container = isinstance(stage.pipe, ForkContainer | DemuxContainer)
+        deepest[stage] = frames + (_FRAMES_PER_CONTAINER if is_container else _FRAMES_PER_STAGE), depth + 1
+    frames, depth = deepest[graph.output]
+    needed = frames + _FRAMES_FOR_THE_REST
     if needed > sys.getrecursionlimit():
         raise ConfigError(
             f"The pipeline is too deep to run: {depth} stages in a row need about {needed} stack frames, and "

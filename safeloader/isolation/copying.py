@@ -55,7 +55,9 @@ class Copy(Generic[T]):
 def isolate(value: T, share: Iterable[object] = ()) -> Copy[T]:
     copier = _Copier(share)
     # Sources first, so that no stage's copy has to recurse into the one before it.
-    parts = [stage.pipe for stage in build_graph(value).stages] if isinstance(value, DATAPIPE_TYPES) else []
+    parts: list[Any] = (
+        [stage.pipe for stage in build_graph(value).stages] if isinstance(value, DATAPIPE_TYPES) else []
+    )
     for part in parts or [value]:
         try:
             result = copier.copy(part)
@@ -239,7 +241,8 @@ class _Copier:
         recipe: Any = reducer(value) if reducer else value.__reduce_ex__(4)
         if isinstance(recipe, str):
             return value
-        make, arguments, state, items, pairs = (*recipe, None, None, None)[:5]
+        padded: Any = (*recipe, None, None, None)
+        make, arguments, state, items, pairs = padded[:5]
         self._bytes += sum(len(each) for each in (*arguments, state) if type(each) in (bytes, str))
         if isinstance(value, set | frozenset):
             self._bytes += sys.getsizeof(value)
@@ -299,4 +302,6 @@ def _belongs_to_read_stage(variables: Iterable[object]) -> bool:
 
 
 def _finished_generator() -> Iterator[Any]:
-    yield from ()
+    generator: Iterator[Any] = (each for each in ())
+    next(generator, None)
+    return generator

@@ -11,7 +11,6 @@ import os
 import sys
 import tokenize
 import types
-from multiprocessing.connection import Connection
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -43,8 +42,8 @@ class PipePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return generator_at, self._generators[id(value)]
         if arrays.is_array(value):
             return arrays.reduce_memory_map(value)
-        if get_spawning_popen() is not None and _is_shared_between_processes(value):
-            return ForkingPickler(io.BytesIO()).dispatch_table[cls](value)
+        if get_spawning_popen() is not None and (recipe := _reduce_for_child(value)):
+            return recipe
         if issubclass(cls, type):
             self.classes.append(value)
         if issubclass(cls, type | types.FunctionType) and _script_defines(value):
@@ -111,17 +110,27 @@ def _is_plain(value: Any) -> bool:
     return type(value) in (list, tuple, set) and PLAIN_TYPES.issuperset(map(type, value))
 
 
-def _is_shared_between_processes(value: Any) -> bool:
-    if type(value) is torch.Tensor:
-        return value.layout is torch.strided and value.is_cpu and bool(value.is_shared())
-    registered = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
-    return type(value) in registered and (
-        isinstance(value, Connection)
-        or (
-            type(value).__module__.startswith(("multiprocessing.", "ctypes", "socket", "torch.storage"))
-            and (not isinstance(value, torch.TypedStorage | torch.UntypedStorage) or bool(value.is_shared()))
+def _reduce_for_child(value: Any) -> Any:
+    """What stays connected to this process when multiprocessing hands it to a child: shared memory, pipes."""
+    cls = type(value)
+    if cls is torch.Tensor and value.layout is torch.strided and value.is_cpu and value.is_shared():
+        return _view_on, (
+            value.untyped_storage(),
+            value.dtype,
+            value.storage_offset(),
+            value.shape,
+            value.stride(),
         )
-    )
+    # torch's other reducers would move the loader's own tensors into shared memory.
+    is_torchs = issubclass(cls, torch.Tensor | torch.TypedStorage | torch.UntypedStorage)
+    if callable(value) or (is_torchs and not (cls is torch.UntypedStorage and value.is_shared())):
+        return None
+    reducer = ForkingPickler._extra_reducers.get(cls)  # type: ignore[attr-defined]
+    return reducer and reducer(value)
+
+
+def _view_on(storage: torch.UntypedStorage, dtype: torch.dtype, *layout: Any) -> torch.Tensor:
+    return torch.empty(0, dtype=dtype).set_(storage, *layout)
 
 
 def _script_defines(value: Any) -> bool:

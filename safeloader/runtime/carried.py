@@ -22,13 +22,14 @@ import torch
 from safeloader.graph.links import PLAIN_TYPES, attributes_of
 from safeloader.graph.model import Stage, build_graph
 from safeloader.isolation.arrays import is_array
-from safeloader.isolation.generators import global_generators
+from safeloader.isolation.generators import global_generators, is_generator
 from safeloader.upstream import stages
 from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe, iter_pipes, map_pipes
 
 _DEPTH = 4
 _SAMPLE = 32
 _SEED_SIZED = 1 << 20
+_LIBRARIES = {"safeloader", *sys.stdlib_module_names}
 
 
 class _Generator(NamedTuple):
@@ -100,8 +101,8 @@ def _facts(value: Any, path: str, depth: int, seen: set[int]) -> Iterator[tuple[
     if not depth or id(value) in seen or issubclass(cls, (*DATAPIPE_TYPES, type)):
         return
     seen.add(id(value))
-    if (state := _generator_state(value)) is not None:
-        yield path, _Generator(state)
+    if is_generator(value):
+        yield path, _Generator(_generator_state(value))
     elif issubclass(cls, list | tuple | deque | dict | set):
         sample = list(islice(value.values() if isinstance(value, dict) else value, _SAMPLE))
         yield path, (len(value), [each for each in sample if type(each) in PLAIN_TYPES])
@@ -124,7 +125,7 @@ def _parts(value: Any) -> Iterator[tuple[str, object]]:
     elif inspect.isfunction(value):
         # A function's other variables are the script's, not the pipeline's.
         for name, each in _captured(value):
-            if _generator_state(each) is not None:
+            if is_generator(each):
                 yield f".{name}", each
     elif type(value) is SimpleNamespace or not _is_library_object(value):
         yield from ((f".{name}", each) for name, each in list(attributes_of(value).items()))
@@ -141,19 +142,12 @@ def _captured(function: Any) -> Iterator[tuple[str, object]]:
 
 
 def _is_library_object(value: object) -> bool:
-    return type(value).__module__.partition(".")[0] in sys.stdlib_module_names
+    return type(value).__module__.partition(".")[0] in _LIBRARIES
 
 
-def _generator_state(value: Any) -> object:
-    cls = type(value)
-    if issubclass(cls, random.Random) and not issubclass(cls, random.SystemRandom):
-        return hash(value.getstate()[1])
-    if issubclass(cls, torch.Generator):
-        return hash(tuple(value.get_state().tolist()))
-    numpy = sys.modules.get("numpy.random")
-    if numpy and issubclass(cls, numpy.Generator | numpy.RandomState):
-        state = (
-            value.bit_generator.state if issubclass(cls, numpy.Generator) else value.get_state(legacy=False)
-        )
-        return hash(pickle.dumps(state))
-    return None
+def _generator_state(generator: Any) -> int:
+    if isinstance(generator, torch.Generator):
+        return hash(tuple(generator.get_state().tolist()))
+    if isinstance(generator, random.Random):
+        return hash(generator.getstate()[1])
+    return hash(pickle.dumps(generator))

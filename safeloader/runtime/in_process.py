@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import queue
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from safeloader.runtime.hooks import OwnIteration, call_hook
@@ -21,7 +21,7 @@ class InProcessEnd(OwnIteration, IterDataPipe[Any]):
         self._prefetch = prefetch
         self._hook_name = hook_name
         self._reset_fn = reset_fn
-        self._this_epochs = lambda: iter(datapipe)
+        self._this_epochs: Callable[[], Iterator[Any]] = lambda: iter(datapipe)
         self._reader: _Reader | None = None
 
     def begin_epoch(self, seeds: Any) -> None:

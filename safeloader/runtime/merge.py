@@ -19,7 +19,7 @@ class Merge(OwnIteration, IterDataPipe[Any]):
     def items(self) -> Iterator[Any]:
         return self.pool.items()
 
-    def prefetch(self, buffer_size: int) -> Merge:  # type: ignore[override]
+    def prefetch(self, buffer_size: int) -> Merge:
         return self  # The workers' windows do the prefetching, with no thread here.
 
     def reset_epoch(self, seed_generator: Any, iter_reset_fn: Any) -> None:

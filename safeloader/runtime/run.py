@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
+from safeloader.graph.links import inputs_of
 from safeloader.graph.model import build_graph
 from safeloader.graph.operations import OPERATIONS
 from safeloader.runtime.carried import Watch
@@ -24,7 +25,7 @@ from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe, iter_pipes
 from safeloader.upstream.services import take_group_of
 
 # They pass every item on unchanged in number, and remember nothing of it.
-_INDIFFERENT = (Lockstep, iter_pipes.Prefetcher, iter_pipes.PinMemory)
+_INDIFFERENT = (Lockstep, iter_pipes.FullSync, iter_pipes.Prefetcher, iter_pipes.PinMemory)
 
 # Something that an epoch changed for later ones, and whether the process it is in read the epoch to its end.
 Leftover = tuple[str, bool]
@@ -122,7 +123,7 @@ class Run:
         """Drop the epoch's first `count` items, in the workers if possible. Returns how many there were."""
         source = self.output
         while type(source) in _INDIFFERENT:
-            source = source.datapipe if isinstance(source, Lockstep) else source.source_datapipe
+            source = inputs_of(source)[0]
         if isinstance(source, Merge):
             self._note_skipped(count)
             with self.waiting():

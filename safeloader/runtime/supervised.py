@@ -198,11 +198,11 @@ def supervise(service: object, supervision: Supervision) -> None:
         for layer in (InProcess, MultiProcessing, Distributed, Sequential):
             if isinstance(part, layer.safe_base):
                 if not isinstance(part, layer):
-                    part.__class__ = _layered(type(part), layer)
+                    part.__class__ = _layered(part.__class__, layer)
                 part.safe_settings, part.safe_pid = supervision, os.getpid()
 
 
 @functools.lru_cache(maxsize=128)
-def _layered(cls: type, layer: Any) -> type:
+def _layered(cls: Any, layer: Any) -> type:
     bases = (layer,) if cls is layer.safe_base else (cls, layer)
     return type(cls.__name__, bases, {"__module__": __name__, "__qualname__": cls.__qualname__})

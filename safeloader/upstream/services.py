@@ -74,7 +74,7 @@ class ServiceAttributes(ReadingServiceInterface):  # type: ignore[misc]
         return group
 
     def mark_finalized(self, finalized: bool) -> None:
-        vars(self).update(
+        self.__dict__.update(
             _finalized=finalized, _worker_processes=[], _worker_datapipes=[], _dispatch_process=None
         )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from functools import partial
 from types import GeneratorType
 from typing import Any
 
@@ -69,7 +70,7 @@ def settings_of(pipe: DataPipe) -> dict[str, Any]:
     return {name: value for name, value in vars(pipe).copy().items() if name not in skipped}
 
 
-def state_of(pipe: DataPipe) -> Any:
+def state_of(pipe: Any) -> Any:
     """`pipe.__getstate__()`, safe from the class-wide filter of a `traverse_dps` in another thread."""
     if any(type(pipe).__getstate__ is base.__getstate__ for base in DATAPIPE_TYPES):
         return {name: value for name, value in vars(pipe).copy().items() if name not in READING_MARKS}
@@ -138,7 +139,7 @@ def functional_names() -> dict[type, str]:
         function.args[0]: name
         for base in DATAPIPE_TYPES
         for name, function in list(base.functions.items())
-        if getattr(function, "args", None) and isinstance(function.args[0], type)
+        if isinstance(function, partial) and function.args and isinstance(function.args[0], type)
     }
 
 

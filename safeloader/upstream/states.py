@@ -15,4 +15,4 @@ RANDOMNESS_KEY: str = dataloader2.RANDOMNESS_STATE_KEY_NAME
 
 def unwrapped(pipe: Any) -> Any:
     """Upstream pickles a pipe inside a wrapper."""
-    return pipe._datapipe if isinstance(pipe, _DataPipeSerializationWrapper) else pipe
+    return vars(pipe)["_datapipe"] if isinstance(pipe, _DataPipeSerializationWrapper) else pipe

@@ -237,7 +237,7 @@ def test_an_idle_loader_sleeps():
     def wake_ups(pid):
         lines = [
             open(f"/proc/{pid}/task/{task}/status").readlines() for task in os.listdir(f"/proc/{pid}/task")
-        ]  # noqa: SIM115
+        ]
         return sum(
             int(line.split()[1]) for each in lines for line in each if line.startswith("voluntary_ctxt")
         )

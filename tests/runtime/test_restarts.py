@@ -52,7 +52,7 @@ def test_killing_a_worker_at_each_position_leaves_the_stream_unchanged(name):
         with pytest.warns(LoaderWarning, match="SIGKILL.*restart 1 of 1") as caught:
             got = three_epochs(
                 make_loader(name, max_restarts=1), lambda loader: worker_pids(loader)[position % 2], position
-            )  # noqa: B023
+            )
         assert got == expected, position
         assert [each.category for each in caught].count(LoaderWarning) == 1
 

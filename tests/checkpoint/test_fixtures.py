@@ -1,0 +1,60 @@
+"""States that released versions wrote. They are never rewritten: a new format adds its own files."""
+
+import json
+import random
+from itertools import islice
+from pathlib import Path
+
+import pytest
+import torch
+
+from safeloader import SafeDataLoader2
+
+from tests.pipelines import EPOCH_LIMIT, PIPELINES
+from tests.support import DI, IP, MP, SEQ, on_ranks
+
+FIXTURES = Path(__file__).parent / "fixtures"
+pytestmark = pytest.mark.filterwarnings("ignore::safeloader.LoaderWarning")
+
+
+def augment(item):
+    return item, random.random()
+
+
+CASES = {
+    "workers": ("batches", augment, lambda: MP(2)),
+    "unseeded": ("endless", str, lambda: None),
+    "in-process": ("tail", str, IP),
+    "carried": ("mixture", augment, lambda: MP(2)),
+    "ranks": ("dispatch", augment, lambda: SEQ(DI(), MP(2))),
+}
+
+
+def loader_for(case):
+    name, work, make_service = CASES[case]
+    return SafeDataLoader2(PIPELINES[name](work), reading_service=make_service(), strictness="off")
+
+
+def what_follows(loader):
+    with loader:
+        return json.loads(json.dumps([list(islice(loader, EPOCH_LIMIT)) for _ in range(2)]))
+
+
+@pytest.mark.parametrize(
+    "path", sorted(FIXTURES.glob("*/*.pt")), ids=lambda path: f"{path.parent.name}-{path.stem}"
+)
+def test_a_released_state_resumes_as_it_did(path):
+    state, expected = torch.load(path, weights_only=True), json.loads(path.with_suffix(".json").read_text())
+
+    def resume(rank=0):
+        own = loader_for(path.stem)
+        own.load_state_dict(state)
+        unpickled = SafeDataLoader2.from_state(state, CASES[path.stem][2](), strictness="off")
+        return [what_follows(own), what_follows(unpickled)]
+
+    results = on_ranks(resume) if path.stem == "ranks" else [resume()]
+    assert results == [[each, each] for each in expected]
+
+
+def test_each_case_has_a_state_in_format_1():
+    assert {path.stem for path in FIXTURES.glob("v1/*.pt")} == set(CASES)
