@@ -31,26 +31,32 @@ def cpu_seconds():
     return sum(sum(process.cpu_times()[:2]) for process in [me, *me.children(recursive=True)])
 
 
-def timed(loader, duration=None, count=None):
-    """Read for `duration` seconds, or `count` items, once the first items have warmed everything up."""
-    items = iter(loader)
-    checksum = workloads.checksum(items, CHECKED_ITEMS)
-    read, step, cpu, start = 0, 8, cpu_seconds(), time.perf_counter()
-    while (read < count) if count else (time.perf_counter() - start < duration):
+def read(items, duration, count):
+    """Items read and seconds taken, over `count` items or else `duration` seconds."""
+    done, step, start = 0, 8, time.perf_counter()
+    while (done < count) if count else (time.perf_counter() - start < duration):
         for _ in itertools.islice(items, step):
             pass
-        read += step
-        step = max(step, read // 20)
-    elapsed = time.perf_counter() - start
+        done += step
+        step = max(step, done // 20)
+    return done, time.perf_counter() - start
+
+
+def timed(loader, duration=0, count=0):
+    items = iter(loader)
     keep(loader, items)
-    return Result(read / elapsed, (cpu_seconds() - cpu) / read, checksum)
+    checksum = workloads.checksum(items, CHECKED_ITEMS)
+    read(items, duration / 4, count // 4)  # Uses up what was prefetched meanwhile, which would come for free.
+    cpu = cpu_seconds()
+    done, elapsed = read(items, duration, count)
+    return Result(done / elapsed, (cpu_seconds() - cpu) / done, checksum)
 
 
 def measure(name, workload, folder, duration, workers):
     torch.set_num_threads(1)
     make_pipe = WORKLOADS[workload][0]
     loader = make_loader(name, make_pipe(folder) if workload == JPEGS else make_pipe(), workers)
-    return timed(loader, duration)
+    return timed(loader, duration * (3 if workload == JPEGS else 1))  # It has few items a second.
 
 
 def measure_rank(name, rank, folder):

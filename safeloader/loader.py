@@ -16,6 +16,7 @@ from safeloader.checkpoint import pipes
 from safeloader.checkpoint import state as states
 from safeloader.checkpoint.epochs import Epochs
 from safeloader.checkpoint.schedule import Schedule
+from safeloader.graph.links import searching_once
 from safeloader.isolation.copying import isolate
 from safeloader.isolation.generators import generators_untouched
 from safeloader.linting import Lint, Report
@@ -59,6 +60,7 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
     _iterator: weakref.ref[SafeIterator[T_co]] | None = None
     _terminated = True  # Until construction has succeeded, there is nothing to shut down.
 
+    @searching_once()
     def __init__(
         self,
         datapipe: IterDataPipe[T_co] | MapDataPipe[T_co] | None,
@@ -119,9 +121,11 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
         if self._schedule.set_seed(arguments.check_seed(seed)):
             self._reset_iter, self._state_dict = True, None
 
+    @searching_once()
     def __iter__(self) -> SafeIterator[T_co]:
         if self._terminated:
             raise RuntimeError("Cannot iterate over a loader that has been shut down. Make a new one.")
+        self._current_template()
         self._invalidate_iterator()
         self._state_dict = None
         run = self._run if self._run and not self._run.is_inherited else self._start()
@@ -167,6 +171,7 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
             draws=template.shuffles_in_main_process,
         )
 
+    @searching_once()
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go to a saved position. A StateError leaves the loader as it was."""
         saved = states.read_state(state_dict)

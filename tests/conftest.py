@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -7,6 +8,10 @@ import safeloader  # noqa: F401 (repairs torchdata for every test module)
 from tests.support import Resources
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if os.path.exists("/proc") else "lo0")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise each leak check spends its time collecting among the imported modules.
 
 
 @pytest.fixture

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import chain, islice
 from pathlib import PurePath
 from types import FunctionType, ModuleType
@@ -17,6 +20,8 @@ _SEQUENCES = (list, tuple, set, frozenset, deque)
 _OPAQUE = (type, FunctionType, ModuleType)
 _MAX_NESTING = 8
 _SLICE = 4096
+_MANY_REFERENCES = 7
+_searched: ContextVar[dict[tuple[int, int], object] | None] = ContextVar("searched", default=None)
 
 
 def inputs_of(pipe: DataPipe) -> list[DataPipe]:
@@ -33,9 +38,25 @@ def inputs_of(pipe: DataPipe) -> list[DataPipe]:
 
 def pipes_in(value: object) -> list[DataPipe]:
     """The stages in `value`, or `value` itself if it is one."""
-    if not _any_pipe([value], _MAX_NESTING, set()):
+    searched = _searched.get()
+    size = len(value) if type(value) in (list, tuple, dict) else 0  # type: ignore[arg-type]
+    if searched and (id(value), size) in searched:
         return []
-    return list(_in_order(value, _MAX_NESTING, set()))
+    if _any_pipe([value], _MAX_NESTING, set()):
+        return list(_in_order(value, _MAX_NESTING, set()))
+    if searched is not None and size > _SLICE:
+        searched[id(value), size] = value
+    return []
+
+
+@contextmanager
+def searching_once() -> Iterator[None]:
+    """Within one operation, which walks the graph several times, look through each large payload only once."""
+    token = _searched.set(dict(_searched.get() or {}))
+    try:
+        yield
+    finally:
+        _searched.reset(token)
 
 
 def _in_order(value: Any, depth: int, seen: set[int]) -> Iterator[DataPipe]:
@@ -72,7 +93,7 @@ def _unseen_parts(values: dict[int, Any], seen: set[int]) -> Iterator[Collection
         if key not in seen:
             parts = _parts(value)
             # Remembering every small row would cost more memory than the rows themselves.
-            if len(parts) > 64:
+            if len(parts) > 64 or sys.getrefcount(value) > _MANY_REFERENCES:
                 seen.add(key)
             yield parts
 

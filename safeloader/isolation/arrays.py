@@ -15,6 +15,8 @@ def is_array(value: object) -> bool:
 def is_read_only(value: Any) -> bool:
     if is_array(value):
         return not value.flags.writeable
+    if (numpy := sys.modules.get("numpy")) and issubclass(type(value), numpy.generic):
+        return not isinstance(value, numpy.void)
     if type(value) in (mmap.mmap, memoryview):
         with memoryview(value) as view:
             return view.readonly

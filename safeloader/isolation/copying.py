@@ -31,6 +31,7 @@ from safeloader.upstream.api import DATAPIPE_TYPES
 T = TypeVar("T")
 
 _HEAVY_BYTES = 64 * 1024
+_MANY_PARTS = 1000
 _NEVER_COPIED = (
     type,
     types.FunctionType,
@@ -109,7 +110,7 @@ class _Copier:
         if key in self.memo:
             self._stages_met += key in self._holds_stage
             return self.memo[key]
-        bytes_before, stages_before = self._bytes, self._stages_met
+        bytes_before, stages_before, payload_before = self._bytes, self._stages_met, len(self.payload)
         try:
             result = self._duplicate(value)
         except _Uncopyable:
@@ -119,6 +120,8 @@ class _Copier:
         if self._stages_met != stages_before:
             self._holds_stage.add(key)
         elif self._bytes - bytes_before >= _HEAVY_BYTES:
+            if len(self.payload) - payload_before > _MANY_PARTS:
+                del self.payload[payload_before:]  # Sharing the whole shares them.
             self.payload.append(result)
             self._bytes = bytes_before
         if remember and result is not value:
@@ -302,6 +305,6 @@ def _belongs_to_read_stage(variables: Iterable[object]) -> bool:
 
 
 def _finished_generator() -> Iterator[Any]:
-    generator: Iterator[Any] = (each for each in ())
+    generator: Iterator[Any] = (each for each in range(0))
     next(generator, None)
     return generator

@@ -54,6 +54,7 @@ class Pool:
         self._deaths: list[str] = []  # In this epoch.
         self._passes: list[_Pass] = []  # The current one, after those that a replacement must read first.
         self._lost: list[Child] = []
+        self._interrupted = False  # Ctrl-C may have torn a message, so the next epoch takes new processes.
         self._asked: dict[Child, object] = {}
         self._answers: dict[Child, Any] = {}
         self._turns: deque[tuple[Child, deque[Any]]] = deque()
@@ -181,7 +182,7 @@ class Pool:
             begins = {child: Begin(number, each, iter_reset_fn) for child, each in seeds.items()}
             current = _Pass(number, begins, dict.fromkeys(self.workers, 0))
             new_epoch = any(seeds.values())
-            stopped = not all(child.alive for child in self.crew.children)
+            stopped = self._interrupted or not all(child.alive for child in self.crew.children)
             if stopped or not self._max_restarts:
                 self._passes.clear()
             elif new_epoch:  # A pass that was left unfinished has yet to report what it carried.
@@ -190,6 +191,7 @@ class Pool:
             self._turns.clear()
             try:
                 if stopped:
+                    self._interrupted, self._lost = False, []
                     self._launch(self.crew.children)
                 self._supervised(partial(self._ask, begins))
             except BaseException:
@@ -206,6 +208,9 @@ class Pool:
                     if self._lost:
                         self._replace_lost()
                     return step()
+                except KeyboardInterrupt:
+                    self._interrupted = True
+                    raise
                 except Died as death:
                     self._deaths.append(str(death))
                     # What the dispatcher had dealt to the dead worker can only be dealt again to all.

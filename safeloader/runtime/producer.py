@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from safeloader.graph.links import searching_once
 from safeloader.graph.model import build_graph
 from safeloader.runtime import wire as wires
 from safeloader.runtime.carried import Watch
@@ -136,7 +137,8 @@ class Producer:
             return
         try:
             if isinstance(message, Begin):
-                self.begin(message)
+                with searching_once():
+                    self.begin(message)
             else:
                 self._control(message)
         except Exception as error:

@@ -42,6 +42,9 @@ class _Counter:
         self.divides_ranks = False
         self._graph = graph
         self._topology = topology
+        self._self_sharding = set(
+            filter(self._may_shard_itself, graph.stages if topology.replicas > 1 else ())
+        )
         self._placed = place(graph, topology.workers)
         self._dealt = dispatch_point(graph) if topology.workers else None
         # Upstream gives a worker's share to no sharder that the dispatcher feeds.
@@ -79,7 +82,7 @@ class _Counter:
                 known[stage] = whole if isinstance(whole, Hidden) else share_of(whole, shards, shard)
                 if shards > 1:
                     divided.add(stage)
-            elif self._topology.replicas > 1 and self._may_shard_itself(stage):
+            elif stage in self._self_sharding:
                 known[stage] = Hidden(stage, "may take a share of its own, which its length does not show")
             else:
                 known[stage] = length_of(stage, known, divided=stage in divided)
@@ -102,7 +105,8 @@ class _Counter:
                 self.divides_ranks |= group == _RANKS
         return shards, shard
 
-    def _may_shard_itself(self, stage: Stage) -> bool:
+    @staticmethod
+    def _may_shard_itself(stage: Stage) -> bool:
         if behaves_as(type(stage.pipe)) is not None and stage.inputs:
             return False
         names = {name for function in reachable_functions(stage.pipe) for name in names_in(function)}

@@ -72,7 +72,8 @@ def settings_of(pipe: DataPipe) -> dict[str, Any]:
 
 def state_of(pipe: Any) -> Any:
     """`pipe.__getstate__()`, safe from the class-wide filter of a `traverse_dps` in another thread."""
-    if any(type(pipe).__getstate__ is base.__getstate__ for base in DATAPIPE_TYPES):
+    own: object = type(pipe).__getstate__
+    if any(own is base.__getstate__ for base in DATAPIPE_TYPES):
         return {name: value for name, value in vars(pipe).copy().items() if name not in READING_MARKS}
     while True:
         if not _being_traversed():

@@ -34,6 +34,13 @@ def test_the_walk_finds_upstreams_edges_in_upstreams_order(make_pipe):
     assert in_order(traverse(pipe)) == in_order(traverse_dps(pipe))
 
 
+def test_a_densely_linked_payload_is_searched_once():
+    nodes = [types.SimpleNamespace() for _ in range(2000)]
+    for index, node in enumerate(nodes):
+        node.neighbours = [nodes[(index * 31 + step * 17) % 2000] for step in range(60)]
+    assert len(build_graph(Holder(nodes=nodes)).stages) == 1
+
+
 def test_references_back_to_a_reader_and_cyclic_data_end_the_walk():
     loop = []
     loop.append(loop)

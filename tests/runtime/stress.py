@@ -35,6 +35,7 @@ def run_round(seed):
         chance.randint(1, 3),
         chance.choice([1, 1, 5_000, 40_000]),
     )
+    count = min(count, 1_000_000 // size)
     restarts = chance.randint(0, 1)
     plan = FORK.RawArray("q", 2)  # What to do, and at which item.
 

@@ -280,6 +280,16 @@ def test_a_break_leaves_a_full_next_epoch_and_a_quick_shutdown(method, source):
         loader.shutdown()
 
 
+def test_a_notebook_goes_on_after_ctrl_c():
+    def interrupt_parent():
+        os.kill(os.getppid(), signal.SIGINT)
+        stalled_here()
+
+    with SafeDataLoader2(failing(sharded(10), 3, interrupt_parent), None, MP(1, "fork", 0, 0)) as loader:
+        for _ in range(2):
+            assert read_until(KeyboardInterrupt, loader)[0][:2] == [0, 1]
+
+
 def test_dropping_the_last_reference_stops_the_workers():
     loader = SafeDataLoader2(sharded(10**6).map(lambda _: torch.zeros(100_000)), reading_service=MP(2))
     next(iter(loader))
