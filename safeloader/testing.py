@@ -15,7 +15,7 @@ from torch.utils.data.graph import traverse_dps
 
 from safeloader.auditing import engine
 from safeloader.auditing.hosts import Hosts
-from safeloader.auditing.inquiry import compare
+from safeloader.auditing.inquiry import as_iterable, compare
 from safeloader.auditing.passes import Passes
 from safeloader.auditing.plans import PassFailed, Plan, Subject, Width
 from safeloader.auditing.report import AuditReport
@@ -28,7 +28,7 @@ from safeloader.isolation.pickling import SourcesFirst, dumps, explain_unpicklab
 from safeloader.linting import lint
 from safeloader.services.arguments import shared_from
 from safeloader.services.checks import check_seconds
-from safeloader.upstream.api import DataPipe, MapDataPipe, MultiProcessingReadingService, iter_pipes
+from safeloader.upstream.api import DataPipe, MultiProcessingReadingService, iter_pipes
 
 __all__ = ["assert_loadable"]
 
@@ -147,9 +147,7 @@ def _first_at_fault(passes: Passes, run: Plan) -> Step:
             continue
         pipe = step.members[-1].pipe
         if step in sharded_later:
-            pipe = iter_pipes.ShardingFilter(
-                pipe.to_iter_datapipe() if isinstance(pipe, MapDataPipe) else pipe
-            )
+            pipe = iter_pipes.ShardingFilter(as_iterable(pipe))
         part = Passes(replace(subject, pipe=pipe), deadline=passes.deadline)
         outcome = _outcome(part, run)
         if time.monotonic() > passes.deadline:

@@ -87,8 +87,8 @@ def carry_samples(flow: Flow, *, forgiving: bool) -> None:
 
 
 def unreadable_batches(flow: Flow) -> list[Step]:
-    """The batches whose edges move with the sharding, and that go on to a stage which hides their samples."""
-    hidden = flow.nearest_after(_looks_inside)
+    """The batches whose edges move with the sharding, and that reach a stage which may act on them."""
+    hidden = flow.nearest_after(lambda step: step.role is Role.FILTER or _looks_inside(step))
     sharded_later = flow.nearest_after(has_role(Role.SHARD, Role.DISPATCH))
     return [
         step

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ from safeloader.auditing.report import EpochReport, Example, Fault, Share
 
 _EXAMPLES = 3
 _NAMED_SUPPLIERS = 8
+_SPREADS = 3  # How far a count may lie outside those of the serial passes, where they differ.
 
 
 def judge(number: int, epoch: Epoch, reference: Reference) -> EpochReport:
@@ -26,11 +28,18 @@ def judge(number: int, epoch: Epoch, reference: Reference) -> EpochReport:
         return replace(report, expected=len(expected))
     distinct = arrived.unique() if reference.unique else arrived
     report = _by_content(count_both(distinct, arrived), epoch, finished=finished)
-    if reference.count is not None:
-        duplicated = max(report.duplicated, len(arrived) - reference.count)
-        missing = reference.count - (len(arrived) - duplicated) if finished else 0
-        return replace(report, expected=reference.count, duplicated=duplicated, missing=missing)
-    return report
+    if not reference.counts:
+        return report
+    least, most = min(reference.counts), max(reference.counts)
+    slack = _SPREADS * max(most - least, math.sqrt(most)) if least < most else 0
+    duplicated = max(report.duplicated, len(arrived) - most if len(arrived) > most + slack else 0)
+    lacking = least - (len(arrived) - duplicated)
+    return replace(
+        report,
+        expected=None if slack else most,
+        duplicated=duplicated,
+        missing=lacking if finished and lacking > slack else 0,
+    )
 
 
 def shares_of(epoch: Epoch, workers: int) -> tuple[Share, ...]:

@@ -61,6 +61,13 @@ def _feed_composite(value: Any, write: Callable[[Any], None], parents: list[int]
         for part in value:
             _feed(part, write, parents)
         write(b"]")
+    elif isinstance(value, dict) and all(
+        type(name) is str for name in value
+    ):  # The usual sample, made quick.
+        names = sorted(value)
+        write(f"fields {names!a};".encode())
+        for name in names:
+            _feed(value[name], write, parents)
     elif isinstance(value, Mapping | Set):
         parts = value.items() if isinstance(value, Mapping) else value
         write(b"{%d;" % len(value) + b"".join(sorted(_hashed(part, parents) for part in parts)))

@@ -28,14 +28,15 @@ _LOOK_AFTER = frozenset({1, 2, 4, 8, 16, 32, 64})  # Items of the first epoch.
 
 def generators_of(steps: Iterable[Step]) -> dict[str, Any]:
     """The generators that these steps and their functions hold, by the path to each."""
-    skip = global_generators()
-    return {
-        f"{step.label}.{held.path}": held.value
-        for step in steps
-        if step.opaque or callables_of(step.pipe) or step.is_a(iter_pipes.SampleMultiplexer)
-        for held in holdings_of(step, into_functions=True, skip=skip)
-        if is_generator(held.value)
-    }
+    found: dict[str, Any] = {}
+    for step in steps:
+        if step.opaque or callables_of(step.pipe) or step.is_a(iter_pipes.SampleMultiplexer):
+            skip = {*global_generators(), *map(id, found.values())}
+            for held in holdings_of(step, into_functions=True, skip=skip):
+                if is_generator(held.value):
+                    name = f"{step.label}.{held.path}"
+                    found[f"{name} (step {step.index})" if name in found else name] = held.value
+    return found
 
 
 def advance(generator: Any, draws: int) -> None:

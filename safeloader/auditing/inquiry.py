@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
+from typing import Any
 
 from safeloader.auditing.batches import unreadable_batches
 from safeloader.auditing.comparison import judge, shares_of, surplus_of
@@ -16,7 +17,8 @@ from safeloader.auditing.reference import Reference, reference_for, serial_plan
 from safeloader.auditing.rehearsal import dropping_steps
 from safeloader.auditing.report import AuditReport, EpochReport
 from safeloader.graph.flow import Step
-from safeloader.upstream.api import iter_pipes
+from safeloader.linting.analysis.order import constant_steps, endless_steps
+from safeloader.upstream.api import MapDataPipe, iter_pipes
 
 # Two serial passes over a few samples can agree by chance, so more are made before a fault is reported.
 _FEW_SAMPLES = 1000
@@ -100,19 +102,27 @@ def _edges_matter(passes: Passes, run: Plan) -> bool:
 
 
 def _up_to(hidden: list[Step], passes: Passes, run: Plan) -> AuditReport:
-    """Compare the batches before the stage that hides their samples, if they are all that it gets."""
-    subject, batch = passes.subject, hidden[0]
-    graph, last = subject.flow.graph, batch.members[-1]
-    why = f"what the stages after {batch.label} make of it, which depends on where each batch ends"
-    if len(graph.before(last)) + 1 + len(graph.after(last)) < len(graph.stages):
+    """Compare the batches, and the branches that join them, before the stages that act on their edges."""
+    subject, flow = passes.subject, passes.subject.flow
+    behind = flow.nearest_before(hidden.__contains__)
+    left_out = {*behind, *constant_steps(flow), *endless_steps(flow)} - set(hidden[:1])
+    feeds = dict.fromkeys(feed for step in behind for feed in step.feeds if feed not in left_out)
+    first, *others = (as_iterable(step.members[-1].pipe) for step in feeds)
+    shorter = replace(subject, pipe=iter_pipes.Concater(first, *others) if others else first)
+    why = f"what the stages after {hidden[0].label} make of it, which depends on where each batch ends"
+    try:
+        report = compare(Passes(shorter, progress=passes.progress, deadline=passes.deadline), run)
+    except PassFailed:  # Such as the children of a fork, which have to be read together.
         epochs = (
             _with_shares(EpochReport(len(digests_in(epoch)), None), epoch, subject)
             for epoch in passes.run(run).epochs
         )
-        return AuditReport(tuple(epochs), unchecked=(f"any sample. Audit each branch, to leave out {why}",))
-    shorter = Passes(replace(subject, pipe=last.pipe), progress=passes.progress, deadline=passes.deadline)
-    report = compare(shorter, run)
+        return AuditReport(tuple(epochs), unchecked=(f"any sample. Audit a pipe that leaves out {why}",))
     return replace(report, unchecked=(*report.unchecked, why))
+
+
+def as_iterable(pipe: Any) -> Any:
+    return pipe.to_iter_datapipe() if isinstance(pipe, MapDataPipe) else pipe
 
 
 def _described(
@@ -150,7 +160,8 @@ def _with_shares(report: EpochReport, epoch: Epoch, subject: Subject) -> EpochRe
 
 def _unchecked(reference: Reference, limited: bool, subject: Subject, run: Plan) -> Iterator[str]:
     if reference.random:
-        counted = "so they were only counted" if reference.count is not None else "and in number"
+        exactly = len(set(reference.counts)) == 1
+        counted = "so they were only counted" if exactly else "and in number, so only a gross miscount shows"
         fix = (
             "Pass key=, a function that gives what identifies a sample, such as its id or path"
             if subject.key is None

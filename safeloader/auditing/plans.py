@@ -67,7 +67,7 @@ class Delivery:
     workers: array[int] = field(default_factory=lambda: array("h"))  # Who supplied each item.
     labels: dict[int, str] = field(default_factory=dict)  # Of a few samples.
     limited: bool = False  # The limit ended it.
-    random: bool = False  # Something random took part.
+    random: bool = False  # Chance may have decided which samples it has.
 
     def extend(self, more: Delivery) -> None:
         self.digests += more.digests

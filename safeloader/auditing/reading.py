@@ -10,12 +10,11 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from safeloader.auditing import draws, rehearsal
+from safeloader.auditing import rehearsal
 from safeloader.auditing.batches import splitter_for
 from safeloader.auditing.digests import digest_of, label_of
 from safeloader.auditing.plans import MAIN_PROCESS, Delivery, Plan, Subject, Width
 from safeloader.graph.model import build_graph
-from safeloader.graph.roles import has_method
 from safeloader.isolation.generators import drawn_since, global_states
 from safeloader.loader import SafeDataLoader2
 from safeloader.runtime.lockstep import Lockstep
@@ -33,9 +32,7 @@ class Reader:
         self._split = splitter_for(flow, flow.output)
         self._limit = -(-plan.limit // ranks_in(subject, plan))
         self._wanted = set(plan.wanted)
-        self._random = bool(draws.generators_of(flow.steps)) or any(
-            has_method(stage.pipe, "set_seed") for stage in flow.graph.stages
-        )
+        self._random = rehearsal.chance_may_pick(flow)
         rehearsal.prepare_pipe(subject, plan, rank)
         rehearsal.seed_globals(plan, rank)
         self._loader = self._make_loader(rehearsal.prepare_service(subject, plan, rank, folder))

@@ -15,7 +15,7 @@ from safeloader.auditing.plans import Plan, Width
 class Reference:
     source: Plan  # The pass that it comes from.
     epochs: list[Tensor] | None  # The samples of each epoch, if they are certain.
-    count: int | None  # Their number, if that is.
+    counts: tuple[int, ...] = ()  # If they are not: their number in each serial pass.
     unique: bool = False  # Though they are not certain, none should come twice.
     random: bool = False  # The serial passes differ.
     limited: bool = False  # The limit ended them.
@@ -43,16 +43,16 @@ def reference_for(run: Plan, passes: Passes, trials: int) -> Reference:
         return not any(has_repeats(digests_in([delivery])) for delivery in deliveries)
 
     if not differs(shared=True) and not deliveries[0].limited:
-        return Reference(serial, [first] * run.epochs, len(first))
+        return Reference(serial, [first] * run.epochs)
     if any(delivery.limited for delivery in deliveries):
-        return Reference(serial, None, None, unique=never_repeats(), limited=True)
+        return Reference(serial, None, unique=never_repeats(), limited=True)
     if not differs(shared=False) and passes.subject.classic_workers is None:
         # A shuffle before the sharder picks the samples, as in `shuffle().header(8)`.
         narrow = replace(serial, width=Width.NARROW, epochs=run.epochs)
-        return Reference(narrow, [digests_in(epoch) for epoch in passes.run(narrow).epochs], None)
+        return Reference(narrow, [digests_in(epoch) for epoch in passes.run(narrow).epochs])
     for trial in range(1, trials + 1):
         deliveries.extend(passes.run(replace(serial, noise=trial, shared_noise=trial)).epochs[0])
-    counts = {len(delivery.digests) for delivery in deliveries}
+    counts = tuple(len(delivery.digests) for delivery in deliveries)
     # Random content can be equal by chance, but keys name samples.
     unique = passes.subject.key is not None and never_repeats()
-    return Reference(serial, None, counts.pop() if len(counts) == 1 else None, unique, random=True)
+    return Reference(serial, None, counts, unique, random=True)

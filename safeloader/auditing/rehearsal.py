@@ -21,6 +21,11 @@ from safeloader.services.topology import leaves, workers_of
 from safeloader.upstream.api import DataPipe, IterDataPipe, iter_pipes
 from safeloader.upstream.forks import set_workers
 
+_INDIFFERENT_TO_ORDER = {
+    *(Role.PASS, Role.TRANSFORM, Role.SHUFFLE, Role.SHARD, Role.DISPATCH, Role.CYCLE, Role.CACHE),
+    *(Role.BATCH, Role.UNBATCH, Role.COLLATE, Role.CONCAT),
+}
+
 
 class StandIn(IterDataPipe[Any]):
     """Keeps the place of a `fullsync` or `pin_memory` in the main process, and hands on every item."""
@@ -91,6 +96,15 @@ def shared_steps(flow: Flow) -> set[Step]:
     if flow.with_role(Role.SHARD, Role.DISPATCH):
         return set(flow.nearest_after(has_role(Role.SHARD, Role.DISPATCH)))
     return {step for step in flow.steps if not step.opaque and step.role in (Role.SHUFFLE, Role.INTERLEAVE)}
+
+
+def chance_may_pick(flow: Flow) -> bool:
+    """Whether a seeded stage or a stage's own generator may decide which samples come, and not just when."""
+    seeded = {step for step in flow.steps if any(has_method(each.pipe, "set_seed") for each in step.members)}
+    behind = flow.nearest_before(seeded.__contains__)
+    return bool(draws.generators_of(flow.steps)) or any(
+        step.opaque or step.role not in _INDIFFERENT_TO_ORDER for step in (*seeded, *behind)
+    )
 
 
 def dropping_steps(flow: Flow) -> list[Step]:

@@ -3,6 +3,7 @@
 A graph is the Python expression that builds it, so that a failing one can be pasted into a test.
 """
 
+import functools
 import itertools
 from dataclasses import dataclass
 
@@ -106,7 +107,10 @@ class Case:
         return lint(self.pipe(), self.service(), world_size=self.ranks)
 
     def audit(self):
-        return audit(self.pipe(), self.service(), world_size=self.ranks, timeout=20)
+        """With a key if it asks for one. A sample is its own: here chance picks samples, and changes none."""
+        run = functools.partial(audit, self.pipe(), self.service(), world_size=self.ranks, timeout=20)
+        report = run()
+        return run(key=lambda sample: sample) if report.needs_key and report.ok else report
 
 
 def verdict_of(report):

@@ -232,8 +232,8 @@ REALISTIC = {
         W(24).shuffle().sharding_filter().zip_with_map(W(24).enumerate().to_map_datapipe(), same)
     ),
     "balanced classes": lambda: (lambda even, odd: even.mux(odd))(
-        *W(24).shuffle().sharding_filter().demux(2, parity)
-    ),
+        *W(24).shuffle().demux(2, parity)
+    ).sharding_filter(),
     "cached features": lambda: (
         W(24).shuffle().sharding_filter().map(same).in_memory_cache().shuffle().batch(4)
     ),

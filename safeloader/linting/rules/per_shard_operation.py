@@ -1,8 +1,10 @@
 """A stage that needs the whole sequence sees only a part of it.
 
 After a sharder each replica counts for itself: `header(8)` gives 8 items from each, `enumerate` repeats its
-indices, and `random_split` depends on the number of replicas. Likewise, `webdataset` builds a sample from
-files that follow one another in the archive, so a sharder or a shuffle before it leaves no sample complete.
+indices, and `random_split` and `round_robin_demux` depend on the number of replicas. A `mux` or `zip` of what
+a `demux` or a filter leaves of the share ends, or pairs, in its own way in each replica. Likewise,
+`webdataset` builds a sample from files that follow one another in the archive, so a sharder or a shuffle
+before it leaves no sample complete.
 
 Example:
 
@@ -29,7 +31,7 @@ SEVERITY = "warning"
 
 def check(scene: Scene) -> Iterator[Problem]:
     sharding = scene.sharding
-    for step in scene.flow.with_role(Role.LIMIT, Role.NUMBER, Role.SPLIT):
+    for step in scene.flow.with_role(Role.LIMIT, Role.NUMBER, Role.SPLIT, Role.DEMUX):
         if (axes := sharding.divided[step]) and (harm := _harm(step, sharding.count(axes))):
             sharder = sharding.sharder_before[step]
             yield Problem(
@@ -37,6 +39,7 @@ def check(scene: Scene) -> Iterator[Problem]:
                 f"{step.label} runs on the share of each of the {sharding.describe(axes)}, so {harm}",
                 f"move {step.label} before {sharder.label}",
             )
+    yield from _joins_of_unequal_shares(scene)
     yield from _scattered_samples(scene)
 
 
@@ -45,10 +48,47 @@ def _harm(step: Step, replicas: int) -> str | None:
         return f"each index occurs {replicas} times"
     if step.role is Role.SPLIT:
         return "the parts have the wrong sizes, and change with the number of replicas"
+    if step.role is Role.DEMUX:
+        readers = {reader for child in step.readers for reader in child.readers}
+        by_position = step.name == "round_robin_demux" and len(readers) > 1
+        return "the branch that an item takes changes with the number of replicas" if by_position else None
     limit, available = step.setting("limit"), step.inputs[0].length
     if not limit or (available is not None and limit >= available):
         return None
     return f"up to {limit * replicas} items arrive, not {limit}"
+
+
+def _joins_of_unequal_shares(scene: Scene) -> Iterator[Problem]:
+    flow, sharding = scene.flow, scene.sharding
+    # A shard that is unpacked into many items, as an archive is, is taken to hold its part of every side.
+    unpacked = flow.nearest_before(lambda step: step.role is Role.EXPAND and sharding.divided[step])
+
+    def thins_the_share(step: Step) -> bool:
+        of_demux = step.role is Role.BRANCH and step.inputs[0].role is Role.DEMUX
+        return (
+            (of_demux or step.role is Role.FILTER) and bool(sharding.divided[step]) and step not in unpacked
+        )
+
+    thinned = flow.nearest_before(thins_the_share)
+    for step in flow.steps:
+        if step.is_a(iter_pipes.Multiplexer):
+            harm = "each stops where its own shortest side ends, and drops samples that a serial pass keeps"
+        elif step.role is Role.ZIP:
+            harm = "it pairs other items than a serial pass would"
+        else:
+            continue
+        causes = dict.fromkeys(each if thins_the_share(each) else thinned.get(each) for each in step.feeds)
+        # misaligned-zip reports the filters before a zip.
+        cause = next(
+            (each for each in causes if each and (each.role, step.role) != (Role.FILTER, Role.ZIP)), None
+        )
+        if cause and len(causes) > 1 and (axes := sharding.divided[step]):
+            yield Problem(
+                step,
+                f"{step.label} joins what {cause.name} leaves of the share of each of the "
+                f"{sharding.describe(axes)}, so {harm}",
+                f"move {sharding.sharder_before[cause].label} after {step.label}",
+            )
 
 
 def _scattered_samples(scene: Scene) -> Iterator[Problem]:

@@ -28,6 +28,7 @@ from safeloader.linting.analysis.meetings import Meeting
 from safeloader.linting.analysis.order import KEEP_ITEMS
 from safeloader.linting.analysis.sharding import Axis
 from safeloader.linting.scene import Problem, Scene
+from safeloader.upstream.api import iter_pipes
 
 SEVERITY = "error"
 _LONGER_THAN_A_BATCH = 512  # Stands in for a length that is not known.
@@ -91,6 +92,8 @@ def _doubt(meeting: Meeting, scene: Scene) -> str | None:
     shares = sharding.count(
         sharding.divided[meeting.origin] | sharding.divides.get(meeting.origin, Axis.NONE)
     )
-    if meeting.first.lead > max((bound.length or _LONGER_THAN_A_BATCH) / shares, 1):
+    either_first = meeting.join.is_a(iter_pipes.SampleMultiplexer)
+    lead = max(meeting.first.lead, meeting.second.lead if either_first else 0)
+    if lead > max((bound.length or _LONGER_THAN_A_BATCH) / shares, 1):
         return "the first path buffers all of it before the second starts"
     return None

@@ -1,0 +1,50 @@
+"""What the linter calls clean passes the audit, and what it refuses for its samples fails it."""
+
+import pytest
+from hypothesis import HealthCheck, given, seed, settings
+
+from tests.auditing.graphs import Case, cases, disagreement, verdict_of
+
+HALVES = "rejoin(stream(24).sharding_filter().{}, lambda a, b: {})"
+
+# Each of these once contradicted the other side. The linter's verdict, and whether the audit passes.
+SHRUNK = {
+    "mux of a share's classes": (Case(HALVES.format("demux(2, parity)", "a.mux(b)"), 2), "warned", False),
+    "zip of a share's classes": (Case(HALVES.format("demux(2, parity)", "a.zip(b)"), 2), "warned", False),
+    "a share dealt by position": (
+        Case(HALVES.format("round_robin_demux(2)", "a.map(wrap).mux_longest(b)"), 2),
+        "warned",
+        False,
+    ),
+    "a filter of batches": (Case("stream(24).sharding_filter().batch(2).filter(most)", 2), "clean", True),
+    "the same in one branch": (
+        Case("stream(24).sharding_filter().batch(2).filter(most).concat(stream(24).sharding_filter())", 2),
+        "clean",
+        True,
+    ),
+    "two unseeded mixtures": (
+        Case(
+            "mixture(mixture(stream(24), stream(24), seed=None).sharding_filter(), stream(0), seed=1)", 0, 2
+        ),
+        "refused",
+        False,
+    ),
+    "a mixture that reads its second side first": (
+        Case("rejoin(same(stream(24)), lambda a, b: mixture(a, b.shuffle(), seed=0))"),
+        "warned",
+        True,
+    ),
+}
+
+
+@seed(0)
+@settings(max_examples=20, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+@given(cases())
+def test_the_audit_bears_the_linter_out(case):
+    assert disagreement(case)[1] is None
+
+
+@pytest.mark.parametrize(("case", "verdict", "passes"), SHRUNK.values(), ids=SHRUNK)
+def test_a_former_disagreement(case, verdict, passes):
+    assert verdict_of(case.lint()) == verdict
+    assert case.audit().ok == passes
