@@ -1,0 +1,133 @@
+"""The docs' snippets run, and the names in the code, `__all__` and the docs agree."""
+
+import ast
+import inspect
+import pkgutil
+import re
+
+import pytest
+
+import safeloader
+from safeloader import SafeDataLoader2
+from safeloader.testing import assert_loadable
+
+from torchdata.datapipes.iter import IterableWrapper
+
+from tests.support import ROOT, in_processes, run_script
+
+PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}
+
+
+def snippets(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", PAGES[page], re.DOTALL | re.MULTILINE))
+
+
+def table(page, heading):
+    """The rows of the first table under a heading, as lists of cells."""
+    rows = re.search(r"(?:^\|.*\n)+", PAGES[page].partition(f"## {heading}\n")[2], re.MULTILINE)[0]
+    return [[cell.strip() for cell in row.strip("|").split("|")] for row in rows.splitlines()[2:]]
+
+
+def quoted(cell):
+    return re.findall(r"`([^`]+)`", cell)
+
+
+def test_the_readmes_snippets_print_what_they_say(tmp_path):
+    result = run_script(tmp_path, snippets("README.md"))
+    epochs = [f"epoch {epoch}: 10 batches, 1000 distinct samples" for epoch in range(2)]
+    assert (result.stderr, result.stdout.splitlines()) == ("", [*epochs, "True 0 0", "True"])
+
+
+@pytest.mark.parametrize("page", ["isolation.md", "resume.md"])
+def test_a_pages_snippets_hold_their_assertions(page):
+    assert "assert" in snippets(page)
+    in_processes(lambda: exec(snippets(page), {"__name__": "snippet"}))
+
+
+def test_the_signature_its_docstring_and_the_docs_agree():
+    parameters = inspect.signature(SafeDataLoader2).parameters
+    documented = {quoted(name)[0]: quoted(default) for name, default, _ in table("moving.md", "Arguments")}
+    assert (
+        list(documented)
+        == list(parameters)
+        == re.findall(r"^    (\w+):", inspect.getdoc(SafeDataLoader2), re.MULTILINE)
+    )
+    for name, parameter in parameters.items():
+        assert list(map(ast.literal_eval, documented[name])) == (
+            [] if parameter.default is parameter.empty else [parameter.default]
+        )
+
+    def options(function):
+        return [
+            each for each in inspect.signature(function).parameters.values() if each.kind is each.KEYWORD_ONLY
+        ]
+
+    assert options(SafeDataLoader2.from_state) == options(SafeDataLoader2)
+    assert len(options(SafeDataLoader2)) == 6
+
+
+def test_the_other_public_signatures_are_documented_and_name_every_argument():
+    for name in "lint", "Lint":
+        shown = re.search(rf"`{name}\((\w+.*?\*.*?)\)`", PAGES["linting.md"])[1]
+        assert re.findall(r"(?:^|, )(\w+)", shown) == list(
+            inspect.signature(getattr(safeloader, name)).parameters
+        )
+    documented = {name for row in table("audit.md", "Arguments") for name in quoted(row[0])}
+    assert documented == set(inspect.signature(safeloader.audit).parameters)
+    for function in SafeDataLoader2, safeloader.lint, safeloader.Lint, safeloader.audit, assert_loadable:
+        kinds = {each.kind for each in inspect.signature(function).parameters.values()}
+        assert not kinds & {inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL}
+
+
+def test_all_lists_the_public_names_and_the_docs_mention_ours():
+    public = {
+        name for name, value in vars(safeloader).items() if name[0] != "_" and not inspect.ismodule(value)
+    }
+    assert sorted(safeloader.__all__) == sorted(public)
+    words = set(re.findall(r"\w+", "".join(PAGES.values())))
+    assert {name for name in public if getattr(safeloader, name).__module__.startswith("safeloader")} <= words
+
+
+def test_the_documented_errors_and_state_keys_are_the_real_ones():
+    errors = {quoted(name)[0]: quoted(base)[0] for name, base, _ in table("moving.md", "Errors")}
+    assert errors == {
+        cls.__name__: cls.__bases__[1].__name__ for cls in safeloader.SafeLoaderError.__subclasses__()
+    }
+    keys = {key for row in table("resume.md", "Format version 1") for key in quoted(row[0])}
+    assert keys == set(SafeDataLoader2(IterableWrapper([1])).state_dict()["safeloader"])
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    folder = ROOT if page == "README.md" else ROOT / "docs"
+    for target, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", PAGES[page]):
+        headings = re.findall(r"^#+ (.*)", (folder / target).read_text(errors="replace"), re.MULTILINE)
+        assert not anchor or anchor in [
+            re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings
+        ]
+
+
+def test_each_module_imports_first_with_no_cycle(tmp_path):
+    # Each in a new process that has the dependencies but nothing of ours, and with the package's own imports left out.
+    source = """
+        import importlib, os, sys, types
+        import safeloader
+
+        for name in [name for name in sys.modules if name.startswith("safeloader")]:
+            del sys.modules[name]
+        for name in sys.argv[2:]:
+            if (pid := os.fork()) == 0:
+                sys.modules["safeloader"] = package = types.ModuleType("safeloader")
+                package.__path__ = [sys.argv[1]]
+                importlib.import_module(name)
+                os._exit(0)
+            print(name if os.waitpid(pid, 0)[1] else "", end="", flush=True)
+    """
+    names = [
+        each.name
+        for each in pkgutil.walk_packages(safeloader.__path__, "safeloader.")
+        if "__main__" not in each.name
+    ]
+    assert len(names) > 100
+    result = run_script(tmp_path, source, *safeloader.__path__, *names)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
