@@ -37,7 +37,7 @@ def inquire(passes: Passes, run: Plan) -> AuditReport:
     changes = [_orders(before) != _orders(after) for before, after in pairwise(record.epochs)]
     return replace(
         report,
-        order_changes=any(changes) if changes else None,
+        order_changes=any(changes) if changes and not report.needs_key else None,
         seed_repeats=all(
             whole.digests[: len(part.digests)] == part.digests
             for whole, part in zip(record.epochs[0], again.epochs[0], strict=True)

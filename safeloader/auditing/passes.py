@@ -6,6 +6,7 @@ import contextlib
 import math
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from tqdm import tqdm
@@ -15,6 +16,7 @@ from safeloader.auditing.hosts import Hosts
 from safeloader.auditing.plans import Delivery, PassFailed, Plan, Record, Subject, Width
 from safeloader.auditing.reading import Reader, ranks_in
 from safeloader.auditing.traces import step_named_in, without_plumbing
+from safeloader.linting.analysis.sharding import Axis, asks_about
 
 # With workers the loader's own timeout should come first, since it knows their stacks.
 _GRACE_SECONDS = {None: 0.2, "fork": 5}
@@ -29,8 +31,16 @@ class Passes:
 
     def run(self, plan: Plan) -> Record:
         if plan not in self._records:
-            with tempfile.TemporaryDirectory(prefix="safeloader-audit-") as folder, self._bar(plan) as bar:
-                self._records[plan] = self._carry_out(plan, Path(folder), bar)
+            try:
+                with (
+                    tempfile.TemporaryDirectory(prefix="safeloader-audit-") as folder,
+                    self._bar(plan) as bar,
+                ):
+                    self._records[plan] = self._carry_out(plan, Path(folder), bar)
+            except PassFailed:
+                if plan.width is not Width.SERIAL or plan.as_worker or not self._asks_for_worker():
+                    raise
+                self._records[plan] = self.run(replace(plan, as_worker=True))
         return self._records[plan]
 
     def turned_to(self, subject: Subject) -> Passes:
@@ -49,6 +59,11 @@ class Passes:
             for delivery in epoch
             for digest, label in delivery.labels.items()
         }
+
+    def _asks_for_worker(self) -> bool:
+        """Code that only ever runs in workers may take `get_worker_info()` for granted."""
+        steps = self.subject.flow.steps if self.subject.topology.workers else ()
+        return any(Axis.WORKERS in asks_about(step) for step in steps)
 
     def _carry_out(self, plan: Plan, folder: Path, bar: _Bar | None) -> Record:
         subject, ranks = self.subject, ranks_in(self.subject, plan)

@@ -53,7 +53,8 @@ class Plan:
     shared_noise: int = 0  # Varies the randomness that they do.
     lockstep: bool = False  # Uneven ranks are cut short, and `fullsync` runs.
     whole_batches: bool = False  # No batch drops its last samples.
-    moved_edges: bool = False  # The batches whose samples cannot be followed are one sample larger.
+    moved_edges: bool = False  # The batches whose samples cannot be followed get another size.
+    as_worker: bool = False  # `get_worker_info()` answers in a serial pass.
     observed: bool = False  # The workers write down what they draw.
     wanted: frozenset[int] = frozenset()  # Describe these samples, and stop once all have been seen.
 

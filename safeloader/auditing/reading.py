@@ -11,7 +11,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from safeloader.auditing import rehearsal
-from safeloader.auditing.batches import splitter_for
+from safeloader.auditing.batches import splitter_for, unreadable_batches
 from safeloader.auditing.digests import digest_of, label_of
 from safeloader.auditing.plans import MAIN_PROCESS, Delivery, Plan, Subject, Width
 from safeloader.graph.model import build_graph
@@ -19,7 +19,8 @@ from safeloader.isolation.generators import drawn_since, global_states
 from safeloader.loader import SafeDataLoader2
 from safeloader.runtime.lockstep import Lockstep
 from safeloader.runtime.merge import Merge
-from safeloader.upstream.api import DATAPIPE_TYPES
+from safeloader.upstream.api import DATAPIPE_TYPES, WorkerInfo
+from safeloader.upstream.operations import provide_worker_info
 
 _LABELLED = 128  # Samples of each epoch that are described in case they turn out to be examples.
 _REPORT_SECONDS = 0.1
@@ -31,10 +32,13 @@ class Reader:
         self._subject, self._plan = subject, plan
         self._split = splitter_for(flow, flow.output)
         self._limit = -(-plan.limit // ranks_in(subject, plan))
+        self._may_be_batch = bool(unreadable_batches(flow))
         self._wanted = set(plan.wanted)
         self._random = rehearsal.chance_may_pick(flow)
         rehearsal.prepare_pipe(subject, plan, rank)
         rehearsal.seed_globals(plan, rank)
+        if plan.as_worker:
+            provide_worker_info(WorkerInfo(1, 0), plan.seed + plan.noise, subject.pipe)
         self._loader = self._make_loader(rehearsal.prepare_service(subject, plan, rank, folder))
 
     def parts(self) -> Iterator[tuple[int, Delivery]]:
@@ -93,13 +97,21 @@ class Reader:
         yield part
 
     def _add(self, part: Delivery, sample: Any, describe: bool) -> None:
-        identity = sample if self._subject.key is None else self._subject.key(sample)
+        identity = self._identify(sample)
         digest = digest_of(identity)
         part.digests.append(digest)
         if describe or digest in self._wanted:
             self._wanted.discard(digest)
             with contextlib.suppress(Exception):  # An example is not worth failing for.
                 part.labels[digest] = label_of(identity)
+
+    def _identify(self, sample: Any) -> Any:
+        try:
+            return sample if self._subject.key is None else self._subject.key(sample)
+        except Exception:
+            if self._may_be_batch:  # Then the pipeline is read again, up to where it has samples.
+                return sample
+            raise
 
     def _supplier(self) -> Callable[[], int]:
         """Tells who made the last item, unless a stage in this process may have mixed the workers' items."""

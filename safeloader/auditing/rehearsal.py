@@ -49,7 +49,7 @@ def prepare_pipe(subject: Subject, plan: Plan, rank: int) -> None:
     if rank:
         _as_if_built_again(flow, random.Random(f"{plan.seed} {rank}"))
     for step in batches.unreadable_batches(flow) if plan.moved_edges else ():
-        step.pipe.batch_size += 1
+        step.pipe.batch_size = 2 if step.pipe.batch_size == 1 else 1
     for step in dropping_steps(flow) if plan.whole_batches else ():
         step.pipe.drop_last = False
     batches.carry_samples(flow, forgiving=plan.whole_batches)

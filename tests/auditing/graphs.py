@@ -67,6 +67,10 @@ def weight(item):
     return sum(map(weight, item)) if isinstance(item, list | tuple) else item or 0
 
 
+def end(side, item):
+    return end(side, item[side]) if isinstance(item, list | tuple) else item
+
+
 NAMES = {
     "WORKERS": SHARDING_PRIORITIES.MULTIPROCESSING,
     "RANKS": SHARDING_PRIORITIES.DISTRIBUTED,
@@ -107,10 +111,12 @@ class Case:
         return lint(self.pipe(), self.service(), world_size=self.ranks)
 
     def audit(self):
-        """With a key if it asks for one. A sample is its own: here chance picks samples, and changes none."""
-        run = functools.partial(audit, self.pipe(), self.service(), world_size=self.ranks, timeout=20)
-        report = run()
-        return run(key=lambda sample: sample) if report.needs_key and report.ok else report
+        """While it asks for a key, it gets the next: the sample, and then each end of a zipped one."""
+        for key in (None, lambda sample: sample, functools.partial(end, 0), functools.partial(end, -1)):
+            report = audit(self.pipe(), self.service(), world_size=self.ranks, key=key, timeout=20)
+            if not (report.ok and report.needs_key):
+                break
+        return report
 
 
 def verdict_of(report):

@@ -7,8 +7,8 @@ from decimal import Decimal
 from pathlib import Path
 
 import numpy
+import pytest
 import torch
-from PIL import Image
 
 from safeloader.auditing.digests import digest_of, label_of
 
@@ -37,7 +37,7 @@ DISTINCT = [
     *(torch.ones(2, dtype=torch.bfloat16), torch.zeros(9999), with_one_changed(torch.zeros(9999))),
     *(numpy.zeros(4), numpy.zeros(9999), with_one_changed(numpy.zeros(9999)), numpy.int64(1), numpy.int64(2)),
     *(numpy.array([[1], "a"], dtype=object), numpy.array([[2], "a"], dtype=object)),
-    *(Box(torch.ones(1)), Box(torch.zeros(1)), Image.new("L", (2, 2), 0), Image.new("L", (2, 2), 1)),
+    *(Box(torch.ones(1)), Box(torch.zeros(1))),
 ]
 
 
@@ -49,6 +49,12 @@ def test_a_digest_survives_the_way_from_a_worker():
     assert [digest_of(pickle.loads(pickle.dumps(each))) for each in DISTINCT] == list(
         map(digest_of, DISTINCT)
     )
+
+
+def test_an_image_counts_by_its_pixels():
+    image = pytest.importorskip("PIL.Image")
+    first, same, other = (digest_of(image.new("L", (2, 2), shade)) for shade in (0, 0, 1))
+    assert first == same != other
 
 
 def test_layout_and_identity_do_not_count():

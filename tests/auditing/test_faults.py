@@ -8,6 +8,7 @@ import numpy
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils.data import get_worker_info
 
 from safeloader import audit
 
@@ -46,6 +47,11 @@ def test_sharding_by_hand_is_checked_to_the_sample(slip, expected):
     assert counts(report) == expected
     examples = {example.sample for example in report.epochs[0].examples}
     assert examples == {1: {"500"}, -1: {"499", "999"}, 0: set()}[slip]
+
+
+def test_code_that_takes_its_worker_for_granted_gets_one_in_the_serial_pass():
+    pipe = W(9).filter(lambda item: item % get_worker_info().num_workers == get_worker_info().id)
+    assert audit(pipe, TWO).ok
 
 
 def test_state_kept_across_epochs_shows_in_the_second():
@@ -144,6 +150,7 @@ def test_random_content_asks_for_a_key_and_is_no_fault(noise):
     report = audit(sharded(10).map(noise), TWO)
     assert (report.ok, report.needs_key, counts(report)) == (True, True, (0, 0, 0))
     assert "key=" in str(report)
+    assert report.order_changes is None
 
 
 def test_random_content_is_still_counted_and_a_key_finds_the_samples():
@@ -185,16 +192,16 @@ BATCHINGS = {
     "full batches only": lambda pipe: pipe.batch(4, drop_last=True).map(lambda batch: batch[3]),
     "buckets": lambda pipe: pipe.bucketbatch(3, batch_num=2),
     "token budget": lambda pipe: pipe.max_token_bucketize(20, len_fn=lambda sample: len(sample["tokens"])),
+    "packing": lambda pipe: pipe.batch(100).flatmap(lambda batch: pad(batch).split(8)),
     "custom stage": lambda pipe: Pads(pipe.batch(4)),
 }
 
 
 @pytest.mark.parametrize("batching", BATCHINGS.values(), ids=BATCHINGS)
 def test_batches_are_taken_apart_and_the_key_gets_one_sample(batching):
-    key = None if batching is BATCHINGS["custom stage"] else lambda sample: sample["id"]
-    report = audit(batching(ByHand(14, slip=1).map(record)), TWO, key=key, epochs=1)
+    report = audit(batching(ByHand(14, slip=1).map(record)), TWO, key=lambda sample: sample["id"], epochs=1)
     assert counts(report) == (1, 0, 0)
-    assert bool(report.unchecked) == (key is None)
+    assert bool(report.unchecked) == (batching in (BATCHINGS["custom stage"], BATCHINGS["packing"]))
 
 
 def test_collated_sides_of_a_zip_are_paired_sample_by_sample():

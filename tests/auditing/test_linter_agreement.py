@@ -11,6 +11,11 @@ HALVES = "rejoin(stream(24).sharding_filter().{}, lambda a, b: {})"
 SHRUNK = {
     "mux of a share's classes": (Case(HALVES.format("demux(2, parity)", "a.mux(b)"), 2), "warned", False),
     "zip of a share's classes": (Case(HALVES.format("demux(2, parity)", "a.zip(b)"), 2), "warned", False),
+    "mux in different units": (
+        Case("stream(26).sharding_filter().mux(stream(26).sharding_filter().flatmap(twice))", 2),
+        "warned",
+        False,
+    ),
     "a share dealt by position": (
         Case(HALVES.format("round_robin_demux(2)", "a.map(wrap).mux_longest(b)"), 2),
         "warned",
@@ -30,7 +35,7 @@ SHRUNK = {
         False,
     ),
     "a mixture that reads its second side first": (
-        Case("rejoin(same(stream(24)), lambda a, b: mixture(a, b.shuffle(), seed=0))"),
+        Case("rejoin(same(stream(24)), lambda a, b: mixture(a, b.shuffle(), seed=2))"),
         "warned",
         True,
     ),

@@ -19,10 +19,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from safeloader.graph.flow import Flow, Step
-from safeloader.graph.lengths import ENDLESS
 from safeloader.graph.roles import Role
 from safeloader.linting.analysis.order import constant_steps, endless_steps, reordering_steps
 from safeloader.linting.analysis.streams import ARCHIVE_LOADERS
+from safeloader.linting.analysis.units import regroupings_in
 from safeloader.linting.scene import Problem, Scene
 from safeloader.upstream.api import iter_pipes
 from safeloader.upstream.stages import seed_of
@@ -36,7 +36,7 @@ def check(scene: Scene) -> Iterator[Problem]:
     if not zips:
         return
     unpaired = constant_steps(flow) | endless_steps(flow)
-    changes, regroupings = _last_changes(flow), _regroupings(scene)
+    changes, regroupings = _last_changes(flow), regroupings_in(scene)
     for step in zips:
         sides = [each for each in step.feeds if each not in unpaired]
         if len({changes[each] for each in sides}) > 1:
@@ -91,23 +91,3 @@ def _effect(step: Step, earlier: Step | None) -> object:
     if step.role is Role.FILTER and source.role is Role.BRANCH and source.name == "fork":
         return source.inputs[0], id(step.setting("filter_fn")), repr(step.setting("input_col"))
     return step
-
-
-def _regroupings(scene: Scene) -> dict[Step, tuple[float, int]]:
-    """Since its sharder: how many items each step has made of one, and how often an unknown number."""
-    found: dict[Step, tuple[float, int]] = {}
-    for step in scene.flow.steps:
-        source = next((each for each in step.feeds if each in found), None)
-        if step in scene.sharding.divides:
-            found[step] = (1, 0)
-        elif source and scene.sharding.divided[step]:
-            ratio, unknown = found[source]
-            if step.role in (Role.BATCH, Role.UNBATCH, Role.EXPAND, Role.CYCLE, Role.CONCAT, Role.INTERLEAVE):
-                if step.length and source.length and step.length != ENDLESS:
-                    ratio = round(ratio * step.length / source.length, 6)
-                elif size := step.setting("batch_size") if step.role is Role.BATCH else None:
-                    ratio = round(ratio / size, 6)
-                else:
-                    unknown += 1
-            found[step] = (ratio, unknown)
-    return found

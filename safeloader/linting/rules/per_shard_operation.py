@@ -1,8 +1,8 @@
 """A stage that needs the whole sequence sees only a part of it.
 
 After a sharder each replica counts for itself: `header(8)` gives 8 items from each, `enumerate` repeats its
-indices, and `random_split` and `round_robin_demux` depend on the number of replicas. A `mux` or `zip` of what
-a `demux` or a filter leaves of the share ends, or pairs, in its own way in each replica. Likewise,
+indices, and `random_split` and `round_robin_demux` depend on the number of replicas. A `mux` or `zip` of
+unequal parts of the share, as after a `demux`, ends, or pairs, in its own way in each replica. Likewise,
 `webdataset` builds a sample from files that follow one another in the archive, so a sharder or a shuffle
 before it leaves no sample complete.
 
@@ -21,8 +21,9 @@ from collections.abc import Iterator
 
 from safeloader.graph.flow import Step
 from safeloader.graph.roles import Role
-from safeloader.linting.analysis.order import is_shuffle
+from safeloader.linting.analysis.order import endless_steps, is_shuffle
 from safeloader.linting.analysis.streams import ARCHIVE_LOADERS
+from safeloader.linting.analysis.units import regroupings_in
 from safeloader.linting.scene import Problem, Scene
 from safeloader.upstream.api import iter_pipes
 
@@ -69,25 +70,25 @@ def _joins_of_unequal_shares(scene: Scene) -> Iterator[Problem]:
             (of_demux or step.role is Role.FILTER) and bool(sharding.divided[step]) and step not in unpacked
         )
 
-    thinned = flow.nearest_before(thins_the_share)
+    thinned, units, endless = flow.nearest_before(thins_the_share), regroupings_in(scene), endless_steps(flow)
     for step in flow.steps:
-        if step.is_a(iter_pipes.Multiplexer):
-            harm = "each stops where its own shortest side ends, and drops samples that a serial pass keeps"
-        elif step.role is Role.ZIP:
-            harm = "it pairs other items than a serial pass would"
-        else:
+        is_mux = step.is_a(iter_pipes.Multiplexer)
+        if not (is_mux or step.role is Role.ZIP) or not (axes := sharding.divided[step]):
             continue
-        causes = dict.fromkeys(each if thins_the_share(each) else thinned.get(each) for each in step.feeds)
-        # misaligned-zip reports the filters before a zip.
-        cause = next(
-            (each for each in causes if each and (each.role, step.role) != (Role.FILTER, Role.ZIP)), None
-        )
-        if cause and len(causes) > 1 and (axes := sharding.divided[step]):
+        sides = [each for each in step.feeds if each not in endless]
+        causes = {each if thins_the_share(each) else thinned.get(each) for each in sides}
+        if is_mux:
+            unequal = len(causes) > 1 or len({units[each] for each in sides if each in units}) > 1
+            harm = "each stops where its own shortest side ends, and keeps other samples than a serial pass"
+        else:  # misaligned-zip reports the filters and the units.
+            unequal = len(causes) > 1 and any(each and each.role is Role.BRANCH for each in causes)
+            harm = "it pairs other items than a serial pass would"
+        if unequal:
             yield Problem(
                 step,
-                f"{step.label} joins what {cause.name} leaves of the share of each of the "
-                f"{sharding.describe(axes)}, so {harm}",
-                f"move {sharding.sharder_before[cause].label} after {step.label}",
+                f"{step.label} joins unequal parts of the share of each of the {sharding.describe(axes)}, "
+                f"so {harm}",
+                f"shard after {step.label}, and not before it",
             )
 
 

@@ -1,0 +1,28 @@
+"""Whether the sides of a join were sharded in the same units."""
+
+from __future__ import annotations
+
+from safeloader.graph.flow import Step
+from safeloader.graph.lengths import ENDLESS
+from safeloader.graph.roles import Role
+from safeloader.linting.scene import Scene
+
+
+def regroupings_in(scene: Scene) -> dict[Step, tuple[float, int]]:
+    """Since its sharder: how many items each step has made of one, and how often an unknown number."""
+    found: dict[Step, tuple[float, int]] = {}
+    for step in scene.flow.steps:
+        source = next((each for each in step.feeds if each in found), None)
+        if step in scene.sharding.divides:
+            found[step] = (1, 0)
+        elif source and scene.sharding.divided[step]:
+            ratio, unknown = found[source]
+            if step.role in (Role.BATCH, Role.UNBATCH, Role.EXPAND, Role.CYCLE, Role.CONCAT, Role.INTERLEAVE):
+                if step.length and source.length and step.length != ENDLESS:
+                    ratio = round(ratio * step.length / source.length, 6)
+                elif size := step.setting("batch_size") if step.role is Role.BATCH else None:
+                    ratio = round(ratio / size, 6)
+                else:
+                    unknown += 1
+            found[step] = (ratio, unknown)
+    return found
