@@ -24,7 +24,7 @@ def add_session(name, python, requirements):
     @nox.session(name=name, python=python, venv_backend="uv")
     def run(session):
         session.chdir(Path(__file__).parent.parent)
-        session.install("--editable", ".[test]", *requirements)
+        session.install("--compile-bytecode", "--editable", ".[test]", *requirements)
         session.run("python", "-c", VERSIONS)
         session.run("pytest", "--numprocesses", "2", "--dist", "loadfile", *session.posargs)
 

@@ -214,7 +214,7 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
             uneven_ranks=uneven_ranks,
         )
         # A subclass written for upstream may not take the options that it was not given.
-        defaults = SafeDataLoader2.__init__.__kwdefaults__ or {}
+        defaults = SafeDataLoader2.from_state.__kwdefaults__ or {}
         options: dict[str, Any] = {name: value for name, value in given.items() if value != defaults[name]}
         with generators_untouched():
             loader = cls(None, reading_service=reading_service, **options)
