@@ -90,6 +90,13 @@ def _parameters(cls: Any) -> frozenset[str]:
 
 
 def _plain(value: Any, depth: int) -> str:
+    try:
+        return _text_of(value, depth)
+    except Exception:  # An argument that cannot be looked at is no reason to refuse the pipeline.
+        return type(value).__name__
+
+
+def _text_of(value: Any, depth: int) -> str:
     cls = type(value)
     if issubclass(cls, DATAPIPE_TYPES) or not depth:
         return ""

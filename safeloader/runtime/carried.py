@@ -6,6 +6,7 @@ epochs that changed the state.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import pickle
@@ -87,9 +88,10 @@ def _stage_facts(stage: Stage, seen: set[int]) -> Iterator[tuple[str, object]]:
     for name, value in stages.settings_of(pipe).items():
         if builtin and (type(value) in PLAIN_TYPES or isinstance(value, list | tuple | dict | set)):
             continue
-        for path, fact in _facts(value, f".{name}", _DEPTH, seen):
-            if not (seeds_itself and (isinstance(fact, _Generator) or "seed" in path)):
-                yield path, fact
+        with contextlib.suppress(Exception):  # What cannot be looked at must not fail the epoch.
+            for path, fact in _facts(value, f".{name}", _DEPTH, seen):
+                if not (seeds_itself and (isinstance(fact, _Generator) or "seed" in path)):
+                    yield path, fact
 
 
 def _facts(value: Any, path: str, depth: int, seen: set[int]) -> Iterator[tuple[str, object]]:

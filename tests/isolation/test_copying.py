@@ -127,6 +127,21 @@ def test_a_stage_may_hold_modules(service):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
+def test_a_stage_may_hold_what_cannot_be_inspected(workers):
+    class Secretive(list):
+        def __len__(self):
+            raise RuntimeError("not telling")
+
+    class Odd(Holder):
+        def __init__(self, secret, sparse):
+            super().__init__(secret=secret, sparse=sparse, read=lambda self: self.sparse.to_dense().tolist())
+
+    pipe = Odd(Secretive(), torch.ones(2).to_sparse())
+    with SafeDataLoader2(pipe, reading_service=MP(workers), strictness="off") as loader:
+        assert list(loader) == list(loader) == [1, 1]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
 def test_a_pipe_with_torchvision_transforms_loads(workers):
     transforms = pytest.importorskip("torchvision.transforms.v2")
     steps = transforms.Compose(
