@@ -7,6 +7,7 @@ epochs that changed the state.
 from __future__ import annotations
 
 import contextlib
+import dis
 import functools
 import inspect
 import pickle
@@ -86,12 +87,32 @@ def _stage_facts(stage: Stage, seen: set[int]) -> Iterator[tuple[str, object]]:
     if isinstance(pipe, iter_pipes.InMemoryCacheHolder | map_pipes.InMemoryCacheHolder):
         yield ".cache", len(pipe.cache or ())
     for name, value in stages.settings_of(pipe).items():
+        if not builtin and name in _set_afresh(pipe.__class__):
+            continue
         if builtin and (type(value) in PLAIN_TYPES or isinstance(value, list | tuple | dict | set)):
             continue
         with contextlib.suppress(Exception):  # What cannot be looked at must not fail the epoch.
             for path, fact in _facts(value, f".{name}", _DEPTH, seen):
                 if not (seeds_itself and (isinstance(fact, _Generator) or "seed" in path)):
                     yield path, fact
+
+
+@functools.lru_cache(maxsize=512)
+def _set_afresh(cls: Any) -> frozenset[str]:
+    """The attributes that each pass overwrites before it could have looked at them."""
+    read: set[str] = set()
+    overwritten: set[str] = set()
+    for name in "reset", "__iter__":
+        method = inspect.unwrap(getattr(cls, name, len))
+        for instruction in dis.get_instructions(method) if inspect.isfunction(method) else ():
+            if instruction.opcode in dis.hasjrel or instruction.opcode in dis.hasjabs:
+                read.update(method.__code__.co_names)  # From here on, anything may or may not happen.
+                break
+            if instruction.opname == "STORE_ATTR" and instruction.argval not in read:
+                overwritten.add(instruction.argval)
+            elif isinstance(instruction.argval, str):
+                read.add(instruction.argval)
+    return frozenset(overwritten)
 
 
 def _facts(value: Any, path: str, depth: int, seen: set[int]) -> Iterator[tuple[str, object]]:

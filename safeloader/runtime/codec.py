@@ -110,6 +110,5 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
 
 def _tensor_from(buffer: Any, dtype: str, shape: tuple[int, ...], strides: Any) -> torch.Tensor:
     flat = torch.frombuffer(buffer, dtype=_DTYPES[dtype])
-    if strides is not None:
-        return flat.as_strided(shape, strides)
-    return flat if len(shape) == 1 else flat.view(shape)
+    # In place, because a view could not be detached in place.
+    return flat.resize_(shape) if strides is None else flat.as_strided_(shape, strides)

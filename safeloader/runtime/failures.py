@@ -35,7 +35,7 @@ def capture(error: BaseException, where: str) -> Failure:
         attributes |= {"errno": error.errno, "filename": error.filename}
     return Failure(
         f"Caught {type(error).__name__} in {where}.\nOriginal {trace}",
-        [data for cls in type(error).__mro__ if issubclass(cls, Exception) and (data := _pickled(cls))],
+        [data for cls in type(error).__mro__ if issubclass(cls, BaseException) and (data := _pickled(cls))],
         {name: data for name, value in attributes.items() if value is not None and (data := _pickled(value))},
         _pickled(error),
     )
@@ -49,11 +49,11 @@ def plainly(error: WorkerError) -> Failure:
 def rebuild(failure: Failure) -> BaseException:
     cls: Any = next(filter(None, map(_unpickled, failure.types)), Exception)
     # A StopIteration would end the epoch in silence.
-    if not failure.types or issubclass(cls, StopIteration) or (cls is Exception and len(failure.types) > 1):
+    if not failure.types or issubclass(cls, StopIteration) or _is_only_a_base(cls, failure):
         return WorkerError(failure.text)
     with contextlib.suppress(Exception):
         error: BaseException = cls.__new__(cls)  # Its __init__ may want any arguments at all.
-        error.args = (_Verbatim(failure.text),)
+        error.args = (_Verbatim(failure.text) if isinstance(error, KeyError) else failure.text,)
         for name, data in failure.attributes.items():
             setattr(error, name, _unpickled(data))
         if isinstance(error, OSError) and error.errno is not None:
@@ -81,6 +81,10 @@ def describe_exit(name: str, pid: int | None, code: int | None) -> str:
         cause = f"signal {-code}"
     hint = ", most likely by the kernel because the machine or container ran out of memory"
     return f"{who} was killed by {cause}{hint if -code == signal.SIGKILL else ''}"
+
+
+def _is_only_a_base(cls: type, failure: Failure) -> bool:
+    return cls in (Exception, BaseException) and not failure.text.startswith(f"Caught {cls.__name__} ")
 
 
 def _with_text(cls: Any, failure: Failure) -> BaseException:

@@ -98,7 +98,9 @@ class Producer:
             yield
         except Unsendable as error:
             self.finish(error.failure)
-        except Exception as error:
+        except SystemExit:
+            raise
+        except BaseException as error:
             self.finish(capture(error, self.name))
 
     def finish(self, failure: Failure | None = None) -> None:

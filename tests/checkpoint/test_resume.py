@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from safeloader import LoaderWarning, RankError, SafeDataLoader2, StateError
 
-from torchdata.datapipes.iter import FileLister
+from torchdata.datapipes.iter import FileLister, IterDataPipe
 
 from tests.pipelines import CARRYING, EPOCH_LIMIT, PIPELINES, CountsEpochs, Jitter, shuffled
 from tests.support import DI, IP, LOCAL_SERVICES, MP, SEQ, InMainProcess, W, on_ranks, sharded, under_service
@@ -246,6 +246,34 @@ def test_a_reset_function_that_counts_epochs_resumes_and_one_that_only_reseeds_n
     check_contract(maker(CountsEpochs(shuffled(4)), lambda: MP(2, worker_reset_fn=count)))
     _, states, _ = unbroken(maker(shuffled(4).map(Jitter()), lambda: MP(2, worker_reset_fn=reseed))())
     assert states[0]["safeloader"]["history"] is None
+
+
+def test_what_each_pass_sets_afresh_is_not_carried_but_what_it_only_may_set_is():
+    class Afresh(IterDataPipe):
+        def __init__(self, source):
+            self.source = source
+
+        def reset(self):
+            self.count = 0
+
+        def __iter__(self):
+            self.seen = []
+            for item in self.source:
+                self.count += 1
+                self.seen.append(item)
+                yield self.count
+
+    class Lazy(Afresh):
+        def __iter__(self):
+            if not hasattr(self, "generator"):
+                self.generator = random.Random(0)
+            for _ in self.source:
+                yield self.generator.random()
+
+    for cls, carried in (Afresh, None), (Lazy, "Lazy.generator"):
+        make_loader = maker(cls(shuffled(4)), IP)
+        assert unbroken(make_loader())[2]["safeloader"]["carried"] == carried
+        check_contract(make_loader)
 
 
 def test_data_that_has_shrunk_is_an_error(tmp_path):

@@ -84,6 +84,7 @@ def test_tensors_arrive_as_they_were_and_writable(side):
         )
         assert torch.equal(got, sent)
         assert got.dim() != 4 or got.is_contiguous(memory_format=torch.channels_last)
+        assert type(got) is Tagged or got._base is None
         assert not got.detach().zero_().any()
 
 

@@ -164,6 +164,9 @@ def test_exceptions_keep_their_type_and_attributes():
             self.code = code
             self.lock = threading.Lock()
 
+    class Fatal(BaseException):
+        pass
+
     class OwnText(Exception):
         def __init__(self):
             self.lock = threading.Lock()
@@ -173,8 +176,9 @@ def test_exceptions_keep_their_type_and_attributes():
 
     def raised(action):
         with SafeDataLoader2(failing(sharded(2), 0, action), reading_service=MP(1)) as loader:
-            return read_until(Exception, loader)[1]
+            return read_until((Exception, Fatal), loader)[1]
 
+    assert type(raised(raising(Fatal))) is Fatal
     error = raised(raising(lambda: TwoArguments(404, "gone")))
     assert (type(error), error.code) == (TwoArguments, 404)
     assert "404: gone" in str(error)
