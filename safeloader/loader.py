@@ -159,7 +159,7 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
         self._stop()
 
     def state_dict(self, include_datapipe: bool = True) -> dict[str, Any]:
-        """The position and the seeds. Without the pickled pipe it is small, and cheap enough for every step."""
+        """The position and the seeds. Without the pickled pipe it is small, and cheap at every step."""
         if self._state_dict is not None and (include_datapipe or states.KEY in self._state_dict):
             return states.repeat_state(self._state_dict, include_datapipe)
         template = self._current_template()
@@ -205,14 +205,14 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
         uneven_ranks: UnevenRanks = "drop",
     ) -> Self:
         """A loader over the state's pipe, at its position. This unpickles: use only states that you trust."""
-        given = dict(
-            strictness=strictness,
-            rules=rules,
-            share=share,
-            timeout=timeout,
-            max_restarts=max_restarts,
-            uneven_ranks=uneven_ranks,
-        )
+        given = {
+            "strictness": strictness,
+            "rules": rules,
+            "share": share,
+            "timeout": timeout,
+            "max_restarts": max_restarts,
+            "uneven_ranks": uneven_ranks,
+        }
         # A subclass written for upstream may not take the options that it was not given.
         defaults = SafeDataLoader2.from_state.__kwdefaults__ or {}
         options: dict[str, Any] = {name: value for name, value in given.items() if value != defaults[name]}

@@ -93,7 +93,7 @@ def epochs(cls, shape, service, seeds):
 
 
 def calm_upstream():
-    """In upstream's own process: no prefetching thread in `fullsync`, whose races hang it, and no long joins."""
+    """In upstream's own process: no thread in `fullsync`, whose races hang it, and no long joins."""
     FullSync.__iter__ = lambda self: iter(self.datapipe)
     reading_service.default_dl2_worker_join_timeout_in_s = 0.05
 

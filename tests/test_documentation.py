@@ -108,7 +108,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_each_module_imports_first_with_no_cycle(tmp_path):
-    # Each in a new process that has the dependencies but nothing of ours, and with the package's own imports left out.
+    # Each in a new process that has only the dependencies, and without the imports of the package's __init__.
     source = """
         import importlib, os, sys, types
         import safeloader

@@ -72,7 +72,7 @@ class Reshuffles:
                 pipe.reset = functools.partial(self._reset, weakref.ref(pipe))
 
     def begin_epoch(self, recorded: list[int], entropy: Entropy, *, derive: bool) -> None:
-        """Use the `recorded` seeds first, and append to them. `derive`: record nothing that ranks differ in."""
+        """Use the `recorded` seeds first, then add to them. `derive`: record nothing of one rank's own."""
         self._recorded, self._entropy, self._derive = recorded, entropy, derive
         self._used = 0
         self._last.clear()

@@ -102,8 +102,9 @@ class Epochs:
         for rank, answer in enumerate(answers):
             if answer[2] != answers[0][2]:
                 raise RankError(
-                    f"Rank 0 starts this epoch at item {delivered} (replaying {earlier} epochs) but rank {rank} at "
-                    f"item {answer[2][0]} (replaying {answer[2][1]}). Load the same state on every rank."
+                    f"Rank 0 starts this epoch at item {delivered} (replaying {earlier} epochs) but "
+                    f"rank {rank} at item {answer[2][0]} (replaying {answer[2][1]}). "
+                    "Load the same state on every rank."
                 )
 
     def _enter(self, schedule: Schedule, epoch: Epoch, seeds: Any) -> tuple[str, bool] | None:

@@ -24,7 +24,7 @@ def pickle_pipe(pipe: DataPipe) -> bytes | None:
         # Frameworks call state_dict() with no arguments, and a checkpoint without the pipe still resumes.
         warn_user(
             f"The state leaves the pipe out, because {explain_unpicklable(pipe) or 'it'} cannot be pickled "
-            f"({error}). It loads into a loader that has its own pipe; include_datapipe=False says so up front."
+            f"({error}). It loads into a loader that has its own pipe. Pass include_datapipe=False."
         )
         return None
 
@@ -32,7 +32,7 @@ def pickle_pipe(pipe: DataPipe) -> bytes | None:
 def unpickle_pipe(data: bytes | None) -> DataPipe:
     if data is None:
         raise StateError(
-            "The state holds no pipe (it was saved with include_datapipe=False), and neither does this loader. "
+            "The state holds no pipe (it was saved with include_datapipe=False), nor does this loader. "
             "Build the loader with its pipe, then call load_state_dict."
         )
     try:

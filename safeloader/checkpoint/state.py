@@ -96,7 +96,7 @@ def read_state(state: Any) -> Saved:
     for key in (PIPE_KEY, SERVICE_KEY):
         if key not in state:
             raise StateError(
-                f"The state has no {key!r}; its keys are {list(state)[:8]}. Pass all that state_dict() returned."
+                f"The state has no {key!r}; its keys are {list(state)[:8]}. Pass the whole state_dict()."
             )
     if not isinstance(state[PIPE_KEY], bytes | None):
         raise StateError(f"The state's {PIPE_KEY!r} is damaged: it is a {type(state[PIPE_KEY]).__name__}.")
@@ -154,7 +154,7 @@ def check_topology(saved: Saved, current: Setup, *, has_service: bool, group_kno
     for what, then, now in facts:
         if then != now:
             raise StateError(
-                f"The state was saved with another {what}: saved {then}, current {now}. The order of the items "
+                f"The state was saved with another {what}: saved {then}, current {now}. The order "
                 "depends on it. Resume as it was saved, or start a new epoch without this state."
             )
 

@@ -51,7 +51,7 @@ def pipes_in(value: object) -> list[DataPipe]:
 
 @contextmanager
 def searching_once() -> Iterator[None]:
-    """Within one operation, which walks the graph several times, look through each large payload only once."""
+    """Look through each large payload only once in an operation that walks the graph several times."""
     token = _searched.set(dict(_searched.get() or {}))
     try:
         yield

@@ -42,7 +42,7 @@ class InProcessEnd(OwnIteration, IterDataPipe[Any]):
 
 
 class _Reader:
-    """Unlike upstream's `prefetch`, it sleeps when idle and can tell an exception from an item that is one."""
+    """Unlike upstream's `prefetch`, it sleeps when idle, and delivers an item that is an exception."""
 
     def __init__(self, source: Iterator[Any], count: int) -> None:
         self._queue: queue.Queue[tuple[int, Any]] = queue.Queue(count)

@@ -81,7 +81,7 @@ class _ReadAhead:
         self._source: Iterator[Any] | None = None
         self._ended = False
         self._level = _BLOCK_ITEMS
-        # A `fullsync` in the pipeline has its own collective for each item, which must stay in step with ours.
+        # A `fullsync` in the pipeline has a collective for each item, which must keep in step with ours.
         self._one_at_a_time = any(
             isinstance(each.pipe, iter_pipes.FullSync) for each in build_graph(pipe).stages
         )

@@ -108,7 +108,7 @@ class Wire:
 
 
 def wait(wires: Iterable[Wire], timeout: float | None, sentinels: Iterable[int] = ()) -> set[int]:
-    """Sleep until one of them has news, and return the descriptors that do. Unsent data goes out meanwhile."""
+    """Sleep until one of them has news, and return those descriptors. Unsent data goes out meanwhile."""
     poller = select.poll()
     sending = []
     for wire in wires:

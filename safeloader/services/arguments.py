@@ -94,8 +94,8 @@ def check_supervision(timeout: Any, max_restarts: Any, uneven_ranks: Any, topolo
         check_seconds("timeout", timeout)
         if not topology.workers:
             raise ConfigError(
-                "timeout limits the wait for worker processes, and this loader has none. Leave it out, or pass "
-                "reading_service=MultiProcessingReadingService(num_workers=1)."
+                "timeout limits the wait for worker processes, and this loader has none. Leave it out, or "
+                "pass reading_service=MultiProcessingReadingService(num_workers=1)."
             )
     if not isinstance(uneven_ranks, str) or uneven_ranks not in _UNEVEN_RANKS:
         raise ConfigError(f'uneven_ranks must be "drop", "keep" or "error", not {uneven_ranks!r}.')
@@ -114,8 +114,8 @@ def check_against_graph(graph: Graph, max_restarts: int, uneven_ranks: str, topo
             )
         if max_restarts and topology.workers and (why := _why_unrepeatable(stage.pipe, topology)):
             raise ConfigError(
-                f"max_restarts needs a replacement worker to read the same items again, but {stage.name} {why}, "
-                "or leave max_restarts out."
+                f"max_restarts needs a replacement worker to read the same items again, but "
+                f"{stage.name} {why}, or leave max_restarts out."
             )
 
 
@@ -132,10 +132,10 @@ def _why_unrepeatable(pipe: Any, topology: Topology) -> str | None:
         return "has seed=None. Give it a seed"
     if isinstance(pipe, iter_pipes.FileLister) and pipe.non_deterministic:
         return "lists files in no fixed order. Remove non_deterministic=True"
-    data = pipe.iterable if isinstance(pipe, iter_pipes.IterableWrapper) else None
-    if isinstance(data, set | frozenset) and topology.start_method == "spawn":
-        if not all(isinstance(each, int) for each in data):
-            return "reads a set, whose order differs in each spawned process. Pass sorted(the_set)"
+    data: Any = pipe.iterable if isinstance(pipe, iter_pipes.IterableWrapper) else None
+    hashed_anew = isinstance(data, set | frozenset) and topology.start_method == "spawn"
+    if hashed_anew and not all(isinstance(each, int) for each in data):
+        return "reads a set, whose order differs in each spawned process. Pass sorted(the_set)"
     for value in stages.settings_of(pipe).values():
         if type(value).__module__ == "multiprocessing.queues" or (value is data and hasattr(data, "fileno")):
             return (

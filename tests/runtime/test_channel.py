@@ -1,8 +1,9 @@
 import collections
 import dataclasses
-import os
+import re
 import resource
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -236,12 +237,8 @@ def test_a_finished_item_does_not_wait_behind_a_stalled_one():
 
 def test_an_idle_loader_sleeps():
     def wake_ups(pid):
-        lines = [
-            open(f"/proc/{pid}/task/{task}/status").readlines() for task in os.listdir(f"/proc/{pid}/task")
-        ]
-        return sum(
-            int(line.split()[1]) for each in lines for line in each if line.startswith("voluntary_ctxt")
-        )
+        text = "".join(path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/status"))
+        return sum(map(int, re.findall(r"^voluntary_ctxt_switches:\s*(\d+)", text, re.MULTILINE)))
 
     with SafeDataLoader2(dispatched(W(10**7)), reading_service=MP(2, "fork", 1, 0)) as loader:
         next(iter(loader))

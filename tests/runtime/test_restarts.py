@@ -35,6 +35,10 @@ def kill(pid):
     wait_until(lambda: is_gone(pid))
 
 
+def worker(index):
+    return lambda loader: worker_pids(loader)[index]
+
+
 def three_epochs(loader, victim=None, position=None):
     with loader:
         first = list(islice(loader, EPOCH_LIMIT))
@@ -50,9 +54,7 @@ def test_killing_a_worker_at_each_position_leaves_the_stream_unchanged(name):
     expected = three_epochs(make_loader(name))
     for position in range(len(expected[1]) + 1):
         with pytest.warns(LoaderWarning, match="SIGKILL.*restart 1 of 1") as caught:
-            got = three_epochs(
-                make_loader(name, max_restarts=1), lambda loader: worker_pids(loader)[position % 2], position
-            )
+            got = three_epochs(make_loader(name, max_restarts=1), worker(position % 2), position)
         assert got == expected, position
         assert [each.category for each in caught].count(LoaderWarning) == 1
 
@@ -72,14 +74,14 @@ def test_a_spawned_worker_is_replaced():
     expected = three_epochs(make_loader("batches", MP(1)))
     loader = make_loader("batches", MP(1, "spawn", 0, 0), max_restarts=1, timeout=2)
     with pytest.warns(LoaderWarning):
-        assert three_epochs(loader, lambda loader: worker_pids(loader)[0], 3) == expected
+        assert three_epochs(loader, worker(0), 3) == expected
 
 
 def test_a_worker_is_replaced_on_one_rank_without_the_other_noticing():
     def run(rank):
         expected = three_epochs(make_loader("batches", SEQ(DI(), MP(2))))
         loader = make_loader("batches", SEQ(DI(), MP(2, "fork", 0, 0)), max_restarts=1)
-        return three_epochs(loader, rank and (lambda loader: worker_pids(loader)[0]), 1) == expected
+        return three_epochs(loader, rank and worker(0), 1) == expected
 
     assert on_ranks(run) == [True, True]
 
