@@ -62,12 +62,7 @@ def _delivery_report(passes: Passes, run: Plan) -> AuditReport:
         if hidden and whole is not run:  # A stage that takes only full batches.
             return _up_to(hidden, passes, run)
         raise
-    if (
-        hidden
-        and any(epoch.faults for epoch in epochs)
-        and not reference.random
-        and _edges_matter(passes, whole)
-    ):
+    if hidden and any(epoch.faults for epoch in epochs) and _edges_matter(passes, whole):
         return _up_to(hidden, passes, run)
     delivered = passes.run(run).epochs
     return AuditReport(

@@ -136,15 +136,18 @@ def provide_worker_info(info: WorkerInfo, seed: int, dataset: DataPipe) -> None:
 
 
 def _without_repeats(nested: Nested) -> Nested:
-    """The same edges, but each stage's inputs are listed only the first time that it appears."""
-    seen: set[int] = set()
+    """The same edges, but each stage's inputs are listed only the first time that it appears.
+
+    They are listed once more behind a sharder, so that a second sharder on any path is still refused.
+    """
+    seen: set[tuple[int, bool]] = set()
     result: Nested = {}
-    pending = [(nested, result)]
+    pending = [(nested, result, False)]
     while pending:
-        level, target = pending.pop()
+        level, target, sharded = pending.pop()
         for key, (pipe, inputs) in level.items():
             target[key] = (pipe, {})
-            if key not in seen:
-                seen.add(key)
-                pending.append((inputs, target[key][1]))
+            if (key, sharded) not in seen:
+                seen.add((key, sharded))
+                pending.append((inputs, target[key][1], sharded or hasattr(type(pipe), "apply_sharding")))
     return result

@@ -111,12 +111,12 @@ class Case:
         return lint(self.pipe(), self.service(), world_size=self.ranks)
 
     def audit(self):
-        """While it asks for a key, it gets the next: the sample, and then each end of a zipped one."""
-        for key in (None, lambda sample: sample, functools.partial(end, 0), functools.partial(end, -1)):
-            report = audit(self.pipe(), self.service(), world_size=self.ranks, key=key, timeout=20)
-            if not (report.ok and report.needs_key):
-                break
-        return report
+        """If it asks for a key, it gets three: the sample itself, and each end of a zipped one."""
+        run = functools.partial(audit, self.pipe(), self.service(), world_size=self.ranks, timeout=20)
+        report = run()
+        keys = [lambda sample: sample, functools.partial(end, 0), functools.partial(end, -1)]
+        keyed = (run(key=key) for key in keys if report.ok and report.needs_key)
+        return next((each for each in keyed if not each.ok), report)
 
 
 def verdict_of(report):

@@ -27,6 +27,24 @@ SHRUNK = {
         "clean",
         True,
     ),
+    "random batches of batches": (
+        Case(
+            "mixture(stream(25).sharding_filter(), stream(31).sharding_filter(), seed=None)"
+            ".batch(3).collate(tuple).batch(3).in_batch_shuffle().unbatch()",
+            3,
+        ),
+        "clean",
+        True,
+    ),
+    "a second sharder on one path of a diamond": (
+        Case(
+            "rejoin(same(stream(24).sharding_filter().map(wrap)), "
+            "lambda a, b: a.sharding_filter(RANKS).concat(b))",
+            2,
+        ),
+        "refused",
+        False,
+    ),
     "two unseeded mixtures": (
         Case(
             "mixture(mixture(stream(24), stream(24), seed=None).sharding_filter(), stream(0), seed=1)", 0, 2
