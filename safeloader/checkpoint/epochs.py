@@ -37,13 +37,15 @@ class Epochs:
         self._has_service = has_service
         self._lockstep = lockstep
         self._service_restores = service_restores
+        self._has_begun = False
         self._to_skip = 0
         self._ranks = 1
 
     def begin(self, schedule: Schedule, digest: str) -> None:
         schedule.count_delivered()
-        if not self._lockstep:
-            self._stay_with_unfinished_ranks(schedule)
+        if not self._has_begun:  # A load always starts a new run.
+            self._resume_together(schedule)
+            self._has_begun = True
         if schedule.resuming:
             schedule.entropy.look()
         epoch = schedule.plan(self._has_service)
@@ -83,11 +85,18 @@ class Epochs:
         schedule.epoch.finished = True
         schedule.note_carried(self._run.end_epoch())
 
-    def _stay_with_unfinished_ranks(self, schedule: Schedule) -> None:
-        """A rank that had run out when the states were saved resumes that same epoch, at its end."""
+    def _resume_together(self, schedule: Schedule) -> None:
         epoch = schedule.epoch
-        unfinished = self._run.agree(epoch.number if epoch and schedule.resuming else None)
-        if epoch and epoch.finished and schedule.loaded and epoch.number in unfinished:
+        answers = self._run.agree([schedule.loaded, epoch.number if epoch and schedule.resuming else None])
+        if answers[0][0]:  # Only rank 0's seed counts, so `seed(s + rank)` keeps the position on all.
+            schedule.undo_reseeding()
+        # A rank that had run out when the states were saved resumes that same epoch, at its end.
+        if (
+            epoch
+            and epoch.finished
+            and schedule.loaded
+            and any(epoch.number == number for _, number in answers)
+        ):
             delivered = epoch.delivered
             schedule.rewind()
             epoch.delivered = delivered

@@ -39,14 +39,21 @@ class Schedule:
     def __post_init__(self) -> None:
         self.tally: itertools.repeat[bool] | None = None
         self._counted = 0
+        self._as_loaded: tuple[int | None, bool, bool] | None = None
 
     def set_seed(self, seed: int) -> bool:
         """False if this only repeats the seed of a state that was just loaded."""
         if self.loaded and (seed == self.seed or (self.resuming and self.epoch and seed == self.epoch.seed)):
             return False
+        if self.loaded:
+            self._as_loaded = self.seed, self.seed_pending, self.resuming
         self.seed, self.seed_pending = seed, True
         self.loaded = self.resuming = False
         return True
+
+    def undo_reseeding(self) -> None:
+        if self._as_loaded:
+            (self.seed, self.seed_pending, self.resuming), self.loaded = self._as_loaded, True
 
     def relabel(self, label: int) -> bool:
         """True if a framework, having just loaded a state, has moved on from that state's epoch."""

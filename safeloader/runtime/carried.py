@@ -7,16 +7,20 @@ epochs that changed the state.
 from __future__ import annotations
 
 import contextlib
+import copyreg
+import ctypes
 import dis
 import functools
 import inspect
+import itertools
+import operator
 import pickle
 import random
 import sys
+import zlib
 from collections import deque
 from collections.abc import Collection, Iterator
-from itertools import islice
-from types import SimpleNamespace
+from types import GeneratorType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -28,7 +32,9 @@ from safeloader.isolation.generators import global_generators, is_generator
 from safeloader.upstream import stages
 from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe, iter_pipes, map_pipes
 
-_DEPTH = 4
+_OBJECTS = 2000  # Looked at under each attribute of a stage.
+_ARRAY_BYTES = 1 << 20
+_CONTAINERS = (list, tuple, deque, dict, set)
 _SAMPLE = 32
 _SEED_SIZED = 1 << 20
 _LIBRARIES = {"safeloader", *sys.stdlib_module_names}
@@ -38,11 +44,17 @@ class _Generator(NamedTuple):
     state: object
 
 
+class _Unreadable(NamedTuple):
+    """An iterator that does not show how far it is. If it is still there, it is taken to have moved."""
+
+    address: int
+
+
 class Watch:
     def __init__(self, pipe: DataPipe, ignored: Collection[object] = ()) -> None:
         self._stages = [stage for stage in build_graph(pipe).stages if not _is_ours(stage.pipe)]
         self._ignored = {*map(id, ignored)}
-        self._start = self._snapshot()
+        self._start: dict[tuple[int, str], object] = {}
         self._reseeded: set[tuple[int, str]] = set()
 
     def before_seeding(self) -> None:
@@ -63,7 +75,12 @@ class Watch:
             if key in self._reseeded:
                 continue
             # Anything else that first appears now has been loaded lazily, and will be again.
-            if value != self._start.get(key, None if isinstance(value, _Generator | int) else value):
+            before = self._start.get(key, None if isinstance(value, _Generator | int) else value)
+            if (
+                (key in self._start and value == before)
+                if isinstance(value, _Unreadable)
+                else value != before
+            ):
                 return f"{self._stages[key[0]].name}{key[1]}"
         return None
 
@@ -92,7 +109,7 @@ def _stage_facts(stage: Stage, seen: set[int]) -> Iterator[tuple[str, object]]:
         if builtin and (type(value) in PLAIN_TYPES or isinstance(value, list | tuple | dict | set)):
             continue
         with contextlib.suppress(Exception):  # What cannot be looked at must not fail the epoch.
-            for path, fact in _facts(value, f".{name}", _DEPTH, seen):
+            for path, fact in _facts(value, f".{name}", seen):
                 if not (seeds_itself and (isinstance(fact, _Generator) or "seed" in path)):
                     yield path, fact
 
@@ -115,53 +132,76 @@ def _set_afresh(cls: Any) -> frozenset[str]:
     return frozenset(overwritten)
 
 
-def _facts(value: Any, path: str, depth: int, seen: set[int]) -> Iterator[tuple[str, object]]:
+def _facts(root: object, path: str, seen: set[int]) -> Iterator[tuple[str, object]]:
+    """Comparable summaries of what `root` holds, the nearest first."""
+    pending: deque[tuple[str, Any, bool]] = deque([(path, root, False)])
+    budget = _OBJECTS
+    while pending and budget:
+        path, value, generators_only = pending.popleft()
+        cls = type(value)
+        if cls not in PLAIN_TYPES:
+            if id(value) in seen or issubclass(cls, (*DATAPIPE_TYPES, type, ModuleType)):
+                continue
+            seen.add(id(value))
+            budget -= 1
+            pending.extend(
+                (path + step, each, generators_only or scripts) for step, each, scripts in _parts(value)
+            )
+        fact = _summary(value)
+        if fact is not None and (isinstance(fact, _Generator) or not generators_only):
+            yield path, fact
+
+
+def _summary(value: Any) -> object:
     cls = type(value)
     if cls in PLAIN_TYPES:
-        if value is not None and value == value:  # A NaN would always look changed.
-            yield path, value
-        return
-    if not depth or id(value) in seen or issubclass(cls, (*DATAPIPE_TYPES, type)):
-        return
-    seen.add(id(value))
+        return value if value == value else None  # A NaN would always look changed.
     if is_generator(value):
-        yield path, _Generator(_generator_state(value))
-    elif issubclass(cls, list | tuple | deque | dict | set):
-        sample = list(islice(value.values() if isinstance(value, dict) else value, _SAMPLE))
-        yield path, (len(value), [each for each in sample if type(each) in PLAIN_TYPES])
-        for index, each in enumerate(sample):
-            if type(each) not in PLAIN_TYPES:
-                yield from _facts(each, f"{path}[{index}]", depth - 1, seen)
-    elif cls is torch.Tensor or is_array(value):
-        if value.ndim == 1 and getattr(value, "is_cpu", True):
-            yield path, repr(value[:_SAMPLE].tolist())  # An order of indices that is shuffled in place.
-    else:
-        for step, each in _parts(value):
-            yield from _facts(each, path + step, depth - 1, seen)
+        return _Generator(_generator_state(value))
+    if issubclass(cls, _CONTAINERS):
+        return len(value), [each for each in _sample(value) if type(each) in PLAIN_TYPES and each == each]
+    if cls is torch.Tensor and value.is_cpu and value.layout is torch.strided and value.is_contiguous():
+        return [zlib.crc32(ctypes.string_at(value.data_ptr(), min(value.nbytes, _ARRAY_BYTES)))]
+    if is_array(value) and value.flags.writeable and not value.dtype.hasobject:
+        return [zlib.crc32(value.flat[: _ARRAY_BYTES // value.itemsize].tobytes())]
+    if cls is itertools.count:
+        return repr(value)
+    if _is_opaque_iterator(value):
+        return operator.length_hint(value) if hasattr(cls, "__length_hint__") else _Unreadable(id(value))
+    return None
 
 
-def _parts(value: Any) -> Iterator[tuple[str, object]]:
-    if isinstance(value, functools.partial):
-        yield from ((".func", value.func), (".args", value.args), (".keywords", value.keywords))
+def _sample(container: Any) -> list[object]:
+    return list(itertools.islice(container.values() if isinstance(container, dict) else container, _SAMPLE))
+
+
+def _is_opaque_iterator(value: Any) -> bool:
+    if isinstance(value, GeneratorType):
+        return value.gi_frame is not None and not stages.is_stage_iterator(value)
+    return issubclass(type(value), Iterator) and type(value).__module__ in ("builtins", "itertools")
+
+
+def _parts(value: Any) -> Iterator[tuple[str, object, bool]]:
+    """Each part, and whether it belongs to the script, where only a generator is taken for the pipeline's."""
+    if issubclass(type(value), _CONTAINERS):
+        nested = ((index, each) for index, each in enumerate(_sample(value)) if type(each) not in PLAIN_TYPES)
+        yield from ((f"[{index}]", each, False) for index, each in nested)
+    elif isinstance(value, functools.partial):
+        yield from ((f".{name}", getattr(value, name), False) for name in ("func", "args", "keywords"))
     elif inspect.ismethod(value) or inspect.isbuiltin(value):
-        yield "", value.__self__
+        yield "", value.__self__, False
     elif inspect.isfunction(value):
-        # A function's other variables are the script's, not the pipeline's.
-        for name, each in _captured(value):
-            if is_generator(each):
-                yield f".{name}", each
-    elif type(value) is SimpleNamespace or not _is_library_object(value):
-        yield from ((f".{name}", each) for name, each in list(attributes_of(value).items()))
-
-
-def _captured(function: Any) -> Iterator[tuple[str, object]]:
-    code = function.__code__
-    yield from ((name, function.__globals__.get(name)) for name in code.co_names)
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            yield name, cell.cell_contents
-        except ValueError:  # The variable is not bound yet.
-            continue
+        code = value.__code__
+        for name in code.co_names:
+            if name in value.__globals__ and not inspect.isroutine(value.__globals__[name]):
+                yield f".{name}", value.__globals__[name], True
+        for name, cell in zip(code.co_freevars, value.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # The variable is not bound yet.
+                yield f".{name}", cell.cell_contents, isinstance(cell.cell_contents, _CONTAINERS)
+    elif not is_generator(value) and (type(value) is SimpleNamespace or not _is_library_object(value)):
+        yield from ((f".{name}", each, False) for name, each in list(attributes_of(value).items()))
+        for name in copyreg._slotnames(type(value)):  # type: ignore[attr-defined]
+            yield f".{name}", getattr(value, name, None), False
 
 
 def _is_library_object(value: object) -> bool:

@@ -41,6 +41,7 @@ class Run:
         self._supervision = supervision
         self._share = share
         self._watch: Watch | None = None
+        self._has_begun = False
         self.local_stages: Sequence[Any] = []
         self.items: Iterator[Any] = iter(())
         self._pid = os.getpid()
@@ -101,7 +102,8 @@ class Run:
         """Returns what the last epoch turned out to have carried over, if anything."""
         assert self._watch is not None
         self.abandon_epoch(None)
-        carried = self._carried_here()
+        carried = self._carried_here() if self._has_begun else None
+        self._has_begun = True
         self._watch.before_seeding()
         if self._service is not None:
             with self.waiting():

@@ -123,7 +123,7 @@ def check_seed(seed: Any) -> int:
     if isinstance(seed, torch.Tensor) and seed.numel() == 1:
         seed = seed.item()
     if not isinstance(seed, Integral) or int(seed) >= 2**64:
-        raise ConfigError(f"A seed must be a whole number that fits a uint64, not {seed!r}.")
+        raise ConfigError(f"A seed must be a whole number no larger than a uint64, not {seed!r}.")
     return int(seed)
 
 

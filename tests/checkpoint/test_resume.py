@@ -1,7 +1,9 @@
 """One resume contract, for every service and pipeline."""
 
+import dataclasses
 import fcntl
 import io
+import itertools
 import os
 import pty
 import random
@@ -274,6 +276,83 @@ def test_what_each_pass_sets_afresh_is_not_carried_but_what_it_only_may_set_is()
         make_loader = maker(cls(shuffled(4)), IP)
         assert unbroken(make_loader())[2]["safeloader"]["carried"] == carried
         check_contract(make_loader)
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    calls: int = 0
+
+    def __call__(self, item):
+        self.calls += 1
+        return item, self.calls
+
+
+class Holding:
+    def __init__(self, held, use):
+        self.held, self.use = held, use
+
+    def __call__(self, item):
+        return item, self.use(self.held)
+
+
+def nested(function, depth):
+    return nested(Holding([function], lambda inner: inner[0](0)), depth - 1) if depth else function
+
+
+def closure_over_an_object():
+    jitter = Jitter()
+    return lambda item: jitter(item)
+
+
+def closure_over_a_counter():
+    calls = 0
+
+    def count(item):
+        nonlocal calls
+        calls += 1
+        return item, calls
+
+    return count
+
+
+def bump(counts):
+    counts[-1] += 1
+    return int(counts[-1])
+
+
+@pytest.mark.parametrize(
+    "make_function",
+    [
+        Slotted,
+        lambda: Holding(itertools.count(), next),
+        lambda: Holding(itertools.cycle("abc"), next),
+        lambda: Holding(iter(range(99)), next),
+        lambda: Holding(np.zeros(100_000), bump),
+        lambda: Holding(torch.zeros(100), bump),
+        lambda: nested(Jitter(), 6),
+        closure_over_an_object,
+        closure_over_a_counter,
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Pickle, copy, and deepcopy support")
+def test_carried_state_is_found_wherever_it_is_held(make_function):
+    make_loader = maker(shuffled(4).map(make_function()), lambda: MP(2))
+    (_, second, third), states, _ = unbroken(make_loader())
+    with make_loader() as loader:
+        loader.load_state_dict(states[1])
+        assert [list(loader), list(loader)] == [second[1:], third]
+
+
+def test_a_seed_for_each_rank_keeps_rank_0s_position():
+    def run(rank):
+        iterator = iter(loader := maker(shuffled(12), DI, seed=5 + rank)())
+        next(iterator)
+        state, expected = saved(loader), [list(iterator), list(loader)]
+        loader.load_state_dict(state)
+        loader.seed(5 + rank)
+        return [list(loader), list(loader)] == expected
+
+    assert on_ranks(run) == [True, True]
 
 
 def test_data_that_has_shrunk_is_an_error(tmp_path):
