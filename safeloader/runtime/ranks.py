@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import json
+from collections import deque
 from datetime import timedelta
 from time import monotonic
 from typing import Any
@@ -32,7 +33,7 @@ class Ranks:
         self.size = dist.get_world_size()
         self._group = group
         self._timeout = timeout
-        self._unfinished: list[Any] = []
+        self._recent: deque[tuple[Any, ...]] = deque(maxlen=8)  # Each exchange's work and tensors.
         self._broken: str | None = None
 
     def exchange(self, activity: str, content: Any) -> list[Any]:
@@ -77,11 +78,14 @@ class Ranks:
     def close(self) -> None:
         group, self._group = self._group, None
         self._broken = "The loader has been shut down."
-        if not all(work.is_completed() for work in self._unfinished):
+        if not all(work.is_completed() for work, *_ in self._recent):
             # Freeing the group would wait for that exchange, which a peer may never join.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
-        self._unfinished.clear()
         destroy_group(group)
+        # In this order. Freeing the group joins its threads while holding the GIL, and a thread that was
+        # left with the last reference to a tensor would need the GIL to free it.
+        del group
+        self._recent.clear()
 
     def _post(self, activity: str, content: Any) -> tuple[Any, list[torch.Tensor]]:
         data = bytearray(json.dumps([activity, content]).encode().ljust(_MESSAGE_BYTES, b"\0"))
@@ -89,7 +93,7 @@ class Ranks:
         received = list(torch.zeros(self.size, _MESSAGE_BYTES, dtype=torch.uint8, device="cpu"))
         sent = torch.frombuffer(data, dtype=torch.uint8).clone()
         work = dist.all_gather(received, sent, group=self._group, async_op=True)
-        self._unfinished = [*(each for each in self._unfinished if not each.is_completed()), work]
+        self._recent.append((work, sent, received))
         return work, received
 
     def _wait(self, work: Any, seconds: float) -> bool:

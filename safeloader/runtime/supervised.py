@@ -169,12 +169,12 @@ class Distributed(Layer, DistributedReadingService):  # type: ignore[misc]
         )
 
     def finalize(self) -> None:
-        group = self.take_group()
         ranks, self.safe_ranks = self.safe_ranks, None
         if ranks:
+            self.take_group()  # Leaves the last reference to `ranks`, which knows when it may be freed.
             ranks.close()
         else:
-            destroy_group(group)
+            destroy_group(self.take_group())
 
 
 class Sequential(Layer, SequentialReadingService):  # type: ignore[misc]

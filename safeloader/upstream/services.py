@@ -42,11 +42,9 @@ def arguments_of(service: object) -> dict[str, Any]:
 
 
 def has_started(service: object) -> bool:
-    if not isinstance(service, tuple(_ARGUMENTS)):
-        return False
-    attributes = vars(service)
-    return bool(attributes.get("_finalized")) or any(
-        attributes.get(name) is not None for name in ("_end_datapipe", "_datapipe")
+    # Not `_finalized`: a SequentialReadingService that is merely dropped sets that on its unused parts.
+    return isinstance(service, tuple(_ARGUMENTS)) and any(
+        vars(service).get(name) is not None for name in ("_end_datapipe", "_datapipe")
     )
 
 

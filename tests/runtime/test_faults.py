@@ -80,7 +80,7 @@ def test_a_killed_worker_is_named_with_its_signal_and_the_next_iter_works(method
         (lambda: os._exit(3), "exited with code 3"),
         (lambda: sys.exit(0), "exited with code 0"),
         (send_self(signal.SIGTERM), "killed by SIGTERM"),
-        (send_self(signal.SIGHUP), "killed by SIGHUP"),
+        (send_self(signal.SIGUSR1), "killed by SIGUSR1"),
     ],
 )
 def test_a_worker_that_exits_is_named_with_its_code(action, message):

@@ -92,6 +92,13 @@ def test_a_running_or_finished_service_is_refused_and_a_fresh_one_serves_two_loa
         SafeDataLoader2(sharded(4), None, first.reading_service)
 
 
+def test_a_service_outlives_a_sequence_that_it_was_part_of():
+    service = MP(2)
+    for _ in range(2):
+        with SafeDataLoader2(sharded(3), None, SEQ(service)) as loader:
+            assert list(loader) == [0, 1, 2]
+
+
 def test_a_graph_that_cannot_be_split_is_an_error_even_without_the_lint():
     loader = SafeDataLoader2(InMainProcess(sharded(4)).zip(sharded(4)), None, MP(2), strictness="off")
     for _ in range(2):
