@@ -31,7 +31,11 @@ def inputs_of(pipe: DataPipe) -> list[DataPipe]:
     """
     found: list[DataPipe] = []
     for value in settings_of(pipe).values():
-        if issubclass(type(value), (*DATAPIPE_TYPES, Collection)):
+        if type(value) in PLAIN_TYPES or value is pipe:
+            continue
+        if issubclass(type(value), DATAPIPE_TYPES):
+            found.append(value)
+        elif issubclass(type(value), Collection) and not (type(value) in (list, dict) and not value):
             found.extend(stage for stage in pipes_in(value) if stage is not pipe)
     return found
 

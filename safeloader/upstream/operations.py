@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -72,6 +73,10 @@ class Operations:
     def take_over_process(self) -> None:
         """In a worker of ours: give `apply_sharding` and the like, as hooks call them, our walk too."""
         vars(graph_settings)["traverse_dps"] = self._traverse
+        # `torch.manual_seed` formats the whole stack for each kind of device: half of an epoch's start.
+        for device in "cuda", "xpu", "mtia":
+            if "traceback" in (names := vars(getattr(torch, device, self))):
+                names["traceback"] = Overlay(traceback, format_stack=list)
 
 
 def launching(
