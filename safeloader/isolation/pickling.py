@@ -6,11 +6,13 @@ import ast
 import copyreg
 import functools
 import io
+import itertools
 import operator
 import os
 import sys
 import tokenize
 import types
+from collections.abc import Iterable
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -102,12 +104,22 @@ class _Probe(PipePickler):
             return int, ()
         recipe = super().reducer_override(value)
         if value is self._judged and recipe is not NotImplemented and type(recipe[-1]) is dict:
-            return *recipe[:-1], {name: each for name, each in recipe[-1].items() if not _is_plain(each)}
+            return *recipe[:-1], {name: each for name, each in recipe[-1].items() if not _is_plain([each])}
         return recipe
 
 
-def _is_plain(value: Any) -> bool:
-    return type(value) in (list, tuple, set) and PLAIN_TYPES.issuperset(map(type, value))
+def _is_plain(values: Iterable[Any], depth: int = 4) -> bool:
+    """Whether these are plain data. Pickling many rows to find out would take memory for each of them."""
+    remaining = iter(values)
+    while batch := list(itertools.islice(remaining, 4096)):
+        kinds = set(map(type, batch)) - PLAIN_TYPES
+        if kinds and not (depth and kinds <= {list, tuple, set, dict}):
+            return False
+        nested = {id(each): each for each in batch if type(each) in kinds}.values() if kinds else ()
+        parts = (itertools.chain(each, each.values()) if type(each) is dict else each for each in nested)
+        if kinds and not _is_plain(itertools.chain.from_iterable(parts), depth - 1):
+            return False
+    return True
 
 
 def _reduce_for_child(value: Any) -> Any:

@@ -55,10 +55,11 @@ class Watch:
         self._stages = [stage for stage in build_graph(pipe).stages if not _is_ours(stage.pipe)]
         self._ignored = {*map(id, ignored)}
         self._start: dict[tuple[int, str], object] = {}
+        self._latest: dict[tuple[int, str], object] | None = None  # Taken once the last pass was over.
         self._reseeded: set[tuple[int, str]] = set()
 
     def before_seeding(self) -> None:
-        self._start = self._snapshot()
+        self._start, self._latest = self._latest or self._snapshot(), None
 
     def after_seeding(self) -> None:
         """What seeding has just replaced with a generator or a seed does not come from the last epoch."""
@@ -71,7 +72,8 @@ class Watch:
 
     def changed(self) -> str | None:
         """The name of something that differs from what it was when the epoch began."""
-        for key, value in self._snapshot().items():
+        self._latest = self._snapshot()
+        for key, value in self._latest.items():
             if key in self._reseeded:
                 continue
             # Anything else that first appears now has been loaded lazily, and will be again.

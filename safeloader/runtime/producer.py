@@ -42,6 +42,7 @@ class Producer:
         self.number = -1
         self.running = False
         self._pipe: DataPipe = job.pipe  # As it is in this epoch.
+        self._stages: list[DataPipe] = []
         self._base: DataPipe | None = None
         self._items: Iterator[Any] | None = None
         self._watch: Watch | None = None
@@ -116,7 +117,7 @@ class Producer:
             # The pass is over for its reader, who has no use for an error from its clean-up.
             with contextlib.suppress(Exception):
                 getattr(items, "close", lambda: None)()
-                stop_prefetchers([stage.pipe for stage in build_graph(self._pipe).stages])
+                stop_prefetchers(self._stages)
 
     def begin(self, message: Begin) -> None:
         self.close_pass()
@@ -129,7 +130,9 @@ class Producer:
             self._watch = Watch(self._base)
         if message.seeds is not None:
             self._watch.before_seeding()
-            self._pipe = self.reset(self._base, message.seeds, _function(message.iter_reset_fn))
+            pipe = self.reset(self._base, message.seeds, _function(message.iter_reset_fn))
+            if pipe is not self._pipe or not self._stages:
+                self._pipe, self._stages = pipe, [stage.pipe for stage in build_graph(pipe).stages]
             self._watch.after_seeding()
         self._unchecked = True
 

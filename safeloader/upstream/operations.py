@@ -47,7 +47,10 @@ class Operations:
         self._binding = threading.Lock()
         self.seed_graph = self.borrow(graph.set_graph_random_seed)
         self.find_dispatch_point = self.borrow(dispatch.find_lca_round_robin_sharding_dp)
-        self._reset = self.borrow(worker.process_reset_fn)
+        self._walked: Nested = {}  # Of the graph being seeded. Only a child's one thread uses it.
+        self._reset = self.borrow(
+            worker.process_reset_fn, traverse_dps=lambda pipe: {id(pipe): self._walked[id(pipe)]}
+        )
 
     def borrow(self, function: Any, **replacements: object) -> Callable[..., Any]:
         if replacements:
@@ -68,6 +71,13 @@ class Operations:
 
     def seed_process(self, pipe: DataPipe, info: WorkerInfo, seeds: SeedGenerator, *, shared: bool) -> None:
         """Seed the global generators and the stages; `shared` ones come out alike on every rank."""
+        pending, self._walked = [self._traverse(pipe)], {}
+        while (
+            pending
+        ):  # Upstream asks again for each sharder's part of the graph, and gets it from this walk.
+            unseen = {key: entry for key, entry in pending.pop().items() if key not in self._walked}
+            self._walked |= unseen
+            pending += [inputs for _, inputs in unseen.values()]
         self._reset(pipe, info, seeds, shared)
 
     def take_over_process(self) -> None:

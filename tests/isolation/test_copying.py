@@ -253,4 +253,7 @@ def test_the_payload_is_held_once():
     rows, payload = allocated(lambda: [{"label": 1, "box": [1, 2]} for _ in range(25_000)])
     SafeDataLoader2(IterableWrapper(copy.deepcopy(rows[:9])))  # Imports and caches are not payload.
     assert allocated(lambda: SafeDataLoader2(IterableWrapper(rows)))[1] < 1.15 * payload
-    assert allocated(lambda: SafeDataLoader2(IterableWrapper(rows), share=[rows]))[1] < 0.15 * payload
+    assert (
+        allocated(lambda: SafeDataLoader2(IterableWrapper(rows), None, MP(1, "spawn"), share=[rows]))[1]
+        < 0.15 * payload
+    )
