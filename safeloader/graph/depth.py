@@ -8,11 +8,10 @@ from safeloader.errors import ConfigError
 from safeloader.graph.model import Graph, Stage
 from safeloader.upstream.stages import DemuxContainer, ForkContainer
 
-# Measured. A stage is its generator, torch's wrapper around it and, before Python 3.12, the call between.
-_FRAMES_PER_STAGE = 3 if sys.version_info < (3, 12) else 2
+# Measured. A stage is its generator, torch's wrapper around it and, before Python 3.13, the call between.
+_FRAMES_PER_STAGE = 3 if sys.version_info < (3, 13) else 2
 _FRAMES_PER_CONTAINER = {(3, 10): 2, (3, 11): 0, (3, 12): 2}.get(sys.version_info[:2], 1)  # Of a `fork`.
-# The caller, the worker's start-up and the user's functions. On 3.12 they also use up a fixed C stack.
-_FRAMES_FOR_THE_REST = 200 if sys.version_info[:2] == (3, 12) else 100
+_FRAMES_FOR_THE_REST = 100  # The caller, the worker's start-up and the user's functions.
 
 
 def check_depth(graph: Graph) -> None:
