@@ -11,7 +11,9 @@ from safeloader.upstream.stages import DemuxContainer, ForkContainer
 # Measured. A stage is its generator, torch's wrapper around it and, before Python 3.13, the call between.
 _FRAMES_PER_STAGE = 3 if sys.version_info < (3, 13) else 2
 _FRAMES_PER_CONTAINER = {(3, 10): 2, (3, 11): 0, (3, 12): 2}.get(sys.version_info[:2], 1)  # Of a `fork`.
-_FRAMES_FOR_THE_REST = 100  # The caller, the worker's start-up and the user's functions.
+# The caller, the worker's start-up and the user's functions. Python 3.12.1 also has a fixed C stack, which
+# ends at about 290 stages when their calls are not specialised.
+_FRAMES_FOR_THE_REST = 180 if sys.version_info[:2] == (3, 12) else 100
 
 
 def check_depth(graph: Graph) -> None:
