@@ -67,11 +67,17 @@ class Schedule:
         number = self.epoch.number + 1 if self.epoch else 0
         if self.seed is None:
             # With no service it is the shufflers that draw, and from the generator as upstream leaves it.
-            drawn = self.entropy.epoch_seed() if has_service or DRAWING_ADVANCES else 0
+            drawn = self.entropy.epoch_seed() if has_service or self._draws_in_vain() else 0
             return Epoch(number, None, numbers_for(drawn), 0, has_service)
         if self.seed_pending:
             return Epoch(number, self.seed, numbers_for(self.seed), 0, True)
         return Epoch(number, self.seed, self.generator, self.epoch.repeat + 1 if self.epoch else 0, True)
+
+    def _draws_in_vain(self) -> bool:
+        """Whether upstream draws a seed that nothing uses. A run keeps its habit under another torchdata."""
+        if self.epoch is None or self.epoch.seeds_stages:
+            return DRAWING_ADVANCES
+        return self.epoch.generator != numbers_for(0)
 
     def commit(self, epoch: Epoch, generator: list[int]) -> None:
         if epoch is not self.epoch:
