@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from safeloader.errors import ConfigError
@@ -29,15 +28,6 @@ def tell_stages(pipe: DataPipe, action: str) -> None:
             stage.pipe, iter_pipes.Prefetcher
         ):
             getattr(stage.pipe, action)()
-
-
-def stop_prefetchers(pipes: Sequence[object], seconds: float | None = None) -> None:
-    """Their threads would go on reading an abandoned pass while the next one is seeded."""
-    for pipe in reversed(pipes):
-        if isinstance(pipe, iter_pipes.Prefetcher) and (thread := pipe.thread) is not None:
-            pipe.thread = None  # So that `shutdown` only tells it to stop, and does not wait for ever.
-            pipe.shutdown()
-            thread.join(seconds)
 
 
 class OwnIteration:

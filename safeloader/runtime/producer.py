@@ -15,9 +15,10 @@ from safeloader.graph.model import build_graph
 from safeloader.runtime import wire as wires
 from safeloader.runtime.carried import Watch
 from safeloader.runtime.failures import Failure, capture
-from safeloader.runtime.hooks import stop_prefetchers, tell_stages
+from safeloader.runtime.hooks import tell_stages
 from safeloader.runtime.messages import Begin, Carried, Control, Done, Stop
 from safeloader.runtime.outlet import Outlet, Unsendable, Window
+from safeloader.runtime.prefetchers import shield_prefetchers, stop_prefetchers
 from safeloader.runtime.wire import Wire
 from safeloader.upstream.api import DataPipe, WorkerInfo
 
@@ -133,6 +134,7 @@ class Producer:
             pipe = self.reset(self._base, message.seeds, _function(message.iter_reset_fn))
             if pipe is not self._pipe or not self._stages:
                 self._pipe, self._stages = pipe, [stage.pipe for stage in build_graph(pipe).stages]
+                shield_prefetchers(self._stages)
             self._watch.after_seeding()
         self._unchecked = True
 

@@ -12,11 +12,11 @@ from safeloader.graph.links import inputs_of
 from safeloader.graph.model import build_graph
 from safeloader.graph.operations import OPERATIONS
 from safeloader.runtime.carried import Watch
-from safeloader.runtime.hooks import stop_prefetchers
 from safeloader.runtime.in_process import InProcessEnd
 from safeloader.runtime.lockstep import Lockstep
 from safeloader.runtime.merge import Merge
 from safeloader.runtime.pool import Pool
+from safeloader.runtime.prefetchers import Shield, shield_prefetchers, stop_prefetchers
 from safeloader.runtime.ranks import EPOCH, Ranks, destroy_group
 from safeloader.runtime.supervised import Distributed, MultiProcessing, Supervision, supervise
 from safeloader.services.topology import leaves
@@ -25,7 +25,7 @@ from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe, iter_pipes
 from safeloader.upstream.services import take_group_of
 
 # They pass every item on unchanged in number, and remember nothing of it.
-_INDIFFERENT = (Lockstep, iter_pipes.FullSync, iter_pipes.Prefetcher, iter_pipes.PinMemory)
+_INDIFFERENT = (Lockstep, Shield, iter_pipes.FullSync, iter_pipes.Prefetcher, iter_pipes.PinMemory)
 
 # Something that an epoch changed for later ones, and whether the process it is in read the epoch to its end.
 Leftover = tuple[str, bool]
@@ -81,6 +81,7 @@ class Run:
         if isinstance(self.output, DATAPIPE_TYPES):
             self.local = self.output
         self.local_stages = [stage.pipe for stage in build_graph(self.local).stages]
+        shield_prefetchers(self.local_stages)
         self._watch = Watch(self.local, self._share)
 
     def agree(self, content: Any) -> list[Any]:

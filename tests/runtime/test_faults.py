@@ -13,7 +13,10 @@ import torch
 
 from safeloader import ConfigError, LoaderTimeoutError, SafeDataLoader2, WorkerError
 
+from torchdata.datapipes.iter import IterDataPipe
+
 from tests.support import (
+    IP,
     MP,
     START_METHODS,
     InMainProcess,
@@ -155,6 +158,39 @@ def test_an_exception_in_the_dispatcher_is_raised_at_once():
         for _ in range(2):
             items, _ = read_until(KeyError, loader, "(?s)Caught KeyError in dispatching process.*no such key")
             assert items == list(range(5))
+
+
+class FailsToOpen(IterDataPipe):
+    """Not a generator, so it is `iter` that raises."""
+
+    def __init__(self, action):
+        self.action = action
+
+    def __iter__(self):
+        return self.action()
+
+
+@pytest.mark.parametrize(
+    ("arrange", "service"),
+    [
+        (lambda pipe: pipe, None),
+        (lambda pipe: pipe, IP(prefetch_cnt=2)),
+        (lambda pipe: pipe.sharding_filter(), MP(2, "fork")),
+        (lambda pipe: pipe.sharding_filter(), MP(2, "forkserver")),
+        (dispatched, MP(2, "fork")),
+    ],
+)
+@pytest.mark.parametrize(
+    ("source", "error", "message"),
+    [
+        (FailsToOpen(raising(lambda: KeyError("no such table"))), KeyError, "no such table"),
+        (failing(W(4), 0, lambda: sys.exit(3)), WorkerError, r"SystemExit\(3\) .* prefetching thread"),
+    ],
+)
+def test_whatever_ends_a_prefetching_thread_is_raised(source, error, message, arrange, service):
+    with SafeDataLoader2(arrange(source.prefetch(2)), reading_service=service) as loader, within(5):
+        for _ in range(2):
+            read_until(error, loader, message)
 
 
 def test_exceptions_keep_their_type_and_attributes():
