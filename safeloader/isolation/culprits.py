@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from types import FunctionType
 from typing import Any
 
-from safeloader.graph.links import PLAIN_TYPES, attributes_of
+from safeloader.graph.links import PLAIN_TYPES
+from safeloader.graph.parts import closure_of, globals_of, named_parts
 
 
 def find_culprit(value: object, attempt: Callable[[object], object]) -> tuple[str, object] | None:
@@ -41,13 +41,5 @@ def _labelled_parts(value: Any) -> Iterator[tuple[str, object]]:
             yield ".keys()", key
     elif isinstance(value, list | tuple | set | frozenset | deque):
         yield from ((f"[{index}]", each) for index, each in enumerate(value))
-    elif isinstance(value, functools.partial):
-        yield from ((".func", value.func), (".args", value.args), (".keywords", value.keywords))
-    elif inspect.ismethod(value):
-        yield ".__self__", value.__self__
-    elif inspect.isfunction(value):
-        captured = inspect.getclosurevars(value)
-        yield from ((f".{name}", each) for name, each in {**captured.globals, **captured.nonlocals}.items())
-    yield from ((f".{name}", each) for name, each in attributes_of(value).items())
-    for name in getattr(type(value), "__slots__", ()):
-        yield f".{name}", getattr(value, name, None)
+    captured = {**globals_of(value), **closure_of(value)} if type(value) is FunctionType else {}
+    yield from ((f".{name}", each) for name, each in {**captured, **named_parts(value)}.items())

@@ -7,7 +7,6 @@ epochs that changed the state.
 from __future__ import annotations
 
 import contextlib
-import copyreg
 import ctypes
 import dis
 import functools
@@ -20,13 +19,14 @@ import sys
 import zlib
 from collections import deque
 from collections.abc import Collection, Iterator
-from types import GeneratorType, ModuleType, SimpleNamespace
+from types import BuiltinMethodType, FunctionType, GeneratorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 
-from safeloader.graph.links import PLAIN_TYPES, attributes_of
+from safeloader.graph.links import PLAIN_TYPES
 from safeloader.graph.model import Stage, build_graph
+from safeloader.graph.parts import closure_of, globals_of, named_parts
 from safeloader.isolation.arrays import is_array
 from safeloader.isolation.generators import global_generators, is_generator
 from safeloader.upstream import stages
@@ -35,6 +35,7 @@ from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe, iter_pipes, map_pi
 _OBJECTS = 2000  # Looked at under each attribute of a stage.
 _ARRAY_BYTES = 1 << 20
 _CONTAINERS = (list, tuple, deque, dict, set)
+_HOLDERS = (functools.partial, MethodType, BuiltinMethodType, SimpleNamespace)  # Of the user's objects.
 _SAMPLE = 32
 _SEED_SIZED = 1 << 20
 _LIBRARIES = {"safeloader", *sys.stdlib_module_names}
@@ -59,7 +60,8 @@ class Watch:
         self._reseeded: set[tuple[int, str]] = set()
 
     def before_seeding(self) -> None:
-        self._start, self._latest = self._latest or self._snapshot(), None
+        self._start = self._snapshot() if self._latest is None else self._latest
+        self._latest = None
 
     def after_seeding(self) -> None:
         """What seeding has just replaced with a generator or a seed does not come from the last epoch."""
@@ -188,22 +190,15 @@ def _parts(value: Any) -> Iterator[tuple[str, object, bool]]:
     if issubclass(type(value), _CONTAINERS):
         nested = ((index, each) for index, each in enumerate(_sample(value)) if type(each) not in PLAIN_TYPES)
         yield from ((f"[{index}]", each, False) for index, each in nested)
-    elif isinstance(value, functools.partial):
-        yield from ((f".{name}", getattr(value, name), False) for name in ("func", "args", "keywords"))
-    elif inspect.ismethod(value) or inspect.isbuiltin(value):
-        yield "", value.__self__, False
-    elif inspect.isfunction(value):
-        code = value.__code__
-        for name in code.co_names:
-            if name in value.__globals__ and not inspect.isroutine(value.__globals__[name]):
-                yield f".{name}", value.__globals__[name], True
-        for name, cell in zip(code.co_freevars, value.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # The variable is not bound yet.
-                yield f".{name}", cell.cell_contents, isinstance(cell.cell_contents, _CONTAINERS)
-    elif not is_generator(value) and (type(value) is SimpleNamespace or not _is_library_object(value)):
-        yield from ((f".{name}", each, False) for name, each in list(attributes_of(value).items()))
-        for name in copyreg._slotnames(type(value)):  # type: ignore[attr-defined]
-            yield f".{name}", getattr(value, name, None), False
+    elif type(value) is FunctionType:
+        for name, each in globals_of(value).items():
+            if not inspect.isroutine(each):
+                yield f".{name}", each, True
+        for name, each in closure_of(value).items():
+            yield f".{name}", each, isinstance(each, _CONTAINERS)
+    elif not is_generator(value) and (issubclass(type(value), _HOLDERS) or not _is_library_object(value)):
+        for name, each in named_parts(value).items():
+            yield "" if name == "__self__" else f".{name}", each, False
 
 
 def _is_library_object(value: object) -> bool:

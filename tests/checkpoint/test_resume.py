@@ -315,6 +315,13 @@ def closure_over_a_counter():
     return count
 
 
+NOISE = random.Random(0)
+
+
+def draws_in_a_comprehension(item):
+    return [(item, NOISE.random()) for _ in range(2)]
+
+
 def bump(counts):
     counts[-1] += 1
     return int(counts[-1])
@@ -332,6 +339,7 @@ def bump(counts):
         lambda: nested(Jitter(), 6),
         closure_over_an_object,
         closure_over_a_counter,
+        lambda: draws_in_a_comprehension,
     ],
 )
 @pytest.mark.filterwarnings("ignore:Pickle, copy, and deepcopy support")

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import dis
 from collections import Counter, deque
 from collections.abc import Collection, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from itertools import islice
-from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
-from safeloader.graph.callables import code_objects
 from safeloader.graph.flow import Step
-from safeloader.graph.links import PLAIN_TYPES, attributes_of
+from safeloader.graph.links import PLAIN_TYPES
+from safeloader.graph.parts import closure_of, globals_of, named_parts
 from safeloader.upstream.api import DATAPIPE_TYPES
 
 _SAMPLE = 128  # Of a longer collection, this many items stand for all.
@@ -59,13 +56,7 @@ def _parts(held: Holding, into_functions: bool) -> Iterator[tuple[str, Any, floa
     for base in (list, tuple, dict, set, frozenset, deque):
         if issubclass(kind, base):
             yield from _sample(value, base, _SAMPLE if held.weight == 1 else _NESTED_SAMPLE)
-    named = dict(attributes_of(value))
-    if kind is FunctionType:
-        named = _captured(value) if into_functions else {}
-    elif kind in (MethodType, BuiltinMethodType):
-        named = {"__self__": value.__self__}
-    elif issubclass(kind, partial):
-        named = {"func": value.func, "args": value.args, "keywords": value.keywords}
+    named = _captured(value) if into_functions and kind is FunctionType else named_parts(value)
     yield from ((f".{name}", part, 1) for name, part in named.items())
 
 
@@ -85,14 +76,6 @@ def _sample(value: Any, base: Any, size: int) -> Iterator[tuple[str, Any, float]
 
 def _captured(function: Any) -> dict[str, Any]:
     """Its defaults, its closure, and the objects among the globals that it names."""
-    instructions = (each for code in code_objects(function) for each in dis.get_instructions(code))
-    captured = {
-        name: function.__globals__[name]
-        for name in (each.argval for each in instructions if each.opname == "LOAD_GLOBAL")
-        if name in function.__globals__ and type(function.__globals__[name]) is not FunctionType
-    }
-    captured.update(__defaults__=function.__defaults__, __kwdefaults__=function.__kwdefaults__)
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # The variable has no value yet.
-            captured[name] = cell.cell_contents
-    return captured
+    objects = {name: each for name, each in globals_of(function).items() if type(each) is not FunctionType}
+    defaults = {"__defaults__": function.__defaults__, "__kwdefaults__": function.__kwdefaults__}
+    return {**objects, **defaults, **closure_of(function)}
