@@ -79,6 +79,15 @@ class InMainProcess(IterDataPipe):
         return len(self.source)
 
 
+class SelfSharding(IterDataPipe):
+    def __iter__(self):
+        info = torch.utils.data.get_worker_info()
+        yield from range(12) if info is None else range(info.id, 12, info.num_workers)
+
+    def __len__(self):
+        return 12
+
+
 def worker_pids(loader):
     services = getattr(loader.reading_service, "reading_services", [loader.reading_service])
     return [process.pid for process, _, _ in services[-1]._worker_processes]

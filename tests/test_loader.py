@@ -8,7 +8,6 @@ import pickle
 import threading
 
 import pytest
-import torch
 
 import safeloader
 from safeloader import ConfigError, LintError, LintWarning, ReadingServiceInterface, SafeDataLoader2, Shuffle
@@ -28,6 +27,7 @@ from tests.support import (
     SEQ,
     START_METHODS,
     InMainProcess,
+    SelfSharding,
     W,
     dispatched,
     in_processes,
@@ -365,12 +365,6 @@ def test_in_process_prefetching_reads_ahead_by_its_count(leaves_nothing):
         assert list(loader) == list(range(100))
 
 
-class SelfSharding(IterDataPipe):
-    def __iter__(self):
-        info = torch.utils.data.get_worker_info()
-        yield from range(12) if info is None else range(info.id, 12, info.num_workers)
-
-
 @pytest.mark.parametrize(
     ("pipe", "init_fn"),
     [
@@ -380,6 +374,7 @@ class SelfSharding(IterDataPipe):
         (SelfSharding(), lambda pipe, info: pipe.filter(lambda item: item % 2 == info.worker_id)),
     ],
 )
+@pytest.mark.filterwarnings(r"ignore:warning\[missing-sharding\]")
 def test_a_source_that_asks_for_its_worker_is_sharded_exactly_once(pipe, init_fn):
     with SafeDataLoader2(pipe, reading_service=MP(2, worker_init_fn=init_fn), strictness="lenient") as loader:
         assert list(loader) == list(loader) == list(range(12))

@@ -5,6 +5,7 @@ import warnings
 from collections import Counter
 
 from hypothesis import HealthCheck, Phase, given, seed, settings
+from tqdm import tqdm
 
 from tests.auditing.graphs import cases, disagreement
 
@@ -35,7 +36,7 @@ def main():
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     verdicts, contradicted = Counter(), Counter()
-    for case in distinct_cases(arguments.graphs, arguments.seed):
+    for case in tqdm(distinct_cases(arguments.graphs, arguments.seed), unit=" graphs"):
         verdict, reports = disagreement(case)
         verdicts[verdict] += 1
         if reports:

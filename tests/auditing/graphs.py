@@ -67,8 +67,9 @@ def weight(item):
     return sum(map(weight, item)) if isinstance(item, list | tuple) else item or 0
 
 
-def end(side, item):
-    return end(side, item[side]) if isinstance(item, list | tuple) else item
+def end(sides, item):
+    """The number that is reached by taking each of `sides` in turn, and the last one from there on."""
+    return end(sides[1:] or sides, item[sides[0]]) if isinstance(item, list | tuple) else item
 
 
 NAMES = {
@@ -111,10 +112,11 @@ class Case:
         return lint(self.pipe(), self.service(), world_size=self.ranks)
 
     def audit(self):
-        """If it asks for a key, it gets three: the sample itself, and each end of a zipped one."""
+        """If it asks for a key, it gets the sample itself, and each end of each side of a zipped one."""
         run = functools.partial(audit, self.pipe(), self.service(), world_size=self.ranks, timeout=20)
         report = run()
-        keys = [lambda sample: sample, functools.partial(end, 0), functools.partial(end, -1)]
+        ends = (functools.partial(end, sides) for sides in itertools.product((0, -1), repeat=2))
+        keys = [lambda sample: sample, *ends]
         keyed = (run(key=key) for key in keys if report.ok and report.needs_key)
         return next((each for each in keyed if not each.ok), report)
 

@@ -52,6 +52,15 @@ SHRUNK = {
         "refused",
         False,
     ),
+    "an unsharded shuffle in the middle of a zip": (
+        Case(
+            "stream(24).sharding_filter().zip(table(31).to_iter_datapipe().shuffle())"
+            ".zip(stream(24).sharding_filter())",
+            2,
+        ),
+        "refused",
+        False,
+    ),
     "a mixture that reads its second side first": (
         Case("rejoin(same(stream(24)), lambda a, b: mixture(a, b.shuffle(), seed=2))"),
         "warned",

@@ -1,7 +1,6 @@
 import random
 
 import pytest
-import torch
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 
 from safeloader import RankError, SafeDataLoader2
@@ -9,7 +8,7 @@ from safeloader import RankError, SafeDataLoader2
 from torchdata.datapipes.iter import IterDataPipe, Mapper, SampleMultiplexer, Zipper
 from torchdata.datapipes.map import SequenceWrapper
 
-from tests.support import DI, IP, MP, SEQ, InMainProcess, W, dispatched, on_ranks, sharded
+from tests.support import DI, IP, MP, SEQ, InMainProcess, SelfSharding, W, dispatched, on_ranks, sharded
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -129,14 +128,6 @@ class Fixed(IterDataPipe):
 class Dropping(Mapper):
     def __iter__(self):
         yield from filter(None, map(self.fn, self.datapipe))
-
-
-class SelfSharding(IterDataPipe):
-    def __iter__(self):
-        yield from range(torch.utils.data.get_worker_info().id, 8, 2)
-
-    def __len__(self):
-        return 8
 
 
 @pytest.mark.parametrize(
