@@ -36,7 +36,7 @@ class Leave(NamedTuple):
 class Taken(NamedTuple):
     number: int
     chunks: int
-    released_segments: list[int]
+    released_segments: list[tuple[int, bool]]  # And whether each may be written again.
 
 
 class Control(NamedTuple):

@@ -20,6 +20,20 @@ _SPARE_SEGMENTS = 32
 MAX_LENT = 16  # Segments of one worker that a reader may hold before it gets private copies.
 
 
+class _Forks:
+    """A process forked while a segment is lent may hold a view of it, and cannot say when it lets go."""
+
+    count = 0
+
+    @classmethod
+    def note(cls) -> None:
+        cls.count += 1
+
+
+# On both sides of the fork, because another thread may borrow a segment in between.
+os.register_at_fork(before=_Forks.note, after_in_parent=_Forks.note)
+
+
 def _offsets(sizes: Iterable[int]) -> Iterator[int]:
     return itertools.accumulate((-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes), initial=0)
 
@@ -49,17 +63,24 @@ class SegmentWriter:
                 target[offset : offset + size] = part
         return written
 
-    def release(self, segments: Iterable[int]) -> None:
-        self._free.extend(segments)
+    def release(self, segments: Iterable[tuple[int, bool]]) -> None:
+        for segment, reusable in segments:
+            if reusable:
+                self._free.append(segment)
+            else:
+                self._retire(segment)
         while len(self._free) > _SPARE_SEGMENTS or (
             len(self._free) > 2 and sum(self._mappings[each].size for each in self._free) > _SPARE_BYTES
         ):
-            self._retired.append(self._free.pop(0))
-            del self._mappings[self._retired[-1]]
+            self._retire(self._free.pop(0))
 
     def take_retired(self) -> list[int]:
         retired, self._retired = self._retired, []
         return retired
+
+    def _retire(self, segment: int) -> None:
+        self._retired.append(segment)
+        del self._mappings[segment]
 
     def _reuse(self, needed: int) -> Written | None:
         for segment in reversed(self._free):  # The latest is the likeliest to be in the CPU's cache.
@@ -91,7 +112,8 @@ class SegmentWriter:
 class SegmentReader:
     def __init__(self) -> None:
         self._mappings: dict[int, Mapping] = {}
-        self._released: deque[int] = deque()  # Appended to by whichever thread drops the last view.
+        # Each with the count of forks when it was lent. Whichever thread drops the last view appends.
+        self._released: deque[tuple[int, int]] = deque()
         self._lent = 0
 
     @property
@@ -111,15 +133,16 @@ class SegmentReader:
     def lend(self, segment: int, sizes: Sequence[int]) -> list[memoryview]:
         mapping = self._mappings[segment]
         lease = span_at(mapping.address, mapping)
-        weakref.finalize(lease, self._released.append, segment).atexit = False
+        weakref.finalize(lease, self._released.append, (segment, _Forks.count)).atexit = False
         self._lent += 1
         whole = view_of(lease, mapping.size)
         return [whole[offset : offset + size] for offset, size in zip(_offsets(sizes), sizes, strict=False)]
 
-    def take_released(self) -> list[int]:
+    def take_released(self) -> list[tuple[int, bool]]:
+        """Each segment, and whether it may be written again."""
         released = [self._released.popleft() for _ in range(len(self._released))]
         self._lent -= len(released)
-        return released
+        return [(segment, forks == _Forks.count) for segment, forks in released]
 
     def close(self) -> None:
         """What the user still holds stays mapped until they drop it."""

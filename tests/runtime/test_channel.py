@@ -135,6 +135,30 @@ def test_views_and_aliases_stay_unchanged_through_long_epochs():
     assert all((view == index).all() for index, view in kept)
 
 
+def test_a_batch_that_a_forked_process_holds_is_not_overwritten():
+    wait, release = FORK.Pipe(duplex=False)
+
+    def check_later(batch, index):
+        wait.poll(60)
+        assert (batch["x"].numpy() == index).all()
+
+    loggers = []
+    with wait, release, SafeDataLoader2(batches(600), reading_service=MP(1, "fork", 1, 0)) as loader:
+        for index, batch in enumerate(loader):
+            if index % 30 == 0:
+                loggers.append(FORK.Process(target=check_later, args=(batch, index), daemon=True))
+                loggers[-1].start()
+        release.send(None)
+        # What could not be used again has been let go of, at both ends.
+        assert shared_segments() < 10
+        assert Path(f"/proc/{worker_pids(loader)[0]}/maps").read_text().count("memfd:safeloader") < 10
+        for logger in loggers:
+            logger.join(60)
+    assert [logger.exitcode for logger in loggers] == [0] * 20
+    for logger in loggers:
+        logger.close()
+
+
 def test_shared_memory_is_reused_and_stays_flat_over_epochs():
     me = psutil.Process()
     with SafeDataLoader2(batches(40), reading_service=MP(2)) as loader:
