@@ -77,7 +77,7 @@ def over_epochs(make_item, count):
 def main():
     contenders = [OURS, TORCH, UPSTREAM]
     idle = interleaved(1, contenders, lambda name: fresh(idle_share, name))
-    first = interleaved(5, contenders[:2], lambda name: fresh(first_item, name))
+    first = interleaved(15, contenders[:2], lambda name: fresh(first_item, name))
     print_table(
         ["Measure", *contenders, "Ours over torch's"],
         [

@@ -52,11 +52,19 @@ def timed(loader, duration=0, count=0):
     return Result(done / elapsed, (cpu_seconds() - cpu) / done, checksum)
 
 
-def measure(name, workload, folder, duration, workers):
+def measure(name, workload, folder, duration):
     torch.set_num_threads(1)
     make_pipe = WORKLOADS[workload][0]
-    loader = make_loader(name, make_pipe(folder) if workload == JPEGS else make_pipe(), workers)
+    loader = make_loader(name, make_pipe(folder) if workload == JPEGS else make_pipe())
     return timed(loader, duration * (3 if workload == JPEGS else 1))  # It has few items a second.
+
+
+def measure_without_workers(workload, duration):
+    """Both in one process, in turns of 10 ms: a machine's speed drifts by more than they differ."""
+    readers = {name: iter(make_loader(name, WORKLOADS[workload][0](), 0)) for name in (OURS, ALONE)}
+    assert len({workloads.checksum(items, CHECKED_ITEMS) for items in readers.values()}) == 1
+    turns = interleaved(int(duration * 50), list(readers), lambda name: read(readers[name], 0.01, 0))
+    return [sum(done for done, _ in each) / sum(elapsed for _, elapsed in each) for each in turns.values()]
 
 
 def measure_rank(name, rank, folder):
@@ -85,9 +93,7 @@ def with_workers(options, folder):
         measured[workload] = compare(
             contenders,
             options.rounds,
-            lambda name, workload=workload: fresh(
-                measure, name, workload, folder, options.seconds, workloads.WORKERS
-            ),
+            lambda name, workload=workload: fresh(measure, name, workload, folder, options.seconds),
         )
     rows = [
         [
@@ -103,29 +109,20 @@ def with_workers(options, folder):
     return measured
 
 
-def without_workers_and_with_ranks(options, folder):
+def without_workers_and_with_ranks(options):
     def on_two_ranks(name):
         with tempfile.TemporaryDirectory() as store:
             return in_fresh_processes(measure_rank, *((name, rank, store) for rank in range(2)))[0]
 
-    cases = [
-        (
-            f"No workers, {workload}",
-            ALONE,
-            0.9,
-            lambda name, workload=workload: fresh(measure, name, workload, folder, options.seconds / 2, 0),
-        )
-        for workload in list(WORKLOADS)[:2]
-    ]
+    def row(label, peer, goal, ours, theirs):
+        return [label, spread(ours, ",.0f"), peer, spread(theirs, ",.0f"), spread(ratios(ours, theirs)), goal]
+
     rows = []
-    for label, peer, goal, measure_one in [
-        *cases,
-        ("2 ranks of 1 worker, a string and 64 ints", UPSTREAM, 5, on_two_ranks),
-    ]:
-        ours, theirs = map(rates, compare([OURS, peer], options.rounds, measure_one).values())
-        rows.append(
-            [label, spread(ours, ",.0f"), peer, spread(theirs, ",.0f"), spread(ratios(ours, theirs)), goal]
-        )
+    for workload in list(WORKLOADS)[:2]:
+        pairs = [fresh(measure_without_workers, workload, options.seconds) for _ in range(options.rounds)]
+        rows.append(row(f"No workers, {workload}", ALONE, 0.9, *zip(*pairs, strict=True)))
+    on_ranks = map(rates, compare([OURS, UPSTREAM], options.rounds, on_two_ranks).values())
+    rows.append(row("2 ranks of 1 worker, a string and 64 ints", UPSTREAM, 5, *on_ranks))
     print_table(["Case", OURS, "Peer", "Peer's speed", "Ratio", "Goal"], rows)
 
 
@@ -159,7 +156,7 @@ def main():
         workloads.write_jpeg_shards(folder)
         plot(with_workers(options, folder), options.plot)
         if not options.only:
-            without_workers_and_with_ranks(options, folder)
+            without_workers_and_with_ranks(options)
 
 
 if __name__ == "__main__":
