@@ -48,7 +48,7 @@ def assert_loadable(
 
     The pipe must survive being traversed, deep-copied and pickled, and lint without an error for 2 workers.
     With 0, 1 and 2 workers, in SafeDataLoader2 and in torch's DataLoader, it must give the samples of a
-    serial pass, and give them again in a second epoch.
+    serial pass, and give them again in a second epoch. A pipe with no samples fails.
 
     Args:
         datapipe: The pipeline, sharder included. It is left untouched.
@@ -76,7 +76,10 @@ def assert_loadable(
         if not outcome.ok:
             later = outcome.epochs and not outcome.epochs[0].faults
             check = f"{'second epoch' if later else 'same samples'} in {name}"
-            raise _failure(check, outcome.failed_stage or _first_at_fault(passes, run).label, str(outcome))
+            stage = outcome.failed_stage or _first_that(_has_faults, passes, run).label
+            raise _failure(check, stage, str(outcome))
+        if _is_empty(outcome):
+            raise _failure("any samples", _first_that(_is_empty, passes, run).label, str(outcome))
 
 
 def _failure(check: str, stage: str, detail: str) -> AssertionError:
@@ -136,7 +139,15 @@ def _outcome(passes: Passes, run: Plan, *, must_end: bool = False) -> AuditRepor
         return AuditReport(failure=str(failure), failed_stage=failure.stage)
 
 
-def _first_at_fault(passes: Passes, run: Plan) -> Step:
+def _has_faults(outcome: AuditReport) -> bool:
+    return any(epoch.faults for epoch in outcome.epochs)
+
+
+def _is_empty(outcome: AuditReport) -> bool:
+    return outcome.ok and not outcome.epochs[0].samples
+
+
+def _first_that(fails: Callable[[AuditReport], bool], passes: Passes, run: Plan) -> Step:
     """Read the pipeline up to each stage that might be at fault, as long as there is time."""
     subject = passes.subject
     flow = subject.flow
@@ -154,7 +165,7 @@ def _first_at_fault(passes: Passes, run: Plan) -> Step:
             return next(
                 (each for each in flow.steps[step.index :] if entry_functions(each.pipe)), flow.output
             )
-        # Its items may be such that only a later stage makes them fit to leave a worker.
-        if not outcome.ok and outcome.failure is None:
+        # A crash does not count: only a later stage may make its items fit to leave a worker.
+        if fails(outcome):
             return step
     return flow.output

@@ -55,6 +55,7 @@ FAILURES = {
     "deep copy": ("Holds", lambda: Holds(sharded(6), threading.Lock())),
     "pickle": ("Holds", lambda: Holds(sharded(6), CopiesButDoesNotPickle())),
     "lint": ("IterableWrapper", lambda: W(6)),
+    "any samples": ("filter(callable)", lambda: sharded(6).filter(callable)),
     "same samples in SafeDataLoader2 with num_workers=0": (
         "FailsWithoutWorkers",
         lambda: FailsWithoutWorkers(sharded(6)),

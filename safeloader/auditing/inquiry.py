@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
+from safeloader.auditing import caveats
 from safeloader.auditing.batches import unreadable_batches
 from safeloader.auditing.comparison import judge, shares_of, surplus_of
 from safeloader.auditing.multisets import digests_in, same_samples
@@ -23,6 +24,7 @@ from safeloader.upstream.api import MapDataPipe, iter_pipes
 # Two serial passes over a few samples can agree by chance, so more are made before a fault is reported.
 _FEW_SAMPLES = 1000
 _TRIALS_FOR_FEW, _TRIALS_FOR_MANY = 12, 3
+_MOST_ALTERED_BY_CHANCE = 3  # A rare augmentation, which none of those passes happened to show.
 
 
 def as_written(run: Plan) -> Plan:
@@ -34,7 +36,8 @@ def inquire(passes: Passes, run: Plan) -> AuditReport:
     """Raises PassFailed if the pipeline crashes or hangs."""
     again, record = passes.run(as_written(run)), passes.run(run)
     report = _delivery_report(passes, run)
-    changes = [_orders(before) != _orders(after) for before, after in pairwise(record.epochs)]
+    filled = [epoch for epoch in record.epochs if len(digests_in(epoch))]
+    changes = [_orders(before) != _orders(after) for before, after in pairwise(filled)]
     return replace(
         report,
         order_changes=any(changes) if changes and not report.needs_key else None,
@@ -65,26 +68,43 @@ def _delivery_report(passes: Passes, run: Plan) -> AuditReport:
     if hidden and any(epoch.faults for epoch in epochs) and _edges_matter(passes, whole):
         return _up_to(hidden, passes, run)
     delivered = passes.run(run).epochs
+    serial = digests_in(passes.run(serial_plan(whole)).epochs[0])
+    caveats.check_key_results(serial, passes.subject)
     return AuditReport(
         tuple(
             _with_shares(report, epoch, passes.subject)
             for report, epoch in zip(_described(epochs, passes, whole, reference), delivered, strict=True)
         ),
         needs_key=reference.random,
-        unchecked=tuple(_unchecked(reference, _was_limited(delivered), passes.subject, run)),
+        unchecked=(
+            *caveats.for_lack_of_variety(serial, passes.subject),
+            *caveats.for_randomness(reference, passes.subject),
+            *caveats.for_the_limit(reference, _was_limited(delivered), run),
+        ),
+        hints=tuple(caveats.hints(epochs, flow)),
     )
 
 
 def _judged(passes: Passes, run: Plan) -> tuple[Reference, list[EpochReport]]:
-    def with_trials(trials: int) -> tuple[Reference, list[EpochReport]]:
-        reference = reference_for(run, passes, trials)
+    def against(reference: Reference) -> tuple[Reference, list[EpochReport]]:
         return reference, [judge(*numbered, reference) for numbered in enumerate(passes.run(run).epochs)]
 
-    reference, epochs = with_trials(1)
+    reference, epochs = against(reference_for(run, passes, 1))
     serial = passes.run(serial_plan(run)).epochs[0][0]
     if any(epoch.faults for epoch in epochs) and (serial.random or reference.random):
-        return with_trials(_TRIALS_FOR_FEW if len(serial.digests) < _FEW_SAMPLES else _TRIALS_FOR_MANY)
+        trials = _TRIALS_FOR_FEW if len(serial.digests) < _FEW_SAMPLES else _TRIALS_FOR_MANY
+        reference, epochs = against(reference_for(run, passes, trials))
+        if passes.subject.key is None and reference.epochs and _few_are_altered(epochs):
+            return against(Reference(reference.source, None, tuple(map(len, reference.epochs)), random=True))
     return reference, epochs
+
+
+def _few_are_altered(epochs: list[EpochReport]) -> bool:
+    return any(epoch.faults for epoch in epochs) and all(
+        not epoch.duplicated
+        and epoch.missing == epoch.unexpected <= min(_MOST_ALTERED_BY_CHANCE, epoch.samples / 4)
+        for epoch in epochs
+    )
 
 
 def _edges_matter(passes: Passes, run: Plan) -> bool:
@@ -151,22 +171,6 @@ def _with_shares(report: EpochReport, epoch: Epoch, subject: Subject) -> EpochRe
         dropped_by_drop_last=max(report.samples - sum(share.samples for share in report.shares), 0),
         dropped_by_uneven_ranks=surplus_of(epoch) if cut else 0,
     )
-
-
-def _unchecked(reference: Reference, limited: bool, subject: Subject, run: Plan) -> Iterator[str]:
-    if reference.random:
-        exactly = len(set(reference.counts)) == 1
-        counted = "so they were only counted" if exactly else "and in number, so only a gross miscount shows"
-        fix = (
-            "Pass key=, a function that gives what identifies a sample, such as its id or path"
-            if subject.key is None
-            else "Pass a key= that nothing random changes, and give a random choice of samples a seed"
-        )
-        yield f"which samples arrive. Two serial passes differ in content, {counted}. {fix}"
-    if limited or reference.limited:
-        yield f"whether samples are missing or dropped, and all that comes after limit={run.limit}"
-    if reference.limited and not reference.unique:
-        yield "whether samples are duplicated. A serial pass repeats some too, and the limit hides how often"
 
 
 def _was_limited(epochs: list[Epoch]) -> bool:

@@ -51,6 +51,7 @@ class Plan:
     epochs: int = 1
     noise: int = 0  # Varies the randomness that workers and ranks do not share.
     shared_noise: int = 0  # Varies the randomness that they do.
+    same_shuffles: bool = False  # `noise` leaves alone the stages that the loader seeds.
     lockstep: bool = False  # Uneven ranks are cut short, and `fullsync` runs.
     whole_batches: bool = False  # No batch drops its last samples.
     moved_edges: bool = False  # The batches whose samples cannot be followed get another size.

@@ -14,6 +14,7 @@ from safeloader.auditing import rehearsal
 from safeloader.auditing.batches import splitter_for, unreadable_batches
 from safeloader.auditing.digests import digest_of, label_of
 from safeloader.auditing.plans import MAIN_PROCESS, Delivery, Plan, Subject, Width
+from safeloader.errors import ConfigError
 from safeloader.graph.model import build_graph
 from safeloader.isolation.generators import drawn_since, global_states
 from safeloader.loader import SafeDataLoader2
@@ -45,7 +46,8 @@ class Reader:
         """Each epoch's number and its delivery, a part at a time, which shows that the pipeline is alive."""
         for epoch in range(self._plan.epochs):
             items = iter(self._loader)
-            if self._plan.noise and isinstance(self._loader.datapipe, DATAPIPE_TYPES):
+            reshuffles = self._plan.noise and not self._plan.same_shuffles
+            if reshuffles and isinstance(self._loader.datapipe, DATAPIPE_TYPES):
                 rehearsal.reseed_unshared(self._loader.datapipe, self._plan.noise)
             yield from ((epoch, part) for part in self._digested(items))
 
@@ -108,10 +110,13 @@ class Reader:
     def _identify(self, sample: Any) -> Any:
         try:
             return sample if self._subject.key is None else self._subject.key(sample)
-        except Exception:
+        except Exception as error:
             if self._may_be_batch:  # Then the pipeline is read again, up to where it has samples.
                 return sample
-            raise
+            raise ConfigError(
+                f"key= raised {type(error).__name__} for the sample {label_of(sample)}. It gets one sample, "
+                "as it is before any batch or collate."
+            ) from error
 
     def _supplier(self) -> Callable[[], int]:
         """Tells who made the last item, unless a stage in this process may have mixed the workers' items."""

@@ -45,7 +45,11 @@ def reference_for(run: Plan, passes: Passes, trials: int) -> Reference:
     if not differs(shared=True) and not deliveries[0].limited:
         return Reference(serial, [first] * run.epochs)
     if any(delivery.limited for delivery in deliveries):
-        return Reference(serial, None, unique=never_repeats(), limited=True)
+        # Other shuffles would bring other samples within the limit, so only the rest of chance is varied.
+        redrawn = replace(serial, noise=1, same_shuffles=True)
+        keyless = passes.subject.key is None
+        random = keyless and not same_samples(first, digests_in(passes.run(redrawn).epochs[0]))
+        return Reference(serial, None, unique=never_repeats(), random=random, limited=True)
     if not differs(shared=False) and passes.subject.classic_workers is None:
         # A shuffle before the sharder picks the samples, as in `shuffle().header(8)`.
         narrow = replace(serial, width=Width.NARROW, epochs=run.epochs)

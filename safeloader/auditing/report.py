@@ -68,6 +68,7 @@ class AuditReport:
     same_draws: tuple[str, ...] = ()  # The generators from which several workers draw the same numbers.
     needs_key: bool = False  # The content is random, so the samples could at most be counted.
     unchecked: tuple[str, ...] = ()  # What could not be checked, and why.
+    hints: tuple[str, ...] = ()  # Where to look for the cause of a fault.
 
     @property
     def ok(self) -> bool:
@@ -137,10 +138,10 @@ class AuditReport:
             if epoch is worst:
                 yield from (f"  {example}" for example in epoch.examples)
                 for share in epoch.shares:
-                    batches = f" in {share.items:,} batches" if share.items != share.samples else ""
+                    unit = "batch" if share.items == 1 else "batches"
+                    batches = f" in {share.items:,} {unit}" if share.items != share.samples else ""
                     yield f"  {_place(share.rank, share.worker)}: {share.samples:,} samples{batches}"
-        if worst and worst.faults and not self.epochs[0].faults:
-            yield "the first epoch is right and a later one is not: look for a stage that keeps state"
+        yield from map(printable, self.hints)
         if self.dropped_by_drop_last:
             yield f"drop_last leaves out {self.dropped_by_drop_last:,} of an epoch's samples"
         if self.dropped_by_uneven_ranks:

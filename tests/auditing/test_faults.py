@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import multiprocessing
 import random
 
 import numpy
@@ -10,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
-from safeloader import audit
+from safeloader import ConfigError, audit
 
 from torchdata.datapipes.iter import IterableWrapper, SampleMultiplexer
 
@@ -58,6 +59,7 @@ def test_state_kept_across_epochs_shows_in_the_second():
     report = audit(Unseen(sharded(10)), TWO)
     assert [epoch.missing for epoch in report.epochs] == [0, 10]
     assert "keeps state" in str(report)
+    assert report.order_changes is None
     assert counts(audit(CountsEpochs(W(10)))) == (0, 10, 10)
     assert audit(Unseen(W(10)), epochs=1).ok
 
@@ -160,6 +162,45 @@ def test_random_content_is_still_counted_and_a_key_finds_the_samples():
     assert counts(audit(W(10).map(noisy), TWO)) == (10, 0, 0)
     report = audit(ByHand(10, -1).map(noisy), TWO, key=lambda sample: sample[0])
     assert (counts(report), report.needs_key) == ((0, 2, 0), False)
+
+
+def test_a_limited_run_asks_for_a_key_if_the_content_is_random_and_not_if_only_the_order_is():
+    noisy = W(1000).map(lambda item: (item, torch.rand(2)))
+    assert audit(noisy, TWO, limit=50).needs_key
+    report = audit(noisy, TWO, limit=50, key=lambda sample: sample[0])
+    assert (counts(report), report.needs_key) == ((25, 0, 0), False)
+    assert not audit(W(1000).shuffle().sharding_filter().shuffle(), TWO, limit=50).needs_key
+
+
+def test_an_augmentation_too_rare_for_the_serial_passes_asks_for_a_key():
+    def rare(item):
+        random.random()
+        in_worker = multiprocessing.current_process().daemon  # Stands for luck that no serial pass has.
+        return -item if item == 7 and in_worker else item
+
+    report = audit(sharded(20).map(rare), TWO)
+    assert (report.ok, report.needs_key) == (True, True)
+
+
+def test_a_comparison_that_could_not_have_failed_is_no_pass():
+    assert "a serial pass has none" in audit(sharded(4).filter(callable), TWO).unchecked[0]
+    assert "same value for all" in audit(sharded(4), TWO, key=type).unchecked[0]
+    with pytest.raises(ConfigError, match="None for every sample"):
+        audit(sharded(4), TWO, key=lambda sample: None)
+
+
+def test_a_key_that_raises_is_named_with_its_sample():
+    assert "key= raised TypeError for the sample 0" in audit(W(4), key=len).failure
+
+
+def test_a_stage_that_may_be_a_batcher_is_named_with_what_to_do():
+    class Pairs(Custom):
+        def __iter__(self):
+            items = iter(self.source)
+            yield from map(list, zip(items, items, strict=True))
+
+    assert "if Pairs batches or packs samples" in str(audit(Pairs(sharded(8)), TWO))
+    assert audit(Pairs(sharded(8)).unbatch(), TWO).ok
 
 
 def test_a_rare_random_choice_is_no_fault():
