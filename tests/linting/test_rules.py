@@ -235,6 +235,18 @@ CAUGHT = {
     "ranks-not-sharded": [(WARN, "workers in a group", lambda: sharded(24), None)],
     "per-shard-operation": [
         (WARN, "workers", lambda: sharded(24).map(same).header(8), lambda: W(24).header(8).sharding_filter()),
+        (
+            WARN,
+            "workers",
+            lambda: sharded(24).map(same).groupby(parity, group_size=2),
+            lambda: W(24).map(same).groupby(parity, group_size=2).sharding_filter(),
+        ),
+        (
+            WARN,
+            "ranks",
+            lambda: files().open_files().readlines().sharding_filter().lines_to_paragraphs(),
+            lambda: files().sharding_filter().open_files().readlines().lines_to_paragraphs(),
+        ),
         (WARN, "ranks", lambda: sharded(24).enumerate(), lambda: W(24).enumerate().sharding_filter()),
         (WARN, "workers", lambda: dispatched(dicts()).add_index(), lambda: dispatched(dicts().add_index())),
         (WARN, "workers", lambda: train(sharded(24)), lambda: train(W(24)).sharding_filter()),
@@ -618,6 +630,8 @@ PASSED = {
     "ranks-not-sharded": [("both", lambda: sharded(24)), ("workers", lambda: sharded(24))],
     "per-shard-operation": [
         ("one worker", lambda: sharded(24).header(8)),
+        ("workers", lambda: sharded(24).groupby(parity, group_size=4, guaranteed_group_size=1)),
+        ("workers", lambda: InMainProcess(sharded(24)).groupby(parity)),
         ("workers", lambda: InMainProcess(sharded(24)).header(8).enumerate()),
         ("workers", lambda: sharded(24).header(None)),
         ("workers", lambda: members(files("*.tar")).sharding_filter().map(read, input_col=1)),
@@ -777,6 +791,7 @@ def test_a_fixed_hash_seed_keeps_a_set_in_order(monkeypatch):
         (lambda: W(24).header(8).map(same), "add .sharding_filter() after header(8)"),
         (lambda: files("0.txt").open_files().readlines().map(same), "add .sharding_filter() after readlines"),
         (lambda: members(files("0.tar")).webdataset().map(decode), "add .sharding_filter() after webdataset"),
+        (lambda: files().groupby(same).map(same), "add .sharding_filter() after groupby(same)"),
         (lambda: S(24).map(same), "add .to_iter_datapipe().sharding_filter() after map(same)"),
     ],
 )

@@ -38,6 +38,7 @@ from safeloader.linting.analysis.order import (
 )
 from safeloader.linting.analysis.sharding import Axis, asks_about
 from safeloader.linting.analysis.sources import known_count
+from safeloader.linting.analysis.units import may_unpack
 from safeloader.linting.scene import Loader, Problem, Scene
 from safeloader.upstream.api import MapDataPipe, iter_pipes
 
@@ -188,11 +189,14 @@ def _best_site(last: Step, replicas: int) -> Step:
         line.append(line[-1].feeds[0])
     line.reverse()
     first = next((place for place, step in enumerate(line) if is_shuffle(step)), 0)
-    # A webdataset sample is several files in a row, which have to stay together.
+    # The items of a group, such as the files of a webdataset sample, have to stay together.
     grouped = next((place for place, step in enumerate(line) if step.role is Role.GROUP), -1)
     for place, step in enumerate(line[first:], first):
         count = known_count(step, replicas)
-        splits_samples = place < grouped and any(each.role is Role.EXPAND for each in line[: place + 1])
+        splits_samples = place < grouped and (
+            any(each.role is Role.EXPAND for each in line[: place + 1])
+            or not any(map(may_unpack, line[place + 1 : grouped]))
+        )
         if (count is None or count >= replicas) and not splits_samples:
             return step
     return line[first]

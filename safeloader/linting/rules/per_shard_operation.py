@@ -4,7 +4,9 @@ After a sharder each replica counts for itself: `header(8)` gives 8 items from e
 indices, and `random_split` and `round_robin_demux` depend on the number of replicas. A `mux` or `zip` of
 unequal parts of the share, as after a `demux`, ends, or pairs, in its own way in each replica. Likewise,
 `webdataset` builds a sample from files that follow one another in the archive, so a sharder or a shuffle
-before it leaves no sample complete.
+before it leaves no sample complete. A sharder before `groupby` or `lines_to_paragraphs` splits the groups,
+unless each shard is unpacked in between. A `groupby` whose `guaranteed_group_size` is below its
+`group_size` is taken to fill buckets, and may be split.
 
 Example:
 
@@ -23,7 +25,7 @@ from safeloader.graph.flow import Step
 from safeloader.graph.roles import Role
 from safeloader.linting.analysis.order import endless_steps, is_shuffle
 from safeloader.linting.analysis.streams import ARCHIVE_LOADERS
-from safeloader.linting.analysis.units import regroupings_in
+from safeloader.linting.analysis.units import may_unpack, regroupings_in
 from safeloader.linting.scene import Problem, Scene
 from safeloader.upstream.api import iter_pipes
 
@@ -41,7 +43,9 @@ def check(scene: Scene) -> Iterator[Problem]:
                 f"move {step.label} before {sharder.label}",
             )
     yield from _joins_of_unequal_shares(scene)
-    yield from _scattered_samples(scene)
+    scattered = list(_scattered_samples(scene))
+    yield from scattered
+    yield from _split_groups(scene, {problem.step for problem in scattered})
 
 
 def _harm(step: Step, replicas: int) -> str | None:
@@ -105,4 +109,21 @@ def _scattered_samples(scene: Scene) -> Iterator[Problem]:
                 step,
                 f"{step.label} separates the files of one sample, so {grouper[step].label} completes none",
                 f"move {step.label} after {grouper[step].label}, or before {archive[step].label}",
+            )
+
+
+def _split_groups(scene: Scene, reported: set[Step]) -> Iterator[Problem]:
+    sharding = scene.sharding
+    sharders = scene.flow.nearest_before(
+        sharding.divides.__contains__, through=lambda step: not may_unpack(step)
+    )
+    for step in scene.flow.with_role(Role.GROUP):
+        fills_buckets = step.setting("guaranteed_group_size") != step.setting("group_size")
+        sharder, axes = sharders.get(step), sharding.divided[step]
+        if sharder and axes and sharder not in reported and not (fills_buckets or step.opaque):
+            yield Problem(
+                step,
+                f"{sharder.label} deals the items of one group among the {sharding.describe(axes)}, "
+                f"so {step.label} makes incomplete groups",
+                f"move {sharder.label} after {step.label}",
             )
