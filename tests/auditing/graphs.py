@@ -49,6 +49,10 @@ STAGES = [
     ".cycle(2)",
     ".flatmap(twice)",
     ".prefetch(2)",
+    ".bucketbatch(3, batch_num=2)",
+    ".map_batches(wrap_each, 4)",
+    ".repeat(2)",
+    ".shuffled_flatmap(twice)",
 ]
 JOINS = [
     "{}.concat({})",
@@ -76,6 +80,7 @@ NAMES = {
     "WORKERS": SHARDING_PRIORITIES.MULTIPROCESSING,
     "RANKS": SHARDING_PRIORITIES.DISTRIBUTED,
     "wrap": lambda item: (item,),
+    "wrap_each": lambda batch: [(item,) for item in batch],
     "twice": lambda item: [(item, 0), (item, 1)],
     "most": lambda item: weight(item) % 7 != 3,
     "parity": lambda item: weight(item) % 2,
