@@ -61,6 +61,11 @@ SHRUNK = {
         "refused",
         False,
     ),
+    "a buffer that holds all of a source's buckets": (
+        Case("rejoin(same(stream(25).bucketbatch(3)), lambda a, b: a.shuffle(buffer_size=99).mux(b))"),
+        "warned",
+        True,
+    ),
     "a mixture that reads its second side first": (
         Case("rejoin(same(stream(24)), lambda a, b: mixture(a, b.shuffle(), seed=2))"),
         "warned",

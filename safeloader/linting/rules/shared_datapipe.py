@@ -19,6 +19,7 @@ and where `cycle` restarts one child of a `fork` or `demux` while its sibling is
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 from safeloader.graph.callables import names_in, reachable_functions
@@ -32,6 +33,7 @@ from safeloader.upstream.api import iter_pipes
 
 SEVERITY = "error"
 _LONGER_THAN_A_BATCH = 512  # Stands in for a length that is not known.
+_REDUCING = (Role.BATCH, Role.COLLATE, Role.GROUP)
 
 
 def check(scene: Scene) -> Iterator[Problem]:
@@ -85,15 +87,22 @@ def _iterates_by_hand(join: Step) -> bool:
 def _doubt(meeting: Meeting, scene: Scene) -> str | None:
     if custom := meeting.join if meeting.join.opaque else meeting.first.opaque:
         return f"{custom.label} finishes one pass before the other starts"
-    bound = meeting.origin
-    while bound.length is None and bound.role in (*KEEP_ITEMS, Role.TRANSFORM) and bound.inputs:
-        bound = bound.inputs[0]
     sharding = scene.sharding
     shares = sharding.count(
         sharding.divided[meeting.origin] | sharding.divides.get(meeting.origin, Axis.NONE)
     )
     either_first = meeting.join.is_a(iter_pipes.SampleMultiplexer)
     lead = max(meeting.first.lead, meeting.second.lead if either_first else 0)
-    if lead > max((bound.length or _LONGER_THAN_A_BATCH) / shares, 1):
+    if lead > max(_most_items(meeting.origin) / shares, 1):
         return "the first path buffers all of it before the second starts"
     return None
+
+
+def _most_items(step: Step) -> float:
+    """Its length if that is known, and else a guess that is no more than its source could give."""
+    ceiling = math.inf
+    while step.length is None and step.role in (*KEEP_ITEMS, Role.TRANSFORM, *_REDUCING) and step.inputs:
+        if step.role in _REDUCING:
+            ceiling = _LONGER_THAN_A_BATCH
+        step = step.inputs[0]
+    return min(step.length or _LONGER_THAN_A_BATCH, ceiling)
