@@ -95,6 +95,8 @@ def epochs(cls, shape, service, seeds):
 def calm_upstream():
     """In upstream's own process: no thread in `fullsync`, whose races hang it, and no long joins."""
     FullSync.__iter__ = lambda self: iter(self.datapipe)
+    # torch keeps the group then. Freeing it joins gloo's thread, which may be waiting for the GIL.
+    DI.finalize = lambda self: None
     reading_service.default_dl2_worker_join_timeout_in_s = 0.05
 
 
