@@ -49,7 +49,7 @@ def for_randomness(reference: Reference, subject: Subject) -> Iterator[str]:
 def for_the_limit(reference: Reference, reached: bool, run: Plan) -> Iterator[str]:
     if reached or reference.limited:
         yield f"whether samples are missing or dropped, and all that comes after limit={run.limit}"
-    if reference.limited and not reference.unique:
+    if reference.limited and not reference.most_copies:
         yield "whether samples are duplicated. A serial pass repeats some too, and the limit hides how often"
 
 

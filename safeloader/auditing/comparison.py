@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import torch
 
-from safeloader.auditing.multisets import Counts, as_tensor, count_both, digests_in
+from safeloader.auditing.multisets import Counts, as_tensor, capped, count_both, digests_in
 from safeloader.auditing.plans import MAIN_PROCESS, Epoch
 from safeloader.auditing.reference import Reference
 from safeloader.auditing.report import EpochReport, Example, Fault, Share
@@ -26,8 +26,8 @@ def judge(number: int, epoch: Epoch, reference: Reference) -> EpochReport:
         expected = reference.epochs[number]
         report = _by_content(count_both(expected, arrived), epoch, finished=finished)
         return replace(report, expected=len(expected))
-    distinct = arrived.unique() if reference.unique else arrived
-    report = _by_content(count_both(distinct, arrived), epoch, finished=finished)
+    allowed = capped(arrived, reference.most_copies) if reference.most_copies else arrived
+    report = _by_content(count_both(allowed, arrived), epoch, finished=finished)
     if not reference.counts:
         return report
     least, most = min(reference.counts), max(reference.counts)

@@ -53,5 +53,13 @@ def same_samples(first: Tensor, second: Tensor) -> bool:
     return torch.equal(first.sort().values, second.sort().values)
 
 
-def has_repeats(digests: Tensor) -> bool:
-    return len(digests.unique()) < len(digests)
+def copies_ceiling(bags: Iterable[Tensor]) -> int | None:
+    """The most copies that any sample has, if so many have as many that chance cannot have stopped there."""
+    copies = torch.cat([bag.unique(return_counts=True)[1] for bag in bags])
+    most = int(copies.max()) if len(copies) else 1
+    return most if 4 * int((copies == most).sum()) >= len(copies) else None
+
+
+def capped(digests: Tensor, most_copies: int) -> Tensor:
+    distinct, copies = digests.unique(return_counts=True)
+    return torch.repeat_interleave(distinct, copies.clamp(max=most_copies))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from safeloader.auditing.multisets import digests_in, has_repeats, same_samples
+from safeloader.auditing.multisets import copies_ceiling, digests_in, same_samples
 from safeloader.auditing.passes import Passes
 from safeloader.auditing.plans import Plan, Width
 
@@ -16,7 +16,7 @@ class Reference:
     source: Plan  # The pass that it comes from.
     epochs: list[Tensor] | None  # The samples of each epoch, if they are certain.
     counts: tuple[int, ...] = ()  # If they are not: their number in each serial pass.
-    unique: bool = False  # Though they are not certain, none should come twice.
+    most_copies: int | None = None  # Though they are not certain, none should come more often.
     random: bool = False  # The serial passes differ.
     limited: bool = False  # The limit ended them.
 
@@ -39,8 +39,8 @@ def reference_for(run: Plan, passes: Passes, trials: int) -> Reference:
                 return True
         return False
 
-    def never_repeats() -> bool:
-        return not any(has_repeats(digests_in([delivery])) for delivery in deliveries)
+    def ceiling() -> int | None:
+        return copies_ceiling(digests_in([delivery]) for delivery in deliveries)
 
     if not differs(shared=True) and not deliveries[0].limited:
         return Reference(serial, [first] * run.epochs)
@@ -49,7 +49,8 @@ def reference_for(run: Plan, passes: Passes, trials: int) -> Reference:
         redrawn = replace(serial, noise=1, same_shuffles=True)
         keyless = passes.subject.key is None
         random = keyless and not same_samples(first, digests_in(passes.run(redrawn).epochs[0]))
-        return Reference(serial, None, unique=never_repeats(), random=random, limited=True)
+        most_copies = 1 if ceiling() == 1 else None  # A higher one may come from the limit.
+        return Reference(serial, None, most_copies=most_copies, random=random, limited=True)
     if not differs(shared=False) and passes.subject.classic_workers is None:
         # A shuffle before the sharder picks the samples, as in `shuffle().header(8)`.
         narrow = replace(serial, width=Width.NARROW, epochs=run.epochs)
@@ -58,5 +59,4 @@ def reference_for(run: Plan, passes: Passes, trials: int) -> Reference:
         deliveries.extend(passes.run(replace(serial, noise=trial, shared_noise=trial)).epochs[0])
     counts = tuple(len(delivery.digests) for delivery in deliveries)
     # Random content can be equal by chance, but keys name samples.
-    unique = passes.subject.key is not None and never_repeats()
-    return Reference(serial, None, counts, unique, random=True)
+    return Reference(serial, None, counts, None if passes.subject.key is None else ceiling(), random=True)

@@ -203,6 +203,15 @@ def test_a_stage_that_may_be_a_batcher_is_named_with_what_to_do():
     assert audit(Pairs(sharded(8)).unbatch(), TWO).ok
 
 
+def test_a_random_choice_among_honest_repeats_may_not_have_more_copies_than_a_serial_pass():
+    def chosen(pipe):
+        return pipe.repeat(2).filter(lambda item: random.random() < 0.8)
+
+    assert audit(chosen(sharded(40)), TWO, key=int).ok
+    assert audit(chosen(ByHand(40, slip=6)), TWO, key=int).duplicated > 0
+    assert audit(sharded(40).map(lambda item: random.randrange(30)), TWO, key=int).ok
+
+
 def test_a_rare_random_choice_is_no_fault():
     assert audit(sharded(4).filter(lambda item: item > 0 or random.random() < 0.5), TWO).ok
 

@@ -66,6 +66,28 @@ SHRUNK = {
         "warned",
         True,
     ),
+    "a buffer of batches that holds the whole source": (
+        Case(
+            "rejoin(same(stream(25)), lambda a, b: a.batch(4).shuffled_flatmap(list, buffer_size=8).mux(b))"
+        ),
+        "warned",
+        True,
+    ),
+    "copies beyond the honest ones in a random choice": (
+        Case("stream(31).shuffled_flatmap(twice).zip(stream(24).repeat(2).sharding_filter())", 3),
+        "refused",
+        False,
+    ),
+    "a second pass that a limit never reaches": (
+        Case("stream(25).concat(stream(8).shuffle().cycle(2)).header(18).sharding_filter()", 2),
+        "warned",
+        True,
+    ),
+    "a second pass that a later limit cuts off": (
+        Case("stream(8).shuffle().cycle(2).header(12).header(6).sharding_filter()", 2),
+        "warned",
+        True,
+    ),
     "a mixture that reads its second side first": (
         Case("rejoin(same(stream(24)), lambda a, b: mixture(a, b.shuffle(), seed=2))"),
         "warned",

@@ -8,14 +8,18 @@ from dataclasses import dataclass, replace
 from safeloader.graph.flow import Flow, Step
 from safeloader.graph.roles import Role
 from safeloader.linting.analysis.order import is_filled_cache, is_shuffle, reads_again
+from safeloader.linting.analysis.units import may_unpack
 from safeloader.upstream.api import IterDataPipe, iter_pipes
 from safeloader.upstream.internals import is_loaded_map
+
+_BUFFERING = (iter_pipes.Grouper, iter_pipes.Prefetcher, iter_pipes.ShuffledFlatMapper)
 
 
 @dataclass(frozen=True)
 class Path:
     references: frozenset[tuple[Step, int]]  # How it leaves the origin: the reader, and which of its inputs.
     lead: float = 1  # How many items it may take from the origin before it yields one.
+    unit: int = 1  # How many of those are in each item that it yields.
     opaque: Step | None = None
     thread: Step | None = None  # A prefetch on it.
     cycle: Step | None = None  # A step on it that starts the origin again.
@@ -59,17 +63,21 @@ def meetings_in(flow: Flow) -> list[Meeting]:
 
 
 def _extended(path: Path, step: Step) -> Path:
-    lead = path.lead
+    lead, unit = path.lead, path.unit
     if step.role is Role.INDEX:
         lead = math.inf
     elif step.role is Role.BATCH:
         settings = [vars(stage.pipe) for stage in step.members]
-        lead *= max(each.get("batch_size") or each.get("buffer_size") or 1 for each in settings)
-    elif is_shuffle(step) or step.is_a(iter_pipes.Prefetcher, iter_pipes.Grouper):
-        lead += step.setting("buffer_size") or 0
+        lead += unit * (max(each.get("batch_size") or each.get("buffer_size") or 1 for each in settings) - 1)
+        unit *= step.setting("batch_size") or 1
+    elif step.is_a(iter_pipes.BatchMapper):
+        lead += unit * (step.setting("batch_size") - 1)
+    elif is_shuffle(step) or step.is_a(*_BUFFERING):
+        lead += unit * (step.setting("buffer_size") or 0)
     return Path(
         path.references,
         lead,
+        1 if may_unpack(step) else unit,
         path.opaque or (step if step.opaque else None),
         path.thread or (step if step.is_a(iter_pipes.Prefetcher) else None),
         path.cycle or (step if reads_again(step) and lead < math.inf and not path.cached else None),

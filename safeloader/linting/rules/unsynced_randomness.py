@@ -38,6 +38,7 @@ from safeloader.graph.roles import Role, has_method
 from safeloader.linting.analysis.order import keeps_order, reads_again, reordering_steps
 from safeloader.linting.analysis.seeding import was_seeded
 from safeloader.linting.analysis.sharding import Axis
+from safeloader.linting.analysis.units import may_unpack
 from safeloader.linting.scene import Loader, Problem, Scene
 from safeloader.upstream.api import iter_pipes
 from safeloader.upstream.stages import seed_of
@@ -90,6 +91,7 @@ def _shuffles_out_of_step(scene: Scene) -> Iterator[tuple[Step, _Disorder]]:
     flow = scene.flow
     exact = flow.nearest_after(lambda step: type(step.pipe) is iter_pipes.ShardingFilter)
     cut_short = flow.nearest_after(has_role(Role.LIMIT, Role.ZIP, Role.INTERLEAVE))
+    grown = flow.nearest_after(lambda step: step.role is Role.CONCAT or may_unpack(step))
     reordering, repeated = reordering_steps(flow), _read_again(flow)
     for step in flow.steps:
         custom = step.opaque and has_method(step.pipe, "set_seed")
@@ -101,15 +103,25 @@ def _shuffles_out_of_step(scene: Scene) -> Iterator[tuple[Step, _Disorder]]:
             hint = f"use .sharding_filter() itself, or move {step.label} after the sharder"
             yield step, _Disorder(_BOTH, cause, hint, f"{step.label} keeps the order" if custom else None)
         elif step in repeated and not custom:
-            again, limit = repeated[step], cut_short.get(step)
+            again = repeated[step]
             unless = None if scene.topology.workers else "their global generators are in step"
-            if limit and not (step.length and limit.length and limit.length > step.length):
+            if limit := _early_stop(step, cut_short, grown.get(step)):
                 unless = f"{limit.label} stops within the first pass"
             cause = f"{again.label} reads {step.label} again, and the shared seed lasts only one pass"
             yield (
                 step,
                 _Disorder(_BOTH, cause, f"move {step.label} and the sharder after {again.label}", unless),
             )
+
+
+def _early_stop(step: Step, cut_short: dict[Step, Step], grown: Step | None) -> Step | None:
+    """A later step that may stop within the first pass. After `grown`, it counts other items too."""
+    limit = cut_short.get(step)
+    while limit and step.length and limit.length and limit.length > step.length:
+        if grown and grown.index < limit.index:
+            break
+        limit = cut_short.get(limit)
+    return limit
 
 
 def _read_again(flow: Flow) -> dict[Step, Step]:
