@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 
 from safeloader.graph.flow import Flow, Step
 from safeloader.graph.roles import Role
-from safeloader.linting.analysis.order import is_filled_cache, is_shuffle, reads_again
-from safeloader.linting.analysis.units import may_unpack
+from safeloader.linting.analysis.order import is_filled_cache, is_shuffle, may_unpack, reads_again
 from safeloader.upstream.api import IterDataPipe, iter_pipes
 from safeloader.upstream.internals import is_loaded_map
 

@@ -46,6 +46,11 @@ def shuffles_inside(step: Step) -> bool:
     return any(isinstance(each.pipe, SELF_SEEDING) and is_shuffling(each.pipe) for each in step.members)
 
 
+def may_unpack(step: Step) -> bool:
+    """Whether one of its input items can hold a whole group of its output items."""
+    return step.opaque or step.role in (Role.EXPAND, Role.UNBATCH)
+
+
 def reads_again(step: Step) -> bool:
     return step.role is Role.CYCLE and step.setting("count") not in (0, 1)
 

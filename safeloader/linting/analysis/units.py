@@ -26,8 +26,3 @@ def regroupings_in(scene: Scene) -> dict[Step, tuple[float, int]]:
                     unknown += 1
             found[step] = (ratio, unknown)
     return found
-
-
-def may_unpack(step: Step) -> bool:
-    """Whether one of its input items can hold a whole group of its output items."""
-    return step.opaque or step.role in (Role.EXPAND, Role.UNBATCH)

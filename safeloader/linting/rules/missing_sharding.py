@@ -34,11 +34,11 @@ from safeloader.linting.analysis.order import (
     endless_steps,
     is_filled_cache,
     is_shuffle,
+    may_unpack,
     reordering_steps,
 )
 from safeloader.linting.analysis.sharding import Axis, asks_about
 from safeloader.linting.analysis.sources import known_count
-from safeloader.linting.analysis.units import may_unpack
 from safeloader.linting.scene import Loader, Problem, Scene
 from safeloader.upstream.api import MapDataPipe, iter_pipes
 

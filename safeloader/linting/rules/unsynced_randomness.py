@@ -35,10 +35,9 @@ from typing import Any
 from safeloader.graph.flow import Flow, Step, has_role
 from safeloader.graph.placement import Process
 from safeloader.graph.roles import Role, has_method
-from safeloader.linting.analysis.order import keeps_order, reads_again, reordering_steps
+from safeloader.linting.analysis.order import keeps_order, may_unpack, reads_again, reordering_steps
 from safeloader.linting.analysis.seeding import was_seeded
 from safeloader.linting.analysis.sharding import Axis
-from safeloader.linting.analysis.units import may_unpack
 from safeloader.linting.scene import Loader, Problem, Scene
 from safeloader.upstream.api import iter_pipes
 from safeloader.upstream.stages import seed_of
