@@ -277,6 +277,8 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
     def _begin_epoch(self, run: Run) -> None:
         assert self._template is not None
         with run.announcing_errors():
+            if self._left_in_mid_epoch():
+                self._template.warn_of_unfinished_epoch()
             self._epochs.begin(self._schedule, self._template.fingerprint.digest)
         self.datapipe = self._own_datapipe = run.output
         self._datapipe_iter = run.items
@@ -297,6 +299,13 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
                 self._epochs.leave(self._schedule)
                 self._begin_epoch(self._run)
             self._schedule.resuming = False
+
+    def _left_in_mid_epoch(self) -> bool:
+        self._schedule.count_delivered()
+        epoch = self._schedule.epoch
+        if epoch is None or epoch.finished or self._schedule.resuming:
+            return False
+        return epoch.delivered > 0 and not self._delivered_all()
 
     def _delivered_all(self) -> bool:
         try:

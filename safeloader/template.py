@@ -7,16 +7,19 @@ import dataclasses
 from safeloader.checkpoint.fingerprint import fingerprint_of
 from safeloader.checkpoint.pipes import Adapt
 from safeloader.checkpoint.state import Setup
+from safeloader.errors import warn_user
 from safeloader.graph.depth import check_depth
 from safeloader.graph.model import build_graph
 from safeloader.graph.placement import Process, place
 from safeloader.isolation.copying import isolate
 from safeloader.linting import Lint
+from safeloader.linting.analysis.mixtures import MIXTURE_HINT, sharded_mixtures
+from safeloader.linting.scene import Scene
 from safeloader.runtime.supervised import Supervision
 from safeloader.services import arguments
 from safeloader.services.length import epoch_length
 from safeloader.services.topology import current_rank, has_process_group, topology_of
-from safeloader.upstream.api import DataPipe, MapDataPipe
+from safeloader.upstream.api import DataPipe, MapDataPipe, iter_pipes
 from safeloader.upstream.stages import SELF_SEEDING
 
 
@@ -56,6 +59,17 @@ class Template:
     def check_again_if_group_changed(self) -> None:
         if topology_of(self.lint.reading_service) != self._topology:
             self._check()
+
+    def warn_of_unfinished_epoch(self) -> None:
+        """No lint can foresee a `break`."""
+        if not any(isinstance(stage.pipe, iter_pipes.SampleMultiplexer) for stage in self._graph.stages):
+            return
+        for step, sharder in sharded_mixtures(Scene(self.pipe, self._topology)).items():
+            warn_user(
+                f"The last epoch was left early, so the copies of {step.label} stopped at different draws. "
+                f"From now on they reach {sharder.label} in different orders: some samples arrive twice and "
+                f"others never. To mend it, {MIXTURE_HINT}."
+            )
 
     def setup(self, ranks_alike: bool = True) -> Setup:
         topology = topology_of(self.lint.reading_service)

@@ -8,6 +8,8 @@ samples arrive twice and as many never. The order differs with:
 - a shuffle that is read twice in an epoch (`cycle`, or concatenated twice), since the shared seed lasts one
   pass;
 - a `SampleMultiplexer` without `seed=`, across ranks;
+- any `SampleMultiplexer`, from the second epoch on, if a `header`, `zip` or `mux` after the sharder stops
+  the replicas at different draws;
 - `random_split(seed=None)`;
 - a `set` of strings as the source, under `spawn` or across ranks.
 
@@ -35,6 +37,7 @@ from typing import Any
 from safeloader.graph.flow import Flow, Step, has_role
 from safeloader.graph.placement import Process
 from safeloader.graph.roles import Role, has_method
+from safeloader.linting.analysis.mixtures import MIXTURE_HINT, sharded_mixtures
 from safeloader.linting.analysis.order import keeps_order, may_unpack, reads_again, reordering_steps
 from safeloader.linting.analysis.seeding import was_seeded
 from safeloader.linting.analysis.sharding import Axis
@@ -70,12 +73,14 @@ def check(scene: Scene) -> Iterator[Problem]:
     custom_later = flow.nearest_after(
         lambda step: step.opaque, through=lambda step: step.role is not Role.SHARD
     )
-    shuffles = dict(_shuffles_out_of_step(scene))
+    shuffles, mixtures = dict(_shuffles_out_of_step(scene)), dict(_mixtures_cut_short(scene))
     for step in flow.steps:
         before = [axis for axis in sharders if step in sharders[axis] and axis in sharding.replicated[step]]
-        disorder = before and (shuffles.get(step) or _own_disorder(step, scene))
-        if not disorder or not (hit := [axis for axis in before if axis in disorder.axes]):
+        causes = (shuffles.get(step), _own_disorder(step, scene), mixtures.get(step)) if before else ()
+        disorder = next((each for each in causes if each and any(axis in each.axes for axis in before)), None)
+        if disorder is None:
             continue
+        hit = [axis for axis in before if axis in disorder.axes]
         custom = custom_later.get(step)
         yield Problem(
             step,
@@ -111,6 +116,16 @@ def _shuffles_out_of_step(scene: Scene) -> Iterator[tuple[Step, _Disorder]]:
                 step,
                 _Disorder(_BOTH, cause, f"move {step.label} and the sharder after {again.label}", unless),
             )
+
+
+def _mixtures_cut_short(scene: Scene) -> Iterator[tuple[Step, _Disorder]]:
+    stops = scene.flow.nearest_after(
+        lambda step: step.role is Role.LIMIT or step.is_a(iter_pipes.Zipper, iter_pipes.Multiplexer)
+    )
+    for step, sharder in sharded_mixtures(scene).items():
+        if stop := stops.get(sharder):
+            cause = f"{stop.label} leaves each copy of {step.label} at another draw for the next epoch"
+            yield step, _Disorder(_BOTH, cause, MIXTURE_HINT, f"{stop.label} reads it to its end")
 
 
 def _early_stop(step: Step, cut_short: dict[Step, Step], grown: Step | None) -> Step | None:
