@@ -77,7 +77,8 @@ class Child:
         with contextlib.suppress(OSError):
             while part := self._stack.recv(1 << 16):
                 text += part
-                self._stack.settimeout(0.03)
+                # The dump has no end mark, but its last stack goes down to the producer's loop.
+                self._stack.settimeout(0.03 if b" in serve\n" in text else 1)
         threads = text.decode(errors="replace").strip().split("\n\n")
         theirs = [
             each for each in threads if "_free_stranded_items" not in each and " in watch\n" not in each

@@ -90,11 +90,13 @@ class Outlet:
             if self._pending:
                 self._send([])
 
-    def flush_stranded(self) -> None:
-        """Send finished items that are waiting behind a slow one."""
-        if monotonic() > self._due:
+    def flush_stranded(self) -> bool:
+        """Send finished items that wait behind a slow one. False if none can before the next chunk goes."""
+        overdue = monotonic() > self._due
+        if overdue:
             self.flush()
         self.wire.push()
+        return not overdue or bool(self.wire.unsent)
 
     def end(self, failure: Failure | None = None) -> None:
         self.flush()

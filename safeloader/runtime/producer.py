@@ -171,8 +171,11 @@ class Producer:
     def _free_stranded_items(self) -> None:
         while self._busy.wait():
             time.sleep(_STRANDED_SECONDS)
+            # It sleeps through a stall, where a thread that runs could crash the dump of the stacks.
+            self._busy.clear()
             for outlet in self.outlets:
-                outlet.flush_stranded()
+                if outlet.flush_stranded():
+                    self._busy.set()
 
 
 def _function(pickled: bytes | None) -> Any:

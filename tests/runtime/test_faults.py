@@ -283,6 +283,19 @@ def test_a_stall_times_out_with_the_stack_after_the_items_before_it(method, arra
         assert time.monotonic() - start >= 0.85
 
 
+def test_a_stalled_worker_is_at_rest_so_that_its_stacks_can_be_read():
+    def wakings():
+        return sum(psutil.Process(each.id).num_ctx_switches().voluntary for each in worker.threads())
+
+    with SafeDataLoader2(failing(sharded(10), 6, stalled_here), reading_service=MP(1)) as loader:
+        iterator = iter(loader)
+        assert [next(iterator) for _ in range(6)] == list(range(6))
+        worker = psutil.Process(worker_pids(loader)[0])
+        before = wakings()
+        time.sleep(0.5)
+        assert wakings() - before < 12  # A thread that looked for stranded items would wake 25 times.
+
+
 def test_a_stopped_worker_times_out():
     with SafeDataLoader2(
         failing(sharded(10), 1, send_self(signal.SIGSTOP)), None, MP(2), timeout=0.5
