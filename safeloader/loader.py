@@ -277,7 +277,7 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
     def _begin_epoch(self, run: Run) -> None:
         assert self._template is not None
         with run.announcing_errors():
-            if self._left_in_mid_epoch():
+            if self._template.has_mixture and self._left_in_mid_epoch():
                 self._template.warn_of_unfinished_epoch()
             self._epochs.begin(self._schedule, self._template.fingerprint.digest)
         self.datapipe = self._own_datapipe = run.output

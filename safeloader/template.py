@@ -48,6 +48,7 @@ class Template:
         self.fingerprint = fingerprint_of(self._graph)
         self._lengths: dict[tuple[int, int], int | str] = {}
         placed = place(self._graph, self._topology.workers)
+        self.has_mixture = any(isinstance(stage.pipe, iter_pipes.SampleMultiplexer) for stage in placed)
         self.shuffles_in_main_process = any(
             isinstance(stage.pipe, SELF_SEEDING) and process is Process.MAIN
             for stage, process in placed.items()
@@ -62,8 +63,6 @@ class Template:
 
     def warn_of_unfinished_epoch(self) -> None:
         """No lint can foresee a `break`."""
-        if not any(isinstance(stage.pipe, iter_pipes.SampleMultiplexer) for stage in self._graph.stages):
-            return
         for step, sharder in sharded_mixtures(Scene(self.pipe, self._topology)).items():
             warn_user(
                 f"The last epoch was left early, so the copies of {step.label} stopped at different draws. "

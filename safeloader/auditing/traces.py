@@ -29,7 +29,9 @@ def step_named_in(text: str, flow: Flow) -> Step | None:
     """The earliest step whose own code is on a stack in `text`. The later ones are only waiting for it."""
     frames = {(frame["path"], int(frame["line"])) for frame in _FRAME.finditer(text)}
     for step in flow.steps:
-        codes = (code for function in reachable_functions(step.pipe) for code in code_objects(function))
+        codes = (
+            code for function in reachable_functions(step.pipe) for code in code_objects(function.__code__)
+        )
         if any((code.co_filename, line) in frames for code in codes for *_, line in code.co_lines()):
             return step
     return None

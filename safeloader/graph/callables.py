@@ -58,11 +58,11 @@ def reachable_functions(pipe: DataPipe) -> list[FunctionType]:
 
 def names_in(function: FunctionType) -> set[str]:
     """The global and attribute names that a function's code uses."""
-    return {name for code in code_objects(function) for name in (*code.co_names, *code.co_freevars)}
+    return {name for code in code_objects(function.__code__) for name in (*code.co_names, *code.co_freevars)}
 
 
-def code_objects(function: FunctionType) -> Iterator[CodeType]:
-    pending = [function.__code__]
+def code_objects(outer: CodeType) -> Iterator[CodeType]:
+    pending = [outer]
     while pending:
         yield (code := pending.pop())
         pending.extend(constant for constant in code.co_consts if isinstance(constant, CodeType))

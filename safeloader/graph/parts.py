@@ -8,6 +8,7 @@ import functools
 from types import BuiltinMethodType, CodeType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
+from safeloader.graph.callables import code_objects
 from safeloader.graph.links import attributes_of
 
 
@@ -43,6 +44,5 @@ def globals_of(function: FunctionType) -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=1024)
 def _global_names(code: CodeType) -> tuple[str, ...]:
-    own = [each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"]
-    inner = [name for each in code.co_consts if isinstance(each, CodeType) for name in _global_names(each)]
-    return tuple(dict.fromkeys(own + inner))
+    instructions = (each for part in code_objects(code) for each in dis.get_instructions(part))
+    return tuple(dict.fromkeys(each.argval for each in instructions if each.opname == "LOAD_GLOBAL"))

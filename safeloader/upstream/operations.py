@@ -72,9 +72,8 @@ class Operations:
     def seed_process(self, pipe: DataPipe, info: WorkerInfo, seeds: SeedGenerator, *, shared: bool) -> None:
         """Seed the global generators and the stages; `shared` ones come out alike on every rank."""
         pending, self._walked = [self._traverse(pipe)], {}
-        while (
-            pending
-        ):  # Upstream asks again for each sharder's part of the graph, and gets it from this walk.
+        # Upstream asks again for each sharder's part of the graph, and gets it from this walk.
+        while pending:
             unseen = {key: entry for key, entry in pending.pop().items() if key not in self._walked}
             self._walked |= unseen
             pending += [inputs for _, inputs in unseen.values()]

@@ -99,7 +99,7 @@ def _missing_for(step: Step) -> Iterator[tuple[str, str | None, str | None]]:
 
 def _imports(function: FunctionType) -> Iterator[tuple[str, int]]:
     """The top-level package and the line of each absolute import."""
-    for code in code_objects(function):
+    for code in code_objects(function.__code__):
         if _IMPORT_NAME not in code.co_code[::2]:
             continue
         instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
