@@ -163,6 +163,8 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
         if self._state_dict is not None and (include_datapipe or states.KEY in self._state_dict):
             return states.repeat_state(self._state_dict, include_datapipe)
         template = self._current_template()
+        if self._run and self._schedule.epoch and self._schedule.epoch.finished:
+            self._schedule.note_carried(self._run.carried_by_unfinished_workers())
         return states.write_state(
             self._schedule,
             template.setup(ranks_alike=self._ranks_alike()),
@@ -255,6 +257,7 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
         if self._run:
             self._stop()
             self._adopt(template)
+        has_mixtures = template.mark_mixtures(self.datapipe)
         run = self._run = Run(self.datapipe, self.reading_service, self._supervision, self._share)
         try:
             run.start(self.reading_service_state)
@@ -269,6 +272,7 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
             has_service=self.reading_service is not None,
             lockstep=setup.lockstep,
             service_restores=self.reading_service_state is not None and restores_itself(self.reading_service),
+            has_mixtures=has_mixtures,
         )
         self._adapted, self._loaded = True, None
         self.datapipe = self._own_datapipe = run.output
@@ -277,9 +281,8 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
     def _begin_epoch(self, run: Run) -> None:
         assert self._template is not None
         with run.announcing_errors():
-            if self._template.has_mixture and self._left_in_mid_epoch():
-                self._template.warn_of_unfinished_epoch()
-            self._epochs.begin(self._schedule, self._template.fingerprint.digest)
+            after_break = self._template.has_mixture and self._left_in_mid_epoch()
+            self._epochs.begin(self._schedule, self._template.fingerprint.digest, after_break=after_break)
         self.datapipe = self._own_datapipe = run.output
         self._datapipe_iter = run.items
         self._reset_iter = False

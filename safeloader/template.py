@@ -7,14 +7,15 @@ import dataclasses
 from safeloader.checkpoint.fingerprint import fingerprint_of
 from safeloader.checkpoint.pipes import Adapt
 from safeloader.checkpoint.state import Setup
-from safeloader.errors import warn_user
 from safeloader.graph.depth import check_depth
 from safeloader.graph.model import build_graph
 from safeloader.graph.placement import Process, place
 from safeloader.isolation.copying import isolate
 from safeloader.linting import Lint
-from safeloader.linting.analysis.mixtures import MIXTURE_HINT, sharded_mixtures
+from safeloader.linting.analysis.sharders import sharded_mixtures
+from safeloader.linting.analysis.sharding import Axis
 from safeloader.linting.scene import Scene
+from safeloader.runtime.mixtures import Mark, mark
 from safeloader.runtime.supervised import Supervision
 from safeloader.services import arguments
 from safeloader.services.length import epoch_length
@@ -61,14 +62,12 @@ class Template:
         if topology_of(self.lint.reading_service) != self._topology:
             self._check()
 
-    def warn_of_unfinished_epoch(self) -> None:
-        """No lint can foresee a `break`."""
-        for step, sharder in sharded_mixtures(Scene(self.pipe, self._topology)).items():
-            warn_user(
-                f"The last epoch was left early, so the copies of {step.label} stopped at different draws. "
-                f"From now on they reach {sharder.label} in different orders: some samples arrive twice and "
-                f"others never. To mend it, {MIXTURE_HINT}."
-            )
+    def mark_mixtures(self, working_copy: DataPipe) -> bool:
+        """Mark those whose copies must keep in step. False if there are none."""
+        found = sharded_mixtures(Scene(working_copy, self._topology)) if self.has_mixture else {}
+        for number, (step, axes) in enumerate(found.items()):
+            mark(step.members[0].pipe, Mark(number, Axis.WORKERS in axes, Axis.RANKS in axes))
+        return bool(found)
 
     def setup(self, ranks_alike: bool = True) -> Setup:
         topology = topology_of(self.lint.reading_service)

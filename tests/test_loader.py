@@ -15,7 +15,7 @@ from safeloader.graph.depth import check_depth
 from safeloader.graph.model import build_graph
 
 import torchdata.dataloader2 as upstream
-from torchdata.datapipes.iter import IterableWrapper, IterDataPipe, SampleMultiplexer, Zipper
+from torchdata.datapipes.iter import IterableWrapper, IterDataPipe, Zipper
 from torchdata.datapipes.map import SequenceWrapper
 
 from tests.support import (
@@ -378,21 +378,6 @@ def test_in_process_prefetching_reads_ahead_by_its_count(leaves_nothing):
 def test_a_source_that_asks_for_its_worker_is_sharded_exactly_once(pipe, init_fn):
     with SafeDataLoader2(pipe, reading_service=MP(2, worker_init_fn=init_fn), strictness="lenient") as loader:
         assert list(loader) == list(loader) == list(range(12))
-
-
-@pytest.mark.filterwarnings("error::safeloader.LoaderWarning")
-def test_a_break_that_puts_a_mixtures_copies_out_of_step_is_warned_of_and_the_fix_holds():
-    pipe = SampleMultiplexer({W(3000): 1, W(3000).map(str): 1}, seed=1).sharding_filter()
-    with SafeDataLoader2(pipe, reading_service=MP(2)) as loader:
-        assert len(set(loader)) == len(set(loader)) == 6000
-        next(iter(loader))
-        with pytest.warns(safeloader.LoaderWarning, match="left early.*shard each source before"):
-            iter(loader)
-
-    pipe = SampleMultiplexer({sharded(3000): 1, sharded(3000).map(str): 1}, seed=1)
-    with SafeDataLoader2(pipe, reading_service=MP(2)) as loader:
-        next(iter(loader))
-        assert len(set(loader)) == 6000
 
 
 def test_a_stage_in_the_main_process_may_read_the_workers_again():

@@ -21,6 +21,7 @@ class Epoch:
     delivered: int = 0
     finished: bool = False
     draws: list[int] = field(default_factory=list)  # Seeds that shufflers in the main process drew.
+    reseeds_mixtures: bool = False  # The last epoch left their copies out of step.
 
 
 @dataclass

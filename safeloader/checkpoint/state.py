@@ -54,6 +54,7 @@ def write_state(
     epoch = schedule.epoch or Epoch(-1, None, schedule.generator, 0, True)
     needs_generator = setup.world_size == 1 and draws
     origin = {**vars(setup.fingerprint), "rank": setup.rank, "ranks_alike": setup.ranks_alike}
+    origin["reseeds_mixtures"] = epoch.reseeds_mixtures
     history = json.dumps([dataclasses.astuple(past) for past in schedule.history])
     # Every key is always there, and nothing is nested: torch.distributed.checkpoint loads key by key.
     own = {
@@ -218,6 +219,7 @@ def _schedule(own: Mapping[str, Any]) -> Schedule:
         own["delivered"],
         own["finished"],
         list(own["epoch_draws"]),
+        dict(json.loads(own["pipeline"])).get("reseeds_mixtures", False),
     )
     started = epoch.number >= 0
     history = json.loads(zlib.decompress(own["history"])) if own["history"] else []

@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from safeloader.runtime.failures import Failure
+from safeloader.runtime.mixtures import Position
 
 
 # To a worker or the dispatcher.
@@ -16,6 +17,11 @@ class Begin(NamedTuple):
     number: int
     seeds: Any  # None for a further pass within an epoch, which is not seeded again.
     iter_reset_fn: bytes | None
+    mixture_seed: str | None = None  # For a replacement: what `Reseed` gave the process that it replaces.
+
+
+class Reseed(NamedTuple):
+    mixture_seed: str
 
 
 class Skip(NamedTuple):
@@ -55,10 +61,11 @@ class Booted(NamedTuple):
 
 
 class Done(NamedTuple):
-    """The answer to `Begin` and `Control`."""
+    """The answer to `Begin`, `Reseed` and `Control`."""
 
     number: int
     failure: Failure | None
+    mixtures: tuple[Position, ...] = ()
 
 
 class Skipped(NamedTuple):

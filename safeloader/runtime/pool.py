@@ -17,7 +17,8 @@ from safeloader.runtime import order
 from safeloader.runtime.child import Child
 from safeloader.runtime.crew import Crew, Died, kill, stop
 from safeloader.runtime.failures import rebuild
-from safeloader.runtime.messages import Begin, Carried, Control, Done, End, Go, Skip, Skipped
+from safeloader.runtime.messages import Begin, Carried, Control, Done, End, Go, Reseed, Skip, Skipped
+from safeloader.runtime.mixtures import Position
 from safeloader.runtime.wire import socket_pair
 
 T = TypeVar("T")
@@ -50,6 +51,7 @@ class Pool:
         self.workers: list[Child] = []
         self.dispatcher: Child | None = None
         self.carried: Carried | None = None  # Cleared by whoever reads it.
+        self.mixtures: list[Position] = []  # In all children, as the epoch began.
         self._max_restarts = max_restarts
         self._deaths: list[str] = []  # In this epoch.
         self._passes: list[_Pass] = []  # The current one, after those that a replacement must read first.
@@ -83,6 +85,22 @@ class Pool:
         if self.dispatcher:
             spawned[self.dispatcher] = spawned[self.workers[0]].spawn(0)  # As upstream passes it on.
         self._begin(spawned, iter_reset_fn and dumps(iter_reset_fn))
+        self.mixtures = [position for child in spawned for position in self._answers[child].mixtures]
+
+    def reseed_mixtures(self, seed: str) -> None:
+        begins = self._passes[-1].begins
+        begins.update({child: begin._replace(mixture_seed=seed) for child, begin in begins.items()})
+        self._supervised(partial(self._ask, dict.fromkeys(begins, Reseed(seed))))
+
+    @property
+    def is_mid_pass(self) -> bool:
+        """Whether the children are sound, and have been read from but not to their end."""
+        sound = not self._interrupted and all(child.alive for child in self.crew.children)
+        return sound and any(last.going and not last.is_complete for last in self._passes[-1:])
+
+    def begin_again(self) -> None:
+        """Close the pass, which makes the children report what it carried, and begin one without seeding."""
+        self._begin(dict.fromkeys(self.crew.children), None)
 
     def abandon(self) -> None:
         """Make a thread that is still merging give up."""
@@ -123,7 +141,7 @@ class Pool:
 
     def items(self) -> Iterator[Any]:
         if self._passes[-1].going:  # A stage in this process is reading the workers' output again.
-            self._begin(dict.fromkeys(self.crew.children), None)
+            self.begin_again()
         current = self._passes[-1]
         current.going = True
         with self._lock:

@@ -16,7 +16,8 @@ from safeloader.runtime import wire as wires
 from safeloader.runtime.carried import Watch
 from safeloader.runtime.failures import Failure, capture
 from safeloader.runtime.hooks import tell_stages
-from safeloader.runtime.messages import Begin, Carried, Control, Done, Stop
+from safeloader.runtime.messages import Begin, Carried, Control, Done, Reseed, Stop
+from safeloader.runtime.mixtures import Mixtures
 from safeloader.runtime.outlet import Outlet, Unsendable, Window
 from safeloader.runtime.prefetchers import shield_prefetchers, stop_prefetchers
 from safeloader.runtime.wire import Wire
@@ -47,6 +48,7 @@ class Producer:
         self._base: DataPipe | None = None
         self._items: Iterator[Any] | None = None
         self._watch: Watch | None = None
+        self._mixtures = Mixtures()
         self._unchecked = False
         self._paused = False
         self._busy = threading.Event()
@@ -129,29 +131,36 @@ class Producer:
         if self._base is None or self._watch is None:
             self._base = self.prepare()
             self._watch = Watch(self._base)
+            self._mixtures = Mixtures(stage.pipe for stage in build_graph(self._base).stages)
         if message.seeds is not None:
             self._watch.before_seeding()
+            self._mixtures.before_seeding()
             pipe = self.reset(self._base, message.seeds, _function(message.iter_reset_fn))
             if pipe is not self._pipe or not self._stages:
                 self._pipe, self._stages = pipe, [stage.pipe for stage in build_graph(pipe).stages]
                 shield_prefetchers(self._stages)
             self._watch.after_seeding()
+            self._mixtures.after_seeding()
+            if message.mixture_seed:
+                self._mixtures.reseed(message.mixture_seed)
         self._unchecked = True
 
     def _obey(self, message: Any, wire: Wire) -> None:
-        if not isinstance(message, Begin | Control):
+        if not isinstance(message, Begin | Reseed | Control):
             self.handle(message, wire)
             return
         try:
             if isinstance(message, Begin):
                 with searching_once():
                     self.begin(message)
+            elif isinstance(message, Reseed):
+                self._mixtures.reseed(message.mixture_seed)
             else:
                 self._control(message)
         except Exception as error:
             self.main.send(Done(self.number, capture(error, self.name)))
         else:
-            self.main.send(Done(self.number, None))
+            self.main.send(Done(self.number, None, self._mixtures.positions))
 
     def _control(self, message: Control) -> None:
         if message.action != "limit":

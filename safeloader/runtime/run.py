@@ -15,6 +15,7 @@ from safeloader.runtime.carried import Watch
 from safeloader.runtime.in_process import InProcessEnd
 from safeloader.runtime.lockstep import Lockstep
 from safeloader.runtime.merge import Merge
+from safeloader.runtime.mixtures import Mixtures, compare
 from safeloader.runtime.pool import Pool
 from safeloader.runtime.prefetchers import Shield, shield_prefetchers, stop_prefetchers
 from safeloader.runtime.ranks import EPOCH, Ranks, destroy_group
@@ -41,6 +42,7 @@ class Run:
         self._supervision = supervision
         self._share = share
         self._watch: Watch | None = None
+        self._mixtures = Mixtures()
         self._has_begun = False
         self.local_stages: Sequence[Any] = []
         self.items: Iterator[Any] = iter(())
@@ -83,6 +85,7 @@ class Run:
         self.local_stages = [stage.pipe for stage in build_graph(self.local).stages]
         shield_prefetchers(self.local_stages)
         self._watch = Watch(self.local, self._share)
+        self._mixtures = Mixtures(self.local_stages)
 
     def agree(self, content: Any) -> list[Any]:
         """What each rank says at the start of an epoch."""
@@ -106,6 +109,7 @@ class Run:
         carried = self._carried_here() if self._has_begun else None
         self._has_begun = True
         self._watch.before_seeding()
+        self._mixtures.before_seeding()
         if self._service is not None:
             with self.waiting():
                 iter_reset_fn = self._service.initialize_iteration(seeds)
@@ -114,9 +118,19 @@ class Run:
         elif seed_stages:
             OPERATIONS.seed_graph(self.output, seeds)
         self._watch.after_seeding()
+        self._mixtures.after_seeding()
         self._note_skipped(0)
         self.items = iter(self.output)
         return self._carried_by_workers() or carried
+
+    def compare_mixtures(self) -> tuple[bool, int]:
+        return compare([*self._mixtures.positions, *(self.pool.mixtures if self.pool else ())])
+
+    def reseed_mixtures(self, seed: str) -> None:
+        self._mixtures.reseed(seed)
+        if pool := self.pool:
+            with self.waiting():
+                pool.reseed_mixtures(seed)
 
     def timed_items(self) -> Iterator[Any]:
         pool = self.pool
@@ -141,6 +155,14 @@ class Run:
         if self._service is not None:
             self._service.finalize_iteration()
         return self._carried_by_workers() or self._carried_here()
+
+    def carried_by_unfinished_workers(self) -> Leftover | None:
+        """After an epoch that ended before its workers did. It waits for the items that they are making."""
+        if (pool := self.pool) and not self.is_inherited and pool.is_mid_pass:
+            self.abandon_epoch(None)
+            with self.waiting():
+                pool.begin_again()
+        return self._carried_by_workers()
 
     def abandon_epoch(self, seconds: float | None) -> None:
         """Stop whatever thread is still reading, waiting at most `seconds` for one that is stuck."""

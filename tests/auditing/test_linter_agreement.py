@@ -92,8 +92,8 @@ SHRUNK = {
         Case(
             "mixture(stream(31), stream(25), seed=1).sharding_filter().mux(stream(25).sharding_filter())", 2
         ),
-        "warned",
-        False,
+        "clean",
+        True,
     ),
     "a mixture that reads its second side first": (
         Case("rejoin(same(stream(24)), lambda a, b: mixture(a, b.shuffle(), seed=2))"),

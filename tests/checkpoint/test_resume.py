@@ -250,6 +250,21 @@ def test_a_reset_function_that_counts_epochs_resumes_and_one_that_only_reseeds_n
     assert states[0]["safeloader"]["history"] is None
 
 
+def test_a_state_saved_after_an_epoch_knows_what_a_worker_that_had_not_ended_carries():
+    def read(rank):
+        pipe = CountsEpochs(sharded(20_000)).filter(lambda pair: pair[1] < 8 or pair[1] % 2 == 0)
+        make_loader = maker(pipe, lambda: SEQ(DI(), MP(1, "fork")))
+        with make_loader() as loader:
+            list(loader)
+            state, following = saved(loader), list(loader)
+        with make_loader() as loader:
+            loader.load_state_dict(state)
+            return following, list(loader)
+
+    for rank, (following, resumed) in enumerate(on_ranks(read)):
+        assert following == resumed == [(2, item) for item in range(rank, 8, 2)]
+
+
 def test_what_each_pass_sets_afresh_is_not_carried_but_what_it_only_may_set_is():
     class Afresh(IterDataPipe):
         def __init__(self, source):

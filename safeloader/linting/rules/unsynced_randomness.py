@@ -8,8 +8,8 @@ samples arrive twice and as many never. The order differs with:
 - a shuffle that is read twice in an epoch (`cycle`, or concatenated twice), since the shared seed lasts one
   pass;
 - a `SampleMultiplexer` without `seed=`, across ranks;
-- any `SampleMultiplexer`, from the second epoch on, if a `header`, `zip` or `mux` after the sharder stops
-  the replicas at different draws;
+- any `SampleMultiplexer` that is read again once a `header`, `zip` or `mux` after the sharder has stopped
+  the replicas at different draws. `SafeDataLoader2` mends this between epochs, but not within one;
 - `random_split(seed=None)`;
 - a `set` of strings as the source, under `spawn` or across ranks.
 
@@ -37,9 +37,9 @@ from typing import Any
 from safeloader.graph.flow import Flow, Step, has_role
 from safeloader.graph.placement import Process
 from safeloader.graph.roles import Role, has_method
-from safeloader.linting.analysis.mixtures import MIXTURE_HINT, sharded_mixtures
-from safeloader.linting.analysis.order import keeps_order, may_unpack, reads_again, reordering_steps
+from safeloader.linting.analysis.order import may_unpack, reads_again, reordering_steps
 from safeloader.linting.analysis.seeding import was_seeded
+from safeloader.linting.analysis.sharders import sharded_mixtures, sharders_after
 from safeloader.linting.analysis.sharding import Axis
 from safeloader.linting.scene import Loader, Problem, Scene
 from safeloader.upstream.api import iter_pipes
@@ -61,13 +61,7 @@ _BOTH = Axis.WORKERS | Axis.RANKS
 
 def check(scene: Scene) -> Iterator[Problem]:
     flow, sharding = scene.flow, scene.sharding
-    sharders = {
-        axis: flow.nearest_after(
-            lambda step, axis=axis: step.role is Role.SHARD and axis in sharding.divides.get(step, Axis.NONE),  # type: ignore[misc]
-            through=keeps_order,
-        )
-        for axis in (Axis.WORKERS, Axis.RANKS)
-    }
+    sharders = sharders_after(scene)
     if not any(sharders.values()):
         return
     custom_later = flow.nearest_after(
@@ -122,10 +116,15 @@ def _mixtures_cut_short(scene: Scene) -> Iterator[tuple[Step, _Disorder]]:
     stops = scene.flow.nearest_after(
         lambda step: step.role is Role.LIMIT or step.is_a(iter_pipes.Zipper, iter_pipes.Multiplexer)
     )
-    for step, sharder in sharded_mixtures(scene).items():
-        if stop := stops.get(sharder):
-            cause = f"{stop.label} leaves each copy of {step.label} at another draw for the next epoch"
-            yield step, _Disorder(_BOTH, cause, MIXTURE_HINT, f"{stop.label} reads it to its end")
+    mixtures = sharded_mixtures(scene)
+    if mixtures and scene.loader is Loader.SAFE:
+        again = _read_again(scene.flow)
+        mixtures = {step: found for step, found in mixtures.items() if step in again}
+    for step, sharders in mixtures.items():
+        if stop := next((stops[each] for each in sharders.values() if each in stops), None):
+            cause = f"{stop.label} leaves each copy of {step.label} at another draw for the next pass"
+            hint = "shard each source before the SampleMultiplexer, and not after it"
+            yield step, _Disorder(_BOTH, cause, hint, f"{stop.label} reads it to its end")
 
 
 def _early_stop(step: Step, cut_short: dict[Step, Step], grown: Step | None) -> Step | None:
