@@ -13,12 +13,14 @@ from safeloader.auditing.batches import unreadable_batches
 from safeloader.auditing.comparison import judge, shares_of, surplus_of
 from safeloader.auditing.multisets import digests_in, same_samples
 from safeloader.auditing.passes import Passes
-from safeloader.auditing.plans import Epoch, PassFailed, Plan, Subject
+from safeloader.auditing.plans import Epoch, PassFailed, Plan, Subject, Width
 from safeloader.auditing.reference import Reference, reference_for, serial_plan
 from safeloader.auditing.rehearsal import dropping_steps
 from safeloader.auditing.report import AuditReport, EpochReport
 from safeloader.graph.flow import Step
 from safeloader.linting.analysis.order import constant_steps, endless_steps
+from safeloader.linting.analysis.sharders import sharded_mixtures
+from safeloader.linting.scene import Scene
 from safeloader.upstream.api import MapDataPipe, iter_pipes
 
 # Two serial passes over a few samples can agree by chance, so more are made before a fault is reported.
@@ -94,9 +96,19 @@ def _judged(passes: Passes, run: Plan) -> tuple[Reference, list[EpochReport]]:
     if any(epoch.faults for epoch in epochs) and (serial.random or reference.random):
         trials = _TRIALS_FOR_FEW if len(serial.digests) < _FEW_SAMPLES else _TRIALS_FOR_MANY
         reference, epochs = against(reference_for(run, passes, trials))
+        if _mixture_may_have_moved_on(reference, epochs, passes.subject):
+            return against(reference_for(run, passes, trials, may_narrow=False))
         if passes.subject.key is None and reference.epochs and _few_are_altered(epochs):
             return against(Reference(reference.source, None, tuple(map(len, reference.epochs)), random=True))
     return reference, epochs
+
+
+def _mixture_may_have_moved_on(reference: Reference, epochs: list[EpochReport], subject: Subject) -> bool:
+    """Its draws depend on where the last epoch stopped it, and one worker stops elsewhere than many."""
+    first, *later = epochs
+    only_later = not first.faults and any(epoch.faults for epoch in later)
+    narrow = reference.source.width is Width.NARROW
+    return narrow and only_later and bool(sharded_mixtures(Scene(subject.pipe, subject.topology)))
 
 
 def _few_are_altered(epochs: list[EpochReport]) -> bool:

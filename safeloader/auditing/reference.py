@@ -26,7 +26,7 @@ def serial_plan(run: Plan) -> Plan:
     return Plan(Width.SERIAL, run.seed, 2 * run.limit, whole_batches=run.whole_batches)
 
 
-def reference_for(run: Plan, passes: Passes, trials: int) -> Reference:
+def reference_for(run: Plan, passes: Passes, trials: int, *, may_narrow: bool = True) -> Reference:
     """`trials` is the number of times that each kind of randomness is varied, to see whether it matters."""
     serial = serial_plan(run)
     deliveries = list(passes.run(serial).epochs[0])
@@ -51,7 +51,7 @@ def reference_for(run: Plan, passes: Passes, trials: int) -> Reference:
         random = keyless and not same_samples(first, digests_in(passes.run(redrawn).epochs[0]))
         most_copies = 1 if ceiling() == 1 else None  # A higher one may come from the limit.
         return Reference(serial, None, most_copies=most_copies, random=random, limited=True)
-    if not differs(shared=False) and passes.subject.classic_workers is None:
+    if not differs(shared=False) and passes.subject.classic_workers is None and may_narrow:
         # A shuffle before the sharder picks the samples, as in `shuffle().header(8)`.
         narrow = replace(serial, width=Width.NARROW, epochs=run.epochs)
         return Reference(narrow, [digests_in(epoch) for epoch in passes.run(narrow).epochs])

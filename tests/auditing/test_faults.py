@@ -96,6 +96,43 @@ def test_what_each_rank_would_build_in_its_own_way_differs_between_them(source):
     assert audit(source().sharding_filter(), DI(), world_size=2).duplicated > 0
 
 
+def mixture_cut_short(join="zip", before_sharder=lambda pipe: pipe):
+    sources = {IterableWrapper(range(start, start + 90)): 1 for start in (100, 200)}
+    return getattr(before_sharder(SampleMultiplexer(sources, seed=2)).sharding_filter(), join)(sharded(81))
+
+
+@pytest.mark.parametrize(("join", "service", "ranks"), [("zip", TWO, 1), ("mux", TWO, 1), ("zip", DI(), 2)])
+def test_a_mixture_that_is_cut_short_may_pick_other_samples_in_a_later_epoch(join, service, ranks):
+    report = audit(mixture_cut_short(join), service, world_size=ranks)
+    assert counts(report) == (0, 0, 0)
+    assert report.needs_key
+
+
+def test_a_later_epoch_of_such_a_mixture_is_still_counted():
+    report = audit(mixture_cut_short(before_sharder=Unseen), TWO, epochs=3)
+    assert not report.epochs[0].faults
+    assert report.epochs[2].missing > 0
+
+
+def test_a_key_finds_duplicates_in_a_later_epoch_of_such_a_mixture():
+    class ShufflesFromEpochTwo(Custom):
+        epochs = 0
+
+        def __iter__(self):
+            items = list(self.source)
+            self.epochs += 1
+            if self.epochs > 1:
+                random.shuffle(items)
+            yield from items
+
+    def audited(**stages):
+        return audit(mixture_cut_short(**stages), TWO, key=lambda pair: pair[0])
+
+    assert audited().ok
+    first, second = audited(before_sharder=ShufflesFromEpochTwo).epochs
+    assert (first.faults, second.duplicated > 0) == (0, True)
+
+
 def test_stages_that_a_hook_adds_are_in_the_serial_pass_too():
     assert audit(sharded(8), MP(2, "fork", worker_init_fn=lambda pipe, info: pipe.map(str))).ok
     only_first = MP(
