@@ -12,15 +12,15 @@ from typing import Any, Literal, TypeVar
 
 from typing_extensions import Self
 
-from safeloader.checkpoint import pipes
-from safeloader.checkpoint import state as states
-from safeloader.checkpoint.epochs import Epochs
-from safeloader.checkpoint.schedule import Schedule
-from safeloader.graph.links import searching_once
 from safeloader.isolation.copying import isolate
 from safeloader.isolation.generators import generators_untouched
 from safeloader.linting import Lint, Report
 from safeloader.linting.strictness import Strictness
+from safeloader.plan.links import searching_once
+from safeloader.resume import pipes
+from safeloader.resume import state as states
+from safeloader.resume.epochs import Epochs
+from safeloader.resume.schedule import Schedule
 from safeloader.runtime.iterator import SafeIterator
 from safeloader.runtime.run import Run
 from safeloader.runtime.supervised import Supervision

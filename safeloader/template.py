@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 
-from safeloader.checkpoint.fingerprint import fingerprint_of
-from safeloader.checkpoint.pipes import Adapt
-from safeloader.checkpoint.state import Setup
-from safeloader.graph.depth import check_depth
-from safeloader.graph.model import build_graph
-from safeloader.graph.placement import Process, place
+from safeloader.execution.mixtures import Mark, mark
 from safeloader.isolation.copying import isolate
 from safeloader.linting import Lint
 from safeloader.linting.analysis.sharders import sharded_mixtures
 from safeloader.linting.analysis.sharding import Axis
 from safeloader.linting.scene import Scene
-from safeloader.runtime.mixtures import Mark, mark
+from safeloader.plan.depth import check_depth
+from safeloader.plan.model import build_graph
+from safeloader.plan.placement import Process, place
+from safeloader.resume.fingerprint import fingerprint_of
+from safeloader.resume.pipes import Adapt
+from safeloader.resume.state import Setup
 from safeloader.runtime.supervised import Supervision
 from safeloader.services import arguments
 from safeloader.services.length import epoch_length

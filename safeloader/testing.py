@@ -20,12 +20,12 @@ from safeloader.auditing.passes import Passes
 from safeloader.auditing.plans import PassFailed, Plan, Subject, Width
 from safeloader.auditing.report import AuditReport
 from safeloader.auditing.traces import without_plumbing
-from safeloader.graph.callables import entry_functions
-from safeloader.graph.flow import Step, has_role
-from safeloader.graph.roles import Role
 from safeloader.isolation.copying import isolate
 from safeloader.isolation.pickling import SourcesFirst, dumps, explain_unpicklable
 from safeloader.linting import lint
+from safeloader.plan.callables import entry_functions
+from safeloader.plan.flow import Step, has_role
+from safeloader.plan.roles import Role
 from safeloader.services.arguments import shared_from
 from safeloader.services.checks import check_seconds
 from safeloader.upstream.api import DataPipe, MultiProcessingReadingService, iter_pipes

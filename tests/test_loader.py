@@ -11,8 +11,8 @@ import pytest
 
 import safeloader
 from safeloader import ConfigError, LintError, LintWarning, ReadingServiceInterface, SafeDataLoader2, Shuffle
-from safeloader.graph.depth import check_depth
-from safeloader.graph.model import build_graph
+from safeloader.plan.depth import check_depth
+from safeloader.plan.model import build_graph
 
 import torchdata.dataloader2 as upstream
 from torchdata.datapipes.iter import IterableWrapper, IterDataPipe, Zipper

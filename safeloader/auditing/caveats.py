@@ -11,8 +11,8 @@ from safeloader.auditing.plans import Plan, Subject
 from safeloader.auditing.reference import Reference
 from safeloader.auditing.report import EpochReport
 from safeloader.errors import ConfigError
-from safeloader.graph.flow import Flow, has_role
-from safeloader.graph.roles import Role
+from safeloader.plan.flow import Flow, has_role
+from safeloader.plan.roles import Role
 
 
 def check_key_results(serial: Tensor, subject: Subject) -> None:

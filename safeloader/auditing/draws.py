@@ -14,13 +14,13 @@ from typing import Any
 import torch
 
 from safeloader.auditing.digests import digest_of
-from safeloader.graph.callables import callables_of
-from safeloader.graph.flow import Step, has_role
-from safeloader.graph.roles import Role
+from safeloader.execution.hooks import OwnIteration, call_hook
 from safeloader.isolation.generators import generator_at, global_generators, is_generator
 from safeloader.linting.analysis.holdings import holdings_of
 from safeloader.linting.scene import Scene
-from safeloader.runtime.hooks import OwnIteration, call_hook
+from safeloader.plan.callables import callables_of
+from safeloader.plan.flow import Step, has_role
+from safeloader.plan.roles import Role
 from safeloader.upstream.api import DataPipe, IterDataPipe, WorkerInfo, iter_pipes
 
 _LOOK_AFTER = frozenset({1, 2, 4, 8, 16, 32, 64})  # Items of the first epoch.

@@ -27,12 +27,12 @@ import torch
 import torch.distributed as dist
 
 from safeloader.auditing.plans import PassFailed
+from safeloader.channel.failures import describe_exit
 from safeloader.errors import ConfigError, LoaderTimeoutError, RankError
-from safeloader.runtime.failures import describe_exit
-from safeloader.runtime.startup import STACK_SIGNAL, exit_with_parent
 from safeloader.services.topology import has_process_group
 from safeloader.upstream.forks import forget_process_groups
 from safeloader.upstream.stages import forget_traversal
+from safeloader.workers.startup import STACK_SIGNAL, exit_with_parent
 
 _LOOK_UP_SECONDS = 0.2
 _STACK_SECONDS = 0.5

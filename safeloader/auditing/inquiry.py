@@ -17,10 +17,10 @@ from safeloader.auditing.plans import Epoch, PassFailed, Plan, Subject, Width
 from safeloader.auditing.reference import Reference, reference_for, serial_plan
 from safeloader.auditing.rehearsal import dropping_steps
 from safeloader.auditing.report import AuditReport, EpochReport
-from safeloader.graph.flow import Step
 from safeloader.linting.analysis.order import constant_steps, endless_steps
 from safeloader.linting.analysis.sharders import sharded_mixtures
 from safeloader.linting.scene import Scene
+from safeloader.plan.flow import Step
 from safeloader.upstream.api import MapDataPipe, iter_pipes
 
 # Two serial passes over a few samples can agree by chance, so more are made before a fault is reported.

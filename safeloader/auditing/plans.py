@@ -9,8 +9,8 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import Any
 
-from safeloader.graph.flow import Flow
 from safeloader.linting.scene import Scene
+from safeloader.plan.flow import Flow
 from safeloader.services.topology import Topology, topology_of
 from safeloader.upstream.api import DataPipe
 

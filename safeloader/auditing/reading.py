@@ -15,13 +15,13 @@ from safeloader.auditing.batches import splitter_for, unreadable_batches
 from safeloader.auditing.digests import digest_of, label_of
 from safeloader.auditing.plans import MAIN_PROCESS, Delivery, Plan, Subject, Width
 from safeloader.errors import ConfigError
-from safeloader.graph.model import build_graph
 from safeloader.isolation.generators import drawn_since, global_states
 from safeloader.loader import SafeDataLoader2
-from safeloader.runtime.lockstep import Lockstep
-from safeloader.runtime.merge import Merge
+from safeloader.plan.model import build_graph
+from safeloader.ranks.lockstep import Lockstep
 from safeloader.upstream.api import DATAPIPE_TYPES, WorkerInfo
 from safeloader.upstream.operations import provide_worker_info
+from safeloader.workers.merge import Merge
 
 _LABELLED = 128  # Samples of each epoch that are described in case they turn out to be examples.
 _REPORT_SECONDS = 0.1

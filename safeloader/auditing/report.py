@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Literal
 
-from safeloader.graph.drawing import printable
+from safeloader.plan.drawing import printable
 
 Fault = Literal["duplicated", "missing", "unexpected"]
 

@@ -6,8 +6,8 @@ import os
 import re
 from pathlib import Path
 
-from safeloader.graph.callables import code_objects, reachable_functions
-from safeloader.graph.flow import Flow, Step
+from safeloader.plan.callables import code_objects, reachable_functions
+from safeloader.plan.flow import Flow, Step
 
 # A frame as a traceback writes it, with its source lines, or as faulthandler does.
 _FRAME = re.compile(r'^  File "(?P<path>.*)", line (?P<line>\d+),? in .*\n?(?:    .*\n?)*', re.MULTILINE)

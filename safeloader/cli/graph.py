@@ -8,8 +8,8 @@ from typing import Any
 
 from safeloader.cli.options import add_target_options, examine_target
 from safeloader.errors import ConfigError, LintError
-from safeloader.graph.drawing import Mark, as_graphviz, as_tree
 from safeloader.linting.findings import COLOURS
+from safeloader.plan.drawing import Mark, as_graphviz, as_tree
 
 
 def register(commands: Any) -> argparse.ArgumentParser:

@@ -20,11 +20,11 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from safeloader.errors import IsolationError
-from safeloader.graph.links import PLAIN_TYPES, attributes_of
-from safeloader.graph.model import build_graph
-from safeloader.graph.names import name_of
 from safeloader.isolation import arrays
 from safeloader.isolation.generators import global_generators
+from safeloader.plan.links import PLAIN_TYPES, attributes_of
+from safeloader.plan.model import build_graph
+from safeloader.plan.names import name_of
 from safeloader.upstream import stages
 from safeloader.upstream.api import DATAPIPE_TYPES
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType
 from typing import Any
 
-from safeloader.graph.links import PLAIN_TYPES
-from safeloader.graph.parts import closure_of, globals_of, named_parts
+from safeloader.plan.links import PLAIN_TYPES
+from safeloader.plan.parts import closure_of, globals_of, named_parts
 
 
 def find_culprit(value: object, attempt: Callable[[object], object]) -> tuple[str, object] | None:

@@ -20,12 +20,12 @@ from typing import Any
 import cloudpickle
 import torch
 
-from safeloader.graph.links import PLAIN_TYPES
-from safeloader.graph.model import build_graph
 from safeloader.isolation import arrays
 from safeloader.isolation.copying import uses_default_pickling
 from safeloader.isolation.culprits import find_culprit
 from safeloader.isolation.generators import generator_at, global_generators
+from safeloader.plan.links import PLAIN_TYPES
+from safeloader.plan.model import build_graph
 from safeloader.upstream import stages
 from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe
 

@@ -12,8 +12,8 @@ from torch.utils.data import (
     default_convert,
 )
 
-from safeloader.graph.callables import name_of_callable
 from safeloader.linting.scene import Loader, Scene
+from safeloader.plan.callables import name_of_callable
 from safeloader.services.topology import Topology, default_start_method, topology_of
 from safeloader.upstream.api import DATAPIPE_TYPES, MapDataPipe, iter_pipes
 from safeloader.upstream.internals import unwrapped_dataset

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from typing import cast
 
-from safeloader.graph.callables import location_of
-from safeloader.graph.flow import Step
-from safeloader.graph.roles import Role
 from safeloader.linting.catalogue import Rule
 from safeloader.linting.findings import SEVERITIES, Finding, Report, Severity
 from safeloader.linting.scene import Problem, Scene
+from safeloader.plan.callables import location_of
+from safeloader.plan.flow import Step
+from safeloader.plan.roles import Role
 
 _CONTEXT_STEPS = 8  # Shown on each side of the culprit.
 _SHOWN_BY_CHILD = (Role.FORK, Role.DEMUX, Role.SPLIT)

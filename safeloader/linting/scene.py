@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
 
-from safeloader.graph.flow import Flow, Step, build_flow
-from safeloader.graph.model import build_graph
-from safeloader.graph.placement import Process, dispatch_point, place
 from safeloader.linting.analysis.meetings import Meeting, meetings_in
 from safeloader.linting.analysis.sharding import Sharding, sharding_of
+from safeloader.plan.flow import Flow, Step, build_flow
+from safeloader.plan.model import build_graph
+from safeloader.plan.placement import Process, dispatch_point, place
 from safeloader.services.topology import Topology
 from safeloader.upstream.api import DataPipe
 

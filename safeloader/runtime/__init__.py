@@ -1,1 +1,1 @@
-"""Upstream's services under supervision: the channel, the processes and agreement between ranks."""
+"""Runs a pipeline under its reading service, and hands its items to the user."""

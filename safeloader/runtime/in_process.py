@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from safeloader.runtime.hooks import OwnIteration, call_hook
+from safeloader.execution.hooks import OwnIteration, call_hook
 from safeloader.upstream.api import DataPipe, IterDataPipe, WorkerInfo
 
 _ITEM, _END, _ERROR = range(3)

@@ -8,22 +8,22 @@ import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
-from safeloader.graph.links import inputs_of
-from safeloader.graph.model import build_graph
-from safeloader.graph.operations import OPERATIONS
-from safeloader.runtime.carried import Watch
+from safeloader.execution.cross_epoch_state import Watch
+from safeloader.execution.mixtures import Mixtures, compare
+from safeloader.execution.prefetchers import Shield, shield_prefetchers, stop_prefetchers
+from safeloader.plan.links import inputs_of
+from safeloader.plan.model import build_graph
+from safeloader.plan.operations import OPERATIONS
+from safeloader.ranks.group import EPOCH, Ranks, destroy_group
+from safeloader.ranks.lockstep import Lockstep
 from safeloader.runtime.in_process import InProcessEnd
-from safeloader.runtime.lockstep import Lockstep
-from safeloader.runtime.merge import Merge
-from safeloader.runtime.mixtures import Mixtures, compare
-from safeloader.runtime.pool import Pool
-from safeloader.runtime.prefetchers import Shield, shield_prefetchers, stop_prefetchers
-from safeloader.runtime.ranks import EPOCH, Ranks, destroy_group
 from safeloader.runtime.supervised import Distributed, MultiProcessing, Supervision, supervise
 from safeloader.services.topology import leaves
 from safeloader.upstream import stages
 from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe, iter_pipes
 from safeloader.upstream.services import take_group_of
+from safeloader.workers.merge import Merge
+from safeloader.workers.pool import Pool
 
 # They pass every item on unchanged in number, and remember nothing of it.
 _INDIFFERENT = (Lockstep, Shield, iter_pipes.FullSync, iter_pipes.Prefetcher, iter_pipes.PinMemory)
@@ -134,7 +134,7 @@ class Run:
 
     def timed_items(self) -> Iterator[Any]:
         pool = self.pool
-        return self.items if pool is None or pool.crew.timeout is None else _timed(self.items, pool)
+        return self.items if pool is None or pool.supervisor.timeout is None else _timed(self.items, pool)
 
     def skip(self, count: int, on_progress: Callable[[int], object]) -> int:
         """Drop the epoch's first `count` items, in the workers if possible. Returns how many there were."""
@@ -193,12 +193,12 @@ class Run:
         """`timeout` counts only while the user waits."""
         pool = self.pool
         if pool:
-            pool.crew.renew_patience()
+            pool.supervisor.restart_timeout()
         try:
             yield
         finally:
             if pool:
-                pool.crew.patience = math.inf
+                pool.supervisor.time_left = math.inf
 
     def _note_skipped(self, count: int) -> None:
         for pipe in self.local_stages:
@@ -218,10 +218,10 @@ class Run:
 
 
 def _timed(items: Iterable[Any], pool: Pool) -> Iterator[Any]:
-    crew = pool.crew
-    crew.renew_patience()
+    supervisor = pool.supervisor
+    supervisor.restart_timeout()
     for item in items:
-        crew.patience = math.inf
+        supervisor.time_left = math.inf
         yield item
-        crew.renew_patience()
-    crew.patience = math.inf
+        supervisor.restart_timeout()
+    supervisor.time_left = math.inf

@@ -12,13 +12,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from safeloader.errors import ConfigError, RankError, warn_user
-from safeloader.graph.operations import OPERATIONS
-from safeloader.runtime.hooks import call_hook, tell_stages
+from safeloader.execution.hooks import call_hook, tell_stages
+from safeloader.plan.operations import OPERATIONS
+from safeloader.ranks.group import SEED, Ranks, destroy_group
+from safeloader.ranks.lockstep import Lockstep
 from safeloader.runtime.in_process import InProcessEnd
-from safeloader.runtime.launching import Launcher
-from safeloader.runtime.lockstep import Lockstep
-from safeloader.runtime.pool import Pool
-from safeloader.runtime.ranks import SEED, Ranks, destroy_group
 from safeloader.services.topology import INIT_HOOKS, RESET_HOOKS, all_services
 from safeloader.upstream.api import (
     DataPipe,
@@ -31,6 +29,8 @@ from safeloader.upstream.api import (
 )
 from safeloader.upstream.borrowing import Overlay
 from safeloader.upstream.services import Pausable, ServiceAttributes, arguments_of
+from safeloader.workers.launching import Launcher
+from safeloader.workers.pool import Pool
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from typing import Any
 import torch.utils.data
 
 from safeloader.errors import ConfigError
-from safeloader.graph.model import Graph
-from safeloader.graph.operations import OPERATIONS
+from safeloader.plan.model import Graph
+from safeloader.plan.operations import OPERATIONS
 from safeloader.services.checks import check_count, check_seconds, is_service
 from safeloader.services.topology import Topology
 from safeloader.upstream import stages

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from safeloader.graph.callables import names_in, reachable_functions
-from safeloader.graph.lengths import ENDLESS, Hidden, Length, behaves_as, length_of, share_of
-from safeloader.graph.model import Graph, Stage
-from safeloader.graph.placement import Process, dispatch_point, place
+from safeloader.plan.callables import names_in, reachable_functions
+from safeloader.plan.lengths import ENDLESS, Hidden, Length, behaves_as, length_of, share_of
+from safeloader.plan.model import Graph, Stage
+from safeloader.plan.placement import Process, dispatch_point, place
 from safeloader.services.topology import Topology
 from safeloader.upstream.api import SHARDING_PRIORITIES, iter_pipes
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from safeloader import SafeDataLoader2
-from safeloader.runtime.segments import MAX_LENT
+from safeloader.channel.segments import MAX_LENT
 
 from torchdata.datapipes.iter import IterableWrapper, IterDataPipe
 

@@ -9,9 +9,9 @@ from itertools import islice
 from types import FunctionType, ModuleType
 from typing import Any
 
-from safeloader.graph.flow import Step
-from safeloader.graph.links import PLAIN_TYPES
-from safeloader.graph.parts import closure_of, globals_of, named_parts
+from safeloader.plan.flow import Step
+from safeloader.plan.links import PLAIN_TYPES
+from safeloader.plan.parts import closure_of, globals_of, named_parts
 from safeloader.upstream.api import DATAPIPE_TYPES
 
 _SAMPLE = 128  # Of a longer collection, this many items stand for all.

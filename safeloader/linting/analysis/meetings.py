@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from safeloader.graph.flow import Flow, Step
-from safeloader.graph.roles import Role
 from safeloader.linting.analysis.order import is_filled_cache, is_shuffle, may_unpack, reads_again
+from safeloader.plan.flow import Flow, Step
+from safeloader.plan.roles import Role
 from safeloader.upstream.api import IterDataPipe, iter_pipes
 from safeloader.upstream.internals import is_loaded_map
 

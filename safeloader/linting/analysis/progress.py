@@ -5,11 +5,11 @@ from __future__ import annotations
 from enum import Enum, auto
 from typing import Any
 
-from safeloader.graph.flow import Flow
-from safeloader.graph.lengths import Hidden
-from safeloader.graph.model import Stage
-from safeloader.graph.roles import Role, is_opaque, role_of
 from safeloader.linting.analysis.sources import count_files
+from safeloader.plan.flow import Flow
+from safeloader.plan.lengths import Hidden
+from safeloader.plan.model import Stage
+from safeloader.plan.roles import Role, is_opaque, role_of
 from safeloader.upstream.api import iter_pipes
 from safeloader.upstream.internals import items_yielded
 from safeloader.upstream.stages import Child, was_read

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Flag, auto
 
-from safeloader.graph.callables import names_in, reachable_functions
-from safeloader.graph.flow import Flow, Step
-from safeloader.graph.placement import Process
-from safeloader.graph.roles import Role
+from safeloader.plan.callables import names_in, reachable_functions
+from safeloader.plan.flow import Flow, Step
+from safeloader.plan.placement import Process
+from safeloader.plan.roles import Role
 from safeloader.services.topology import Topology
 from safeloader.upstream.api import SHARDING_PRIORITIES, iter_pipes
 

@@ -13,9 +13,9 @@ from typing import Any
 
 from torch.utils.data.datapipes.utils.common import match_masks
 
-from safeloader.graph.callables import entry_functions
-from safeloader.graph.flow import Step
-from safeloader.graph.roles import Role, is_opaque
+from safeloader.plan.callables import entry_functions
+from safeloader.plan.flow import Step
+from safeloader.plan.roles import Role, is_opaque
 from safeloader.upstream.api import DataPipe, iter_pipes
 from safeloader.upstream.stages import is_upstream
 

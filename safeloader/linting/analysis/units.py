@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from safeloader.graph.flow import Step
-from safeloader.graph.lengths import ENDLESS
-from safeloader.graph.roles import Role
 from safeloader.linting.scene import Scene
+from safeloader.plan.flow import Step
+from safeloader.plan.lengths import ENDLESS
+from safeloader.plan.roles import Role
 
 
 def regroupings_in(scene: Scene) -> dict[Step, tuple[float, int]]:

@@ -20,9 +20,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.graph.flow import Step
-from safeloader.graph.roles import Role
 from safeloader.linting.scene import Problem, Scene
+from safeloader.plan.flow import Step
+from safeloader.plan.roles import Role
 
 SEVERITY = "error"
 

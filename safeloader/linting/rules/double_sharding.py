@@ -20,9 +20,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.graph.flow import Step
 from safeloader.linting.analysis.sharding import Axis, asks_about
 from safeloader.linting.scene import Loader, Problem, Scene
+from safeloader.plan.flow import Step
 from safeloader.upstream.api import SHARDING_PRIORITIES, iter_pipes
 
 SEVERITY = "error"

@@ -15,11 +15,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.graph.callables import callables_of
-from safeloader.graph.flow import Step, has_role
-from safeloader.graph.roles import Role
 from safeloader.linting.analysis.order import KEEP_ITEMS
 from safeloader.linting.scene import Problem, Scene
+from safeloader.plan.callables import callables_of
+from safeloader.plan.flow import Step, has_role
+from safeloader.plan.roles import Role
 from safeloader.upstream.api import iter_pipes
 
 SEVERITY = "warning"

@@ -18,11 +18,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.graph.calls import DEFAULT_SHUFFLE_BUFFER
-from safeloader.graph.flow import Step
-from safeloader.graph.roles import Role
 from safeloader.linting.analysis.order import is_shuffle
 from safeloader.linting.scene import Problem, Scene
+from safeloader.plan.calls import DEFAULT_SHUFFLE_BUFFER
+from safeloader.plan.flow import Step
+from safeloader.plan.roles import Role
 from safeloader.upstream.api import iter_pipes
 
 SEVERITY = "warning"

@@ -20,9 +20,9 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 
-from safeloader.graph.lengths import Hidden
 from safeloader.linting.analysis.sources import count_files, local_roots
 from safeloader.linting.scene import Problem, Scene
+from safeloader.plan.lengths import Hidden
 
 SEVERITY = "warning"
 

@@ -22,8 +22,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.graph.roles import Role
 from safeloader.linting.scene import Problem, Scene
+from safeloader.plan.roles import Role
 from safeloader.upstream.api import iter_pipes
 
 SEVERITY = "warning"

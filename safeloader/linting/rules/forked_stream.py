@@ -20,10 +20,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.graph.flow import has_role
-from safeloader.graph.roles import Role
 from safeloader.linting.analysis.streams import hands_on_streams, reads_streams, stream_origins
 from safeloader.linting.scene import Problem, Scene
+from safeloader.plan.flow import has_role
+from safeloader.plan.roles import Role
 from safeloader.upstream.api import iter_pipes
 from safeloader.upstream.internals import fork_copies
 

@@ -25,10 +25,10 @@ from typing import Any
 
 import torch
 
-from safeloader.graph.flow import Step
 from safeloader.isolation.arrays import is_array, is_read_only, root_of
 from safeloader.linting.analysis.holdings import holdings_of
 from safeloader.linting.scene import Loader, Problem, Scene
+from safeloader.plan.flow import Step
 
 SEVERITY = "warning"
 _MEGABYTE = 2**20

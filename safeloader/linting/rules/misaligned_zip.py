@@ -18,12 +18,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.graph.flow import Flow, Step
-from safeloader.graph.roles import Role
 from safeloader.linting.analysis.order import constant_steps, endless_steps, reordering_steps
 from safeloader.linting.analysis.streams import ARCHIVE_LOADERS
 from safeloader.linting.analysis.units import regroupings_in
 from safeloader.linting.scene import Problem, Scene
+from safeloader.plan.flow import Flow, Step
+from safeloader.plan.roles import Role
 from safeloader.upstream.api import iter_pipes
 from safeloader.upstream.stages import seed_of
 

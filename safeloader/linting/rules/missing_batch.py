@@ -15,8 +15,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.graph.roles import Role
 from safeloader.linting.scene import Problem, Scene
+from safeloader.plan.roles import Role
 
 SEVERITY = "advice"
 

@@ -32,9 +32,9 @@ import sys
 from collections.abc import Iterator
 from types import FunctionType
 
-from safeloader.graph.callables import code_objects, entry_functions, names_in, place_in, reachable_functions
-from safeloader.graph.flow import Step
 from safeloader.linting.scene import Problem, Scene
+from safeloader.plan.callables import code_objects, entry_functions, names_in, place_in, reachable_functions
+from safeloader.plan.flow import Step
 from safeloader.upstream.api import iter_pipes
 
 SEVERITY = "error"

@@ -25,9 +25,6 @@ from collections.abc import Iterator
 
 import torch
 
-from safeloader.graph.flow import Step, has_role
-from safeloader.graph.placement import Process
-from safeloader.graph.roles import Role
 from safeloader.isolation.arrays import is_array
 from safeloader.linting.analysis.order import (
     constant_steps,
@@ -40,6 +37,9 @@ from safeloader.linting.analysis.order import (
 from safeloader.linting.analysis.sharding import Axis, asks_about
 from safeloader.linting.analysis.sources import known_count
 from safeloader.linting.scene import Loader, Problem, Scene
+from safeloader.plan.flow import Step, has_role
+from safeloader.plan.placement import Process
+from safeloader.plan.roles import Role
 from safeloader.upstream.api import MapDataPipe, iter_pipes
 
 SEVERITY = "error"

@@ -17,10 +17,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.graph.flow import has_role
-from safeloader.graph.roles import Role
 from safeloader.linting.analysis.sources import is_one_shot
 from safeloader.linting.scene import Problem, Scene
+from safeloader.plan.flow import has_role
+from safeloader.plan.roles import Role
 from safeloader.upstream.api import iter_pipes
 
 SEVERITY = "warning"

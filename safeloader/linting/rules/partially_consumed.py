@@ -27,14 +27,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.graph.flow import Flow, Step
-from safeloader.graph.lengths import ENDLESS, Hidden
-from safeloader.graph.model import Stage
-from safeloader.graph.roles import Role, role_of
 from safeloader.linting.analysis.order import is_filled_cache
 from safeloader.linting.analysis.progress import READS_TO_THE_END, Progress, progress_in
 from safeloader.linting.analysis.sources import is_one_shot
 from safeloader.linting.scene import Problem, Scene
+from safeloader.plan.flow import Flow, Step
+from safeloader.plan.lengths import ENDLESS, Hidden
+from safeloader.plan.model import Stage
+from safeloader.plan.roles import Role, role_of
 from safeloader.upstream.internals import has_live_iterator, is_loaded_map, items_yielded
 from safeloader.upstream.stages import was_read
 

@@ -21,12 +21,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.graph.flow import Step
-from safeloader.graph.roles import Role
 from safeloader.linting.analysis.order import endless_steps, is_shuffle, may_unpack
 from safeloader.linting.analysis.streams import ARCHIVE_LOADERS
 from safeloader.linting.analysis.units import regroupings_in
 from safeloader.linting.scene import Problem, Scene
+from safeloader.plan.flow import Step
+from safeloader.plan.roles import Role
 from safeloader.upstream.api import iter_pipes
 
 SEVERITY = "warning"

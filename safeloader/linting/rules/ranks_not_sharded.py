@@ -22,10 +22,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.graph.flow import Step
-from safeloader.graph.roles import Role
 from safeloader.linting.analysis.sharding import Axis, asks_about
 from safeloader.linting.scene import Loader, Problem, Scene
+from safeloader.plan.flow import Step
+from safeloader.plan.roles import Role
 from safeloader.upstream.api import iter_pipes
 
 SEVERITY = "warning"

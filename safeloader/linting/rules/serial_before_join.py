@@ -19,10 +19,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.graph.flow import has_role
-from safeloader.graph.placement import Process
-from safeloader.graph.roles import Role
 from safeloader.linting.scene import Problem, Scene
+from safeloader.plan.flow import has_role
+from safeloader.plan.placement import Process
+from safeloader.plan.roles import Role
 
 SEVERITY = "warning"
 _WORK = (Role.TRANSFORM, Role.FILTER, Role.EXPAND, Role.COLLATE, Role.UNKNOWN)

@@ -22,13 +22,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from safeloader.graph.callables import names_in, reachable_functions
-from safeloader.graph.flow import Step
-from safeloader.graph.roles import Role
 from safeloader.linting.analysis.meetings import Meeting
 from safeloader.linting.analysis.order import KEEP_ITEMS
 from safeloader.linting.analysis.sharding import Axis
 from safeloader.linting.scene import Problem, Scene
+from safeloader.plan.callables import names_in, reachable_functions
+from safeloader.plan.flow import Step
+from safeloader.plan.roles import Role
 from safeloader.upstream.api import iter_pipes
 
 SEVERITY = "error"

@@ -18,9 +18,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.graph.roles import has_method
 from safeloader.linting.analysis.order import is_shuffle, reordering_steps
 from safeloader.linting.scene import Problem, Scene
+from safeloader.plan.roles import has_method
 from safeloader.upstream.api import iter_pipes
 
 SEVERITY = "warning"

@@ -15,9 +15,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.graph.roles import Role
 from safeloader.linting.analysis.order import reordering_steps
 from safeloader.linting.scene import Problem, Scene
+from safeloader.plan.roles import Role
 
 SEVERITY = "warning"
 

@@ -20,9 +20,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.graph.roles import Role
 from safeloader.linting.analysis.order import keeps_order, reordering_steps
 from safeloader.linting.scene import Problem, Scene
+from safeloader.plan.roles import Role
 
 SEVERITY = "error"
 

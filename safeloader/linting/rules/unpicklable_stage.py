@@ -19,9 +19,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.graph.placement import Process
 from safeloader.isolation.pickling import unpicklable_part
 from safeloader.linting.scene import Problem, Scene
+from safeloader.plan.placement import Process
 
 SEVERITY = "error"
 

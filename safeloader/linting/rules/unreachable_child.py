@@ -20,9 +20,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from safeloader.graph.roles import Role
 from safeloader.linting.analysis.meetings import Meeting
 from safeloader.linting.scene import Problem, Scene
+from safeloader.plan.roles import Role
 
 SEVERITY = "warning"
 _INSTEAD = {

@@ -21,12 +21,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.graph.callables import callables_of, names_in, reachable_functions
-from safeloader.graph.placement import Process
-from safeloader.graph.roles import has_method
 from safeloader.isolation.generators import global_generators, is_generator
 from safeloader.linting.analysis.holdings import holdings_of
 from safeloader.linting.scene import Problem, Scene
+from safeloader.plan.callables import callables_of, names_in, reachable_functions
+from safeloader.plan.placement import Process
+from safeloader.plan.roles import has_method
 
 SEVERITY = "warning"
 _RESEEDING = {"seed", "manual_seed", "default_rng", "Random", "RandomState", "get_worker_info"}

@@ -18,11 +18,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.graph.flow import Step
-from safeloader.graph.placement import Process, is_replicable
-from safeloader.graph.roles import Role
 from safeloader.linting.analysis.streams import PROCESS_BOUND, stream_origins
 from safeloader.linting.scene import Loader, Problem, Scene
+from safeloader.plan.flow import Step
+from safeloader.plan.placement import Process, is_replicable
+from safeloader.plan.roles import Role
 from safeloader.upstream.api import iter_pipes
 
 SEVERITY = "error"

@@ -34,14 +34,14 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from safeloader.graph.flow import Flow, Step, has_role
-from safeloader.graph.placement import Process
-from safeloader.graph.roles import Role, has_method
 from safeloader.linting.analysis.order import may_unpack, reads_again, reordering_steps
 from safeloader.linting.analysis.seeding import was_seeded
 from safeloader.linting.analysis.sharders import sharded_mixtures, sharders_after
 from safeloader.linting.analysis.sharding import Axis
 from safeloader.linting.scene import Loader, Problem, Scene
+from safeloader.plan.flow import Flow, Step, has_role
+from safeloader.plan.placement import Process
+from safeloader.plan.roles import Role, has_method
 from safeloader.upstream.api import iter_pipes
 from safeloader.upstream.stages import seed_of
 

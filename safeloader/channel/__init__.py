@@ -1,0 +1,1 @@
+"""Carries items and messages between processes: sockets, pickling and shared memory."""

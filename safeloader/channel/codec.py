@@ -1,0 +1,114 @@
+"""Pickle an item, with its large tensors and arrays set aside as raw buffers."""
+
+from __future__ import annotations
+
+import pickle
+import sys
+from types import FunctionType, SimpleNamespace
+from typing import Any
+
+import torch
+
+from safeloader.channel import classes
+from safeloader.channel.memory import span_at, view_of
+from safeloader.errors import WorkerError
+from safeloader.isolation.culprits import find_culprit
+
+LARGE_BYTES = 128 * 1024
+
+_DTYPES = {str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
+_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+
+
+class Encoder:
+    def __init__(self) -> None:
+        # The last item's large buffers. They alias its memory: copy them before the source runs again.
+        self.buffers: list[memoryview] = []
+        self._written: list[Any] = []
+        self._pickler = self._new_pickler()
+
+    def encode(self, item: object) -> bytes:
+        written = self._written
+        try:
+            self._pickler.dump(item)
+        except BaseException:
+            self._start_afresh()
+            self.buffers.clear()
+            raise
+        if len(written) == 1:
+            self._pickler.clear_memo()
+            return written.pop()  # type: ignore[no-any-return]
+        data = b"".join(written)
+        self._start_afresh()  # Clearing the memo that a big item has grown would slow every later one.
+        return data
+
+    def _start_afresh(self) -> None:
+        self._written.clear()
+        self._pickler = self._new_pickler()
+
+    def _new_pickler(self) -> pickle.Pickler:
+        file = SimpleNamespace(write=self._written.append)
+        return _ItemPickler(file, protocol=5, buffer_callback=self._stays_inline)
+
+    def _stays_inline(self, buffer: pickle.PickleBuffer) -> bool:
+        raw = buffer.raw()
+        if len(raw) < LARGE_BYTES:
+            return True
+        self.buffers.append(raw)
+        return False
+
+
+def unsendable(item: object, where: str, error: Exception) -> WorkerError:
+    path, culprit = find_culprit(item, Encoder().encode) or ("", item)
+    inside = f": item{path} is a {type(culprit).__name__}" if path else ""
+    return WorkerError(
+        f"An item of type {type(item).__name__} from {where} cannot be pickled{inside} ({error}). "
+        "Turn it into plain data, or drop it, before it leaves the process."
+    )
+
+
+class _ItemPickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        cls = type(value)
+        if cls is torch.Tensor:
+            return _reduce_tensor(value)
+        if cls is FunctionType:
+            return NotImplemented
+        if issubclass(cls, type):
+            if value.__module__ == "builtins" or classes.is_importable(value):
+                return NotImplemented
+            return classes.find_class, classes.token_of(value)
+        numpy = sys.modules.get("numpy")
+        if numpy and cls is numpy.ndarray and not (value.flags.writeable and value.flags.forc):
+            # As it is, it would arrive read-only, or be copied into the pickle.
+            return value.copy().__reduce_ex__(5)
+        return NotImplemented
+
+
+def _reduce_tensor(tensor: torch.Tensor) -> Any:
+    if (
+        not tensor.is_cpu
+        or tensor.layout is not torch.strided
+        or tensor.requires_grad
+        or tensor.is_quantized
+        or tensor.is_nested
+        or vars(tensor)
+        or not tensor.numel()
+    ):
+        return NotImplemented
+    tensor = tensor.resolve_conj().resolve_neg()
+    strides = None
+    if not tensor.is_contiguous():
+        order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+        if tensor.permute(order).is_contiguous():  # Dense in another order, as channels_last is.
+            strides = tensor.stride()
+        else:
+            tensor = tensor.contiguous()
+    buffer = pickle.PickleBuffer(view_of(span_at(tensor.data_ptr(), tensor), tensor.nbytes))
+    return _tensor_from, (buffer, _DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), strides)
+
+
+def _tensor_from(buffer: Any, dtype: str, shape: tuple[int, ...], strides: Any) -> torch.Tensor:
+    flat = torch.frombuffer(buffer, dtype=_DTYPES[dtype])
+    # In place, because a view could not be detached in place.
+    return flat.resize_(shape) if strides is None else flat.as_strided_(shape, strides)

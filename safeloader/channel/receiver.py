@@ -1,0 +1,81 @@
+"""The receiving end of the channel: chunks back into items."""
+
+from __future__ import annotations
+
+import pickle
+from collections import deque
+from typing import Any
+
+from safeloader.channel.connection import Connection
+from safeloader.channel.failures import plainly
+from safeloader.channel.messages import Chunk, End, Taken
+from safeloader.channel.segments import SegmentReader
+from safeloader.channel.sender import SOCKET_BYTES, Window
+from safeloader.errors import WorkerError
+
+
+class Receiver:
+    def __init__(self, connection: Connection, window: Window, where: str) -> None:
+        self.arrived: deque[Chunk | End] = deque()
+        self._connection = connection
+        self._where = where
+        self._segments = SegmentReader()
+        self.number = -1
+        self._unreported = 0
+        self._report_every = max(1, min(window.chunks // 4, 8))
+
+    def begin(self, number: int) -> None:
+        self.number = number
+        self._unreported = 0
+        while self.arrived:
+            self._discard(self.arrived.popleft())
+        if released := self._segments.take_released():
+            self._connection.send(Taken(number, 0, released))
+
+    def accept(self, message: Chunk | End) -> None:
+        if isinstance(message, Chunk):
+            self._segments.retire(message.retired_segments)
+            if message.segment is not None and message.new_segment_size:
+                if not self._connection.descriptors:
+                    raise WorkerError(
+                        f"Cannot receive shared memory from {self._where}: this process has too many open "
+                        "files. Close some, or raise the limit with `ulimit -n`."
+                    )
+                self._segments.attach(
+                    message.segment, self._connection.descriptors.popleft(), message.new_segment_size
+                )
+        if message.number == self.number:
+            self.arrived.append(message)
+        else:
+            self._discard(message)
+
+    def open(self, chunk: Chunk) -> list[Any]:
+        """Its items. If one cannot be unpickled: those before it, with the failure next in line."""
+        parts: list[Any] = chunk.parts
+        if chunk.segment is not None:
+            parts = self._segments.lend(chunk.segment, parts)
+        pickles, buffers = parts[: chunk.items], parts[chunk.items :]
+        large = chunk.segment is not None or sum(map(len, parts)) > SOCKET_BYTES
+        if chunk.segment is not None and self._segments.has_lent_enough:
+            buffers = list(map(bytearray, buffers))
+        items: list[Any] = []
+        try:
+            items.extend(map(pickle.loads, pickles[:-1]))
+            items.append(pickle.loads(pickles[-1], buffers=buffers))
+        except Exception as error:
+            problem = f"An item from {self._where} cannot be unpickled: {type(error).__name__}: {error}"
+            self.arrived.appendleft(End(self.number, plainly(WorkerError(problem))))
+        del parts, pickles, buffers  # So that the segment, if no item uses it, is released in this report.
+        self._unreported += 1
+        if large or self._unreported >= self._report_every:
+            self._connection.send(Taken(self.number, self._unreported, self._segments.take_released()))
+            self._unreported = 0
+        return items
+
+    def close(self) -> None:
+        self.arrived.clear()
+        self._segments.close()
+
+    def _discard(self, message: Chunk | End) -> None:
+        if isinstance(message, Chunk) and message.segment is not None:
+            self._segments.lend(message.segment, [])

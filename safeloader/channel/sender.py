@@ -1,0 +1,135 @@
+"""The sending end of the channel: items into chunks, within a window of chunks not yet taken."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from time import monotonic
+from typing import NamedTuple
+
+from safeloader.channel.codec import Encoder, unsendable
+from safeloader.channel.connection import Connection
+from safeloader.channel.failures import Failure, plainly
+from safeloader.channel.messages import Chunk, End, Taken
+from safeloader.channel.segments import SegmentWriter
+
+CHUNK_ITEMS = 256
+CHUNK_BYTES = 512 * 1024
+CHUNK_SECONDS = 0.005
+WINDOW_BYTES = 64 * 1024 * 1024
+SOCKET_BYTES = 32 * 1024  # Larger chunks go through shared memory.
+
+
+class Window(NamedTuple):
+    chunks: int
+    chunk_items: int = CHUNK_ITEMS
+
+
+class Unsendable(Exception):
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+class Sender:
+    """Only the producing thread puts; the thread that frees stranded items may flush at any time."""
+
+    def __init__(self, connection: Connection, window: Window, where: str) -> None:
+        self.connection = connection
+        self.open = False
+        self._window = window
+        self._where = where
+        self._encoder = Encoder()
+        self._segments = SegmentWriter()
+        self._lock = threading.Lock()
+        self._number = -1
+        self._pending: list[bytes] = []
+        self._pending_bytes = 0
+        self._due = 0.0
+        self._in_flight: deque[int] = deque()  # The size of each chunk.
+        self._bytes_in_flight = 0
+
+    def begin(self, number: int) -> None:
+        with self._lock:
+            self.open = True
+            self._number = number
+            self._pending.clear()
+            self._in_flight.clear()
+            self._pending_bytes = self._bytes_in_flight = 0
+            self._due = 0.0
+
+    @property
+    def has_room(self) -> bool:
+        return self.open and not self.connection.unsent and self._within_window()
+
+    def put(self, item: object) -> bool:
+        """Serialise `item` at once, since its source may reuse it. True if a chunk went out."""
+        try:
+            data = self._encoder.encode(item)
+        except Exception as error:
+            raise Unsendable(plainly(unsendable(item, self._where, error))) from None
+        if self._encoder.buffers:
+            with self._lock:
+                self._pending.append(data)
+                self._send(self._encoder.buffers)
+            self._encoder.buffers.clear()
+        else:
+            self._pending.append(data)
+            self._pending_bytes += len(data)
+            if (
+                len(self._pending) < self._window.chunk_items
+                and self._pending_bytes < CHUNK_BYTES
+                and monotonic() < self._due
+            ):
+                return False
+            self.flush()
+        self._due = monotonic() + CHUNK_SECONDS
+        return True
+
+    def flush(self) -> None:
+        with self._lock:
+            if self._pending:
+                self._send([])
+
+    def flush_stranded(self) -> bool:
+        """Send finished items that wait behind a slow one. False if none can before the next chunk goes."""
+        overdue = monotonic() > self._due
+        if overdue:
+            self.flush()
+        self.connection.push()
+        return not overdue or bool(self.connection.unsent)
+
+    def end(self, failure: Failure | None = None) -> None:
+        self.flush()
+        self.connection.send(End(self._number, failure))
+
+    def taken(self, message: Taken) -> None:
+        with self._lock:
+            self._segments.release(message.released_segments)
+            if message.number == self._number:
+                for _ in range(message.chunks):
+                    self._bytes_in_flight -= self._in_flight.popleft()
+
+    def _within_window(self) -> bool:
+        chunks = len(self._in_flight)
+        return chunks < self._window.chunks and (chunks < 2 or self._bytes_in_flight < WINDOW_BYTES)
+
+    def _send(self, buffers: list[memoryview]) -> None:
+        items = self._pending[:]
+        del self._pending[: len(items)]  # Not `clear`: the producer may have appended since.
+        self._pending_bytes = 0
+        parts = [*items, *buffers]
+        sizes = list(map(len, parts))
+        size = sum(sizes)
+        # The dispatcher overfills a slow worker's window, and must not take a descriptor for each chunk.
+        shared = size > SOCKET_BYTES and len(self._in_flight) <= self._window.chunks
+        written = self._segments.write(parts, sizes) if shared else None
+        self._in_flight.append(size)
+        self._bytes_in_flight += size
+        retired = self._segments.take_retired()
+        if written:
+            chunk = Chunk(self._number, len(items), sizes, written.segment, written.size, retired)
+            self.connection.send(chunk, written.descriptor)
+        else:
+            self.connection.send(
+                Chunk(self._number, len(items), [*items, *map(bytearray, buffers)], None, 0, retired)
+            )

@@ -1,0 +1,46 @@
+"""Keep torchdata's `prefetch` and `pin_memory` stages, which read in a thread, from hanging."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from safeloader.errors import WorkerError
+from safeloader.execution.hooks import OwnIteration
+from safeloader.upstream.api import IterDataPipe, iter_pipes
+
+
+class Shield(OwnIteration, IterDataPipe[Any]):
+    """Their thread passes on only an `Exception` from `next`. Anything else ends it, and is waited for."""
+
+    def __init__(self, datapipe: IterDataPipe[Any]) -> None:
+        self.datapipe = datapipe
+
+    def items(self) -> Iterator[Any]:
+        try:
+            yield from self.datapipe  # In a generator, so that a failure of `iter` comes from `next`.
+        except (Exception, GeneratorExit):
+            raise
+        except BaseException as error:
+            raise WorkerError(
+                f"{error!r} was raised in a prefetching thread, which it cannot leave. To end the epoch, "
+                "return from __iter__; to fail it, raise an Exception."
+            ) from error
+
+    def __len__(self) -> int:
+        return len(self.datapipe)
+
+
+def shield_prefetchers(pipes: Iterable[object]) -> None:
+    for pipe in pipes:
+        if isinstance(pipe, iter_pipes.Prefetcher) and not isinstance(pipe.source_datapipe, Shield):
+            pipe.source_datapipe = Shield(pipe.source_datapipe)
+
+
+def stop_prefetchers(pipes: Sequence[object], seconds: float | None = None) -> None:
+    """Their threads would go on reading an abandoned pass while the next one is seeded."""
+    for pipe in reversed(pipes):
+        if isinstance(pipe, iter_pipes.Prefetcher) and (thread := pipe.thread) is not None:
+            pipe.thread = None  # So that `shutdown` only tells it to stop, and does not wait for ever.
+            pipe.shutdown()
+            thread.join(seconds)

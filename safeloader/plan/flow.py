@@ -1,0 +1,139 @@
+"""The pipeline as the user wrote it: one step for each call, with its role, process and length."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from safeloader.plan.callables import callables_of, name_of_callable
+from safeloader.plan.calls import Call, calls_in
+from safeloader.plan.lengths import Hidden, Length, length_of
+from safeloader.plan.model import Graph, Stage
+from safeloader.plan.placement import Process
+from safeloader.plan.roles import Role, is_opaque
+from safeloader.upstream.api import iter_pipes
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    index: int
+    name: str  # "batch"
+    label: str  # "batch(32)"
+    role: Role
+    opaque: bool  # Code that we do not know decides what it yields.
+    process: Process
+    length: float | None  # Of a plain serial pass, where that is known.
+    pipe: Any = field(repr=False)  # The stage that holds the call's arguments.
+    members: tuple[Stage, ...] = field(repr=False)
+    inputs: tuple[Step, ...] = field(repr=False)  # One entry for each reference, as in `readers`.
+    readers: list[Step] = field(repr=False, default_factory=list)
+
+    @property
+    def feeds(self) -> tuple[Step, ...]:
+        """The inputs that decide which samples come out: all but the table of a lookup."""
+        return self.inputs[:1] if self.role is Role.LOOKUP else self.inputs
+
+    @property
+    def consumers(self) -> list[Step]:
+        """The readers that this step feeds."""
+        return [each for each in self.readers if each.role is not Role.LOOKUP or each.inputs[0] is self]
+
+    def is_a(self, *classes: type) -> bool:
+        return issubclass(type(self.pipe), classes)
+
+    def setting(self, name: str) -> Any:
+        return vars(self.pipe).get(name)
+
+
+Test = Callable[[Step], object]
+
+
+def has_role(*roles: Role) -> Test:
+    return lambda step: step.role in roles
+
+
+@dataclass(frozen=True, eq=False)
+class Flow:
+    steps: tuple[Step, ...]  # Every step comes after its inputs.
+    graph: Graph
+    lengths: Mapping[Stage, Length]
+
+    @property
+    def output(self) -> Step:
+        return self.steps[-1]
+
+    def with_role(self, *roles: Role) -> list[Step]:
+        return [step for step in self.steps if step.role in roles]
+
+    def nearest_before(self, match: Test, through: Test | None = None) -> dict[Step, Step]:
+        """For each step, a step that feeds it and matches, with only `through` steps in between."""
+        return _nearest(self.steps, lambda step: step.feeds, match, through)
+
+    def nearest_after(self, match: Test, through: Test | None = None) -> dict[Step, Step]:
+        """For each step, a step that it feeds and that matches, with only `through` steps in between."""
+        return _nearest(reversed(self.steps), lambda step: step.consumers, match, through)
+
+
+def build_flow(graph: Graph, processes: Mapping[Stage, Process], labels: Mapping[int, str]) -> Flow:
+    """`labels` names stages, by their `id`, that stand for something other than a call."""
+    lengths: dict[Stage, Length] = {}
+    for stage in graph.stages:
+        try:
+            lengths[stage] = length_of(stage, lengths, divided=False)
+        except Exception:  # A subclass may lack the attributes that its base's formula needs.
+            lengths[stage] = Hidden(stage)
+
+    steps: list[Step] = []
+    step_of: dict[Stage, Step] = {}
+    for call in calls_in(graph):
+        pipe, last = call.principal.pipe, call.members[-1]
+        inputs = tuple(step_of[each] for each in call.members[0].inputs)
+        length = lengths[last]
+        step = Step(
+            index=len(steps),
+            name=call.name,
+            label=labels.get(id(pipe)) or _label(call),
+            role=call.role,
+            opaque=is_opaque(pipe),
+            process=processes[last],
+            length=None if isinstance(length, Hidden) else length,
+            pipe=pipe,
+            members=call.members,
+            inputs=inputs[:1] if isinstance(pipe, iter_pipes.Sampler) else inputs,  # It holds its one twice.
+        )
+        for feeder in step.inputs:
+            feeder.readers.append(step)
+        step_of.update(dict.fromkeys(call.members, step))
+        steps.append(step)
+    return Flow(tuple(steps), graph, lengths)
+
+
+def _label(call: Call) -> str:
+    pipe = call.principal.pipe
+    settings = vars(pipe)
+    if is_opaque(pipe) or call.name == "end_caching":
+        return call.name
+    if call.role is Role.BRANCH:
+        return f"{call.name}[{settings.get('target', settings.get('instance_id'))}]"
+    if call.role in (Role.BATCH, Role.LIMIT, Role.CYCLE):
+        counts = (settings.get(name) for name in ("batch_size", "max_token_count", "limit", "count"))
+        argument = next((str(count) for count in counts if count is not None), None)
+    else:
+        argument = next(map(name_of_callable, callables_of(pipe)), None)
+    return f"{call.name}({argument})" if argument else call.name
+
+
+def _nearest(
+    steps: Iterable[Step], neighbours: Callable[[Step], Iterable[Step]], match: Test, through: Test | None
+) -> dict[Step, Step]:
+    found: dict[Step, Step] = {}
+    offered: dict[Step, Step] = {}
+    for step in steps:
+        if nearest := next((offered[each] for each in neighbours(step) if each in offered), None):
+            found[step] = nearest
+        if match(step):
+            offered[step] = step
+        elif nearest and (through is None or through(step)):
+            offered[step] = nearest
+    return found

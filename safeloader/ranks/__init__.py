@@ -1,0 +1,1 @@
+"""Keeps the data-parallel ranks in step."""

@@ -1,0 +1,141 @@
+"""Recognise a pipeline in another process, release or machine: its stages, plain arguments and lengths."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import hashlib
+import inspect
+import json
+from dataclasses import dataclass
+from itertools import accumulate, islice, zip_longest
+from numbers import Integral, Real
+from pathlib import PurePath
+from typing import Any
+
+import torch
+
+from safeloader.isolation.arrays import is_array
+from safeloader.plan.lengths import ENDLESS, Hidden, Length, whole_lengths
+from safeloader.plan.links import attributes_of
+from safeloader.plan.model import Graph, Stage
+from safeloader.upstream import stages
+from safeloader.upstream.api import DATAPIPE_TYPES
+
+_SHOWN_BYTES = 3000
+_SHOWN_PER_STAGE = 160
+_ENDS = 16  # Of a long sequence, only this many items at each end count, and its length.
+_DEPTH = 4
+_IRRELEVANT = frozenset({"device", "timeout"})
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    digest: str
+    shape: str  # A digest of the stages and edges alone.
+    stages: tuple[str, ...]  # The first ones, shortened, for showing a difference.
+
+    def difference(self, saved: Fingerprint) -> str:
+        for index, (then, now) in enumerate(zip_longest(saved.stages, self.stages, fillvalue="(no stage)")):
+            if then != now:
+                return f"stage {index}\n  saved:   {then}\n  current: {now}"
+        return f"the fingerprint\n  saved:   {saved.digest}\n  current: {self.digest}"
+
+
+def fingerprint_of(graph: Graph) -> Fingerprint:
+    lengths = whole_lengths(graph)
+    shape = [[stage.name, [each.index for each in stage.inputs]] for stage in graph.stages]
+    texts = [describe(stage, lengths[stage]) for stage in graph.stages]
+    short = [
+        text if len(text) <= _SHOWN_PER_STAGE else f"{text[: _SHOWN_PER_STAGE - 12]}... #{_digest(text)[:6]}"
+        for text in texts
+    ]
+    fitting = sum(size <= _SHOWN_BYTES for size in accumulate(len(json.dumps(text)) for text in short))
+    return Fingerprint(_digest([shape, texts]), _digest(shape), tuple(short[:fitting]))
+
+
+def describe(stage: Stage, length: Length | None = None) -> str:
+    arguments = _arguments(stage.pipe, _DEPTH)
+    arguments |= {name: _plain(value, _DEPTH) for name, value in stages.renamed_arguments(stage.pipe).items()}
+    text = f"{stage.name}({_listed(arguments)})"
+    # Later lengths follow from these, and knowing more of them in a new release must not change the digest.
+    if stage.inputs or length is None or isinstance(length, Hidden) or length == ENDLESS:
+        return text
+    return f"{text} of {int(length)}"
+
+
+def _listed(arguments: dict[str, str]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in sorted(arguments.items()) if value)
+
+
+def _arguments(value: Any, depth: int) -> dict[str, str]:
+    """The attributes that are named as constructor arguments. Others may be clocks, ids or counters."""
+    attributes = attributes_of(value)
+    found = {
+        name: attributes.get(name, attributes.get(f"_{name}"))
+        for name in _parameters(value.__class__) - _IRRELEVANT
+    }
+    return {name: _plain(each, depth) for name, each in found.items() if each is not None}
+
+
+@functools.lru_cache(maxsize=512)
+def _parameters(cls: Any) -> frozenset[str]:
+    initialisers = (
+        inspect.unwrap(vars(base)["__init__"]) for base in cls.__mro__ if "__init__" in vars(base)
+    )
+    codes = [each.__code__ for each in initialisers if inspect.isfunction(each)]
+    return frozenset(
+        name for code in codes for name in code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]
+    )
+
+
+def _plain(value: Any, depth: int) -> str:
+    try:
+        return _text_of(value, depth)
+    except Exception:  # An argument that cannot be looked at is no reason to refuse the pipeline.
+        return type(value).__name__
+
+
+def _text_of(value: Any, depth: int) -> str:
+    cls = type(value)
+    if issubclass(cls, DATAPIPE_TYPES) or not depth:
+        return ""
+    if issubclass(cls, enum.Enum):
+        return str(value.name)
+    if value is None or cls is bool:
+        return str(value)
+    if issubclass(cls, Real):
+        return str(int(value) if issubclass(cls, Integral) else float(value))
+    if issubclass(cls, str | PurePath):
+        return json.dumps(str(value)[:1000])
+    if cls is range:
+        return f"range({value.start}, {value.stop}, {value.step})"
+    if issubclass(cls, torch.Tensor) or is_array(value):
+        return f"array{list(value.shape)}"
+    if issubclass(cls, list | tuple | dict | set | frozenset):
+        return _collection(value, depth - 1)
+    if cls is functools.partial:
+        keywords = _listed({name: _plain(each, depth - 1) for name, each in value.keywords.items()})
+        return f"partial({_plain(value.func, depth)}, {_collection(value.args, depth - 1)}, {keywords})"
+    if issubclass(cls, type) or inspect.isroutine(value):
+        return str(getattr(value, "__name__", cls.__name__))
+    if cls.__module__.startswith(("multiprocessing", "threading", "_thread")):
+        return ""
+    return f"{cls.__name__}({_listed(_arguments(value, depth - 1))})"
+
+
+def _collection(value: Any, depth: int) -> str:
+    long = len(value) > 2 * _ENDS
+    if isinstance(value, dict):
+        parts = [f"{_plain(key, depth)}: {_plain(each, depth)}" for key, each in islice(value.items(), _ENDS)]
+        parts = [] if len(value) > _ENDS else sorted(parts)  # Its order may come from a set.
+    elif isinstance(value, set | frozenset):
+        parts = [] if long else sorted(_plain(each, depth) for each in value)
+    else:
+        parts = [_plain(each, depth) for each in ([*value[:_ENDS], *value[-_ENDS:]] if long else value)]
+    shown = ", ".join(filter(None, parts))
+    return f"[{len(value)} items #{_digest(shown)[:8]}]" if long or len(shown) > 100 else f"[{shown}]"
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:24]

@@ -1,0 +1,69 @@
+"""The dispatching process: reads the branch that cannot be replicated, and deals its items in turn.
+
+It reads on while any worker has room. A slower worker's items queue up meanwhile, but only as far as
+the faster one can run ahead of the merge.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from safeloader.channel.connection import Connection
+from safeloader.channel.failures import Failure, plainly
+from safeloader.channel.messages import Begin, Go, Leave, Taken
+from safeloader.channel.sender import Sender, Window
+from safeloader.errors import WorkerError
+from safeloader.execution.hooks import call_hook
+from safeloader.plan.operations import OPERATIONS
+from safeloader.upstream.api import DataPipe
+from safeloader.workers.producer import Job, Producer
+
+
+class Dispatcher(Producer):
+    def __init__(
+        self, name: str, job: Job, main: Connection, peers: list[Connection], window: Window
+    ) -> None:
+        super().__init__(name, job, main, [Sender(peer, window, name) for peer in peers])
+        self._turn = 0
+        self._readings = 0  # Of the branch in this pass. More than one if the workers cycle over it.
+
+    def prepare(self) -> DataPipe:
+        return self.job.pipe  # type: ignore[no-any-return]
+
+    def begin(self, message: Begin) -> None:
+        for sender in self.senders:  # Wakes the workers that are still waiting for the last pass.
+            sender.end(plainly(WorkerError("A new epoch has begun.")))
+        self._readings = 0
+        super().begin(message)
+
+    def reset(self, pipe: DataPipe, seeds: Any, iter_reset_fn: Any) -> DataPipe:
+        OPERATIONS.seed_process(pipe, self.job.info, seeds, shared=True)
+        # The hooks may set up this process, but what they add to the graph is added by the workers.
+        call_hook("iter_reset_fn", iter_reset_fn, pipe)
+        call_hook("worker_reset_fn", self.job.reset_fn, pipe, self.job.info, seeds)
+        return pipe
+
+    def produce(self) -> bool:
+        for item in self.items:
+            sender = self.senders[self._turn]
+            self._turn = (self._turn + 1) % len(self.senders)
+            if sender.open and sender.put(item):
+                return True
+        return False
+
+    def finish(self, failure: Failure | None = None) -> None:
+        super().finish(failure)
+        self.close_pass()
+
+    def handle(self, message: Any, connection: Connection) -> None:
+        sender = next(sender for sender in self.senders if sender.connection is connection)
+        if isinstance(message, Taken):
+            sender.taken(message)
+        elif message.number != self.number:
+            return
+        elif isinstance(message, Leave):
+            sender.open = False
+        elif isinstance(message, Go) and message.repeat == self._readings:
+            self._readings += 1
+            self._turn = 0
+            self.running = True

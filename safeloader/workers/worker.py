@@ -1,0 +1,130 @@
+"""A worker process: one replica of the pipeline."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from time import monotonic
+from typing import Any
+
+import torch
+
+from safeloader.channel import connection as connections
+from safeloader.channel.connection import Connection
+from safeloader.channel.failures import Failure, rebuild
+from safeloader.channel.messages import Begin, End, Go, Leave, Skip, Skipped, Taken
+from safeloader.channel.receiver import Receiver
+from safeloader.channel.sender import Sender, Window
+from safeloader.errors import WorkerError
+from safeloader.execution.hooks import OwnIteration, call_hook
+from safeloader.plan.model import build_graph
+from safeloader.plan.operations import OPERATIONS
+from safeloader.upstream.api import DataPipe, IterDataPipe
+from safeloader.upstream.operations import provide_worker_info
+from safeloader.workers.producer import DISPATCH_WINDOW, Job, Producer
+
+_PROGRESS_SECONDS = 0.05
+
+
+class Feed(OwnIteration, IterDataPipe[Any]):
+    """This worker's turn of the items that the dispatcher deals."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self._receiver = Receiver(connection, DISPATCH_WINDOW, "the dispatching process")
+        self._number = -1
+        self._repeat = 0
+
+    def begin(self, number: int) -> None:
+        self._number, self._repeat = number, 0
+        self._receiver.begin(number)
+
+    def items(self) -> Iterator[Any]:
+        self.connection.send(Go(self._number, self._repeat))
+        while True:
+            while not self._receiver.arrived:
+                if self.connection.closed:
+                    raise WorkerError("The dispatching process has gone.")
+                connections.wait([self.connection], None)
+                for message in self.connection.receive():
+                    self._receiver.accept(message)
+            message = self._receiver.arrived.popleft()
+            if not isinstance(message, End):
+                yield from self._receiver.open(message)
+            elif message.failure:
+                self._receiver.arrived.appendleft(message)  # For a stage that catches it and reads again.
+                raise rebuild(message.failure)
+            else:
+                self._repeat += 1
+                return
+
+
+class Worker(Producer):
+    def __init__(
+        self, name: str, job: Job, main: Connection, peers: list[Connection], window: Window
+    ) -> None:
+        super().__init__(name, job, main, [Sender(main, window, name)])
+        self._feed = Feed(peers[0]) if peers else None
+        self._source_may_shard = False
+        self._skipped = 0
+        self._finished = False
+
+    def prepare(self) -> DataPipe:
+        job = self.job
+        # Where anything else shards, a source that asks torch which worker it is in would shard twice.
+        self._source_may_shard = not (
+            self._feed is not None
+            or job.init_fn is not None
+            or any(hasattr(type(stage.pipe), "apply_sharding") for stage in build_graph(job.pipe).stages)
+        )
+        pipe = OPERATIONS.shard_for_worker(job.pipe, job.info, self._feed)
+        return call_hook("worker_init_fn", job.init_fn, pipe, job.info)
+
+    def begin(self, message: Begin) -> None:
+        self._skipped, self._finished = 0, False
+        super().begin(message)
+        if self._feed is not None:
+            self._feed.begin(message.number)
+
+    def reset(self, pipe: DataPipe, seeds: Any, iter_reset_fn: Any) -> DataPipe:
+        OPERATIONS.seed_process(pipe, self.job.info, seeds, shared=False)
+        if self._source_may_shard:
+            provide_worker_info(self.job.info, torch.initial_seed(), pipe)
+        pipe = call_hook("iter_reset_fn", iter_reset_fn, pipe)
+        return call_hook("worker_reset_fn", self.job.reset_fn, pipe, self.job.info, seeds)
+
+    def produce(self) -> bool:
+        return any(map(self.senders[0].put, self.items))
+
+    def finish(self, failure: Failure | None = None) -> None:
+        self._finished = True
+        if self._feed is not None:
+            if self._feed.connection.closed:
+                self.running = False  # The main process will say how the dispatcher died.
+                return
+            self._feed.connection.send(Leave(self.number))
+        super().finish(failure)
+
+    def handle(self, message: Any, connection: Connection) -> None:
+        if isinstance(message, Taken):
+            self.senders[0].taken(message)
+        elif isinstance(message, Go):
+            self.running = not self._finished
+        elif isinstance(message, Skip):
+            if not self._finished:
+                with self.failures_end_the_pass():
+                    self._skip(message.total)
+            if self._feed is None or not self._feed.connection.closed:
+                self.main.send(Skipped(self.number, self._skipped, final=True))
+
+    def _skip(self, total: float) -> None:
+        report_at = monotonic() + _PROGRESS_SECONDS
+        if self._skipped >= total:
+            return
+        for _ in self.items:
+            self._skipped += 1
+            if self._skipped >= total:
+                return
+            if monotonic() > report_at:
+                self.main.send(Skipped(self.number, self._skipped, final=False))
+                report_at = monotonic() + _PROGRESS_SECONDS
+        self.finish()
