@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from typing_extensions import Self
 
@@ -16,6 +16,7 @@ from safeloader.isolation.copying import isolate
 from safeloader.isolation.generators import generators_untouched
 from safeloader.linting import Lint, Report
 from safeloader.linting.strictness import Strictness
+from safeloader.options import Options, Resume, UnevenRanks
 from safeloader.plan.links import searching_once
 from safeloader.resume import pipes
 from safeloader.resume import state as states
@@ -23,7 +24,6 @@ from safeloader.resume.epochs import Epochs
 from safeloader.resume.schedule import Schedule
 from safeloader.runtime.iterator import SafeIterator
 from safeloader.runtime.run import Run
-from safeloader.runtime.supervised import Supervision
 from safeloader.services import arguments, checks
 from safeloader.services.topology import has_process_group, restores_itself, topology_of
 from safeloader.template import Template
@@ -35,7 +35,6 @@ from safeloader.upstream.api import (
 )
 
 T_co = TypeVar("T_co", covariant=True)
-UnevenRanks = Literal["drop", "keep", "error"]
 
 
 class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
@@ -51,6 +50,12 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
         timeout: Seconds that one `next()` may wait for worker processes.
         max_restarts: Times per epoch that dead workers are replaced.
         uneven_ranks: What happens when ranks have unequal numbers of items.
+        optimize: False runs every stage exactly as torch wrote it.
+        resume: Whether a resume may skip calls of your functions: "auto", "seek" or "replay".
+        process_group: The data-parallel ranks, as a ProcessGroup or a one-dimensional DeviceMesh.
+        max_skipped: Bad samples or shards that may be left out, per epoch and rank.
+        retries: Further attempts after an I/O error.
+        epoch_length: Items per epoch and rank, where the pipeline has no length.
     """
 
     valid_iterator_id: int | None
@@ -73,13 +78,29 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
         timeout: float | None = None,
         max_restarts: int = 0,
         uneven_ranks: UnevenRanks = "drop",
+        optimize: bool = True,
+        resume: Resume = "auto",
+        process_group: Any = None,
+        max_skipped: int = 0,
+        retries: int = 0,
+        epoch_length: int | None = None,
     ) -> None:
         arguments.check_datapipe(datapipe)
         adapters = arguments.adapters_from(datapipe_adapter_fn)
         checks.check_service(reading_service)
         checks.check_unused(reading_service)
-        arguments.check_supervision(timeout, max_restarts, uneven_ranks, topology_of(reading_service))
-        self._supervision = Supervision(timeout, max_restarts, uneven_ranks)
+        self._options = Options(
+            timeout,
+            max_restarts,
+            uneven_ranks,
+            optimize,
+            resume,
+            process_group,
+            max_skipped,
+            retries,
+            epoch_length,
+        )
+        arguments.check_options(self._options, topology_of(reading_service))
         self._share = arguments.shared_from(share)
 
         service = isolate(reading_service, self._share).value
@@ -88,7 +109,7 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
         template = (
             None
             if datapipe is None
-            else Template(datapipe, self._adapt, self._lint, self._share, self._supervision)
+            else Template(datapipe, self._adapt, self._lint, self._share, self._options)
         )
 
         super().__init__(None)  # Given the pipe, upstream would pickle it twice.
@@ -155,7 +176,7 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
         self._schedule.count_delivered()
         if self._run is None:
             with contextlib.suppress(AttributeError):  # As upstream: a service may not expect this unstarted.
-                Run(self.datapipe, self.reading_service, self._supervision, ()).close()
+                Run(self.datapipe, self.reading_service, self._options, ()).close()
         self._stop()
 
     def state_dict(self, include_datapipe: bool = True) -> dict[str, Any]:
@@ -183,7 +204,7 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
         else:
             adapt = pipes.adaptation_for(saved.setup, self._adapt)
             pipe = isolate(pipes.unpickle_pipe(saved.pipe)).value
-            template = Template(pipe, adapt, self._lint, self._share, self._supervision)
+            template = Template(pipe, adapt, self._lint, self._share, self._options)
             template.adapted |= bool(saved.setup and saved.setup.adapted)
         self._check_topology(saved, template)
         service_state = states.service_state(saved, self.reading_service)
@@ -205,21 +226,20 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
         timeout: float | None = None,
         max_restarts: int = 0,
         uneven_ranks: UnevenRanks = "drop",
+        optimize: bool = True,
+        resume: Resume = "auto",
+        process_group: Any = None,
+        max_skipped: int = 0,
+        retries: int = 0,
+        epoch_length: int | None = None,
     ) -> Self:
         """A loader over the state's pipe, at its position. This unpickles: use only states that you trust."""
-        given = {
-            "strictness": strictness,
-            "rules": rules,
-            "share": share,
-            "timeout": timeout,
-            "max_restarts": max_restarts,
-            "uneven_ranks": uneven_ranks,
-        }
+        given = locals()
         # A subclass written for upstream may not take the options that it was not given.
         defaults = SafeDataLoader2.from_state.__kwdefaults__ or {}
-        options: dict[str, Any] = {name: value for name, value in given.items() if value != defaults[name]}
+        changed: dict[str, Any] = {name: given[name] for name in defaults if given[name] != defaults[name]}
         with generators_untouched():
-            loader = cls(None, reading_service=reading_service, **options)
+            loader = cls(None, reading_service=reading_service, **changed)
             loader.load_state_dict(state)
         return loader
 
@@ -242,7 +262,7 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
             raise RuntimeError("This loader has no pipe. Pass a datapipe, or call load_state_dict first.")
         if self._template is None or self.datapipe is not self._own_datapipe:  # The script has assigned one.
             arguments.check_datapipe(self.datapipe)
-            template = Template(self.datapipe, None, self._lint, self._share, self._supervision)
+            template = Template(self.datapipe, None, self._lint, self._share, self._options)
             self._stop()
             self._adopt(template)
             return template
@@ -258,7 +278,7 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
             self._stop()
             self._adopt(template)
         has_mixtures = template.mark_mixtures(self.datapipe)
-        run = self._run = Run(self.datapipe, self.reading_service, self._supervision, self._share)
+        run = self._run = Run(self.datapipe, self.reading_service, self._options, self._share)
         try:
             run.start(self.reading_service_state)
         except BaseException:

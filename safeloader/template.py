@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import dataclasses
-
 from safeloader.execution.mixtures import Mark, mark
 from safeloader.isolation.copying import isolate
 from safeloader.linting import Lint
 from safeloader.linting.analysis.sharders import sharded_mixtures
 from safeloader.linting.analysis.sharding import Axis
 from safeloader.linting.scene import Scene
+from safeloader.options import Options
 from safeloader.plan.depth import check_depth
 from safeloader.plan.model import build_graph
 from safeloader.plan.placement import Process, place
 from safeloader.resume.fingerprint import fingerprint_of
 from safeloader.resume.pipes import Adapt
 from safeloader.resume.state import Setup
-from safeloader.runtime.supervised import Supervision
 from safeloader.services import arguments
 from safeloader.services.length import epoch_length
 from safeloader.services.topology import current_rank, has_process_group, topology_of
@@ -31,7 +29,7 @@ class Template:
         adapt: Adapt | None,
         like: Lint,
         share: tuple[object, ...],
-        supervision: Supervision,
+        options: Options,
     ) -> None:
         """`like` gives the reading service, the strictness and the rules."""
         check_depth(build_graph(original))
@@ -42,7 +40,7 @@ class Template:
         self.pipe: DataPipe = adapt(pipe) if adapt else pipe
         self.adapted = adapt is not None
         self._shared = [*share, *copy.payload]
-        self._supervision = supervision
+        self._options = options
         self._graph = build_graph(self.pipe)
         check_depth(self._graph)
         self._check()
@@ -77,7 +75,7 @@ class Template:
             int(topology.workers),
             topology.ranks,
             topology.shards_ranks,
-            lockstep=topology.ranks > 1 and self._supervision.uneven_ranks != "keep",
+            lockstep=topology.ranks > 1 and self._options.uneven_ranks != "keep",
             rank=current_rank(),
             ranks_alike=ranks_alike,
         )
@@ -102,8 +100,7 @@ class Template:
 
     def _check(self) -> None:
         topology = topology_of(self.lint.reading_service)
-        timeout, max_restarts, uneven_ranks = dataclasses.astuple(self._supervision)
-        arguments.check_supervision(timeout, max_restarts, uneven_ranks, topology)
-        arguments.check_against_graph(self._graph, max_restarts, uneven_ranks, topology)
+        arguments.check_options(self._options, topology)
+        arguments.check_against_graph(self._graph, self._options, topology)
         self.lint(self.pipe)
         self._topology = topology

@@ -63,7 +63,7 @@ def test_the_signature_its_docstring_and_the_docs_agree():
         ]
 
     assert options(SafeDataLoader2.from_state) == options(SafeDataLoader2)
-    assert len(options(SafeDataLoader2)) == 6
+    assert [each.name for each in options(SafeDataLoader2)] == list(parameters)[3:]
 
 
 def test_the_other_public_signatures_are_documented_and_name_every_argument():

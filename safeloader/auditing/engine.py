@@ -13,7 +13,7 @@ from safeloader.auditing.plans import PassFailed, Plan, Subject, Width
 from safeloader.auditing.report import AuditReport
 from safeloader.errors import ConfigError
 from safeloader.linting.analysis.order import endless_steps
-from safeloader.loader import UnevenRanks
+from safeloader.options import Options, UnevenRanks
 from safeloader.services import arguments, checks
 from safeloader.upstream.api import DataLoader2, DataPipe, ReadingServiceInterface
 
@@ -65,8 +65,8 @@ def audit(
     subject = Subject(
         datapipe, reading_service, int(world_size), key, timeout, uneven_ranks, arguments.shared_from(share)
     )
-    arguments.check_supervision(None, 0, uneven_ranks, subject.topology)
-    arguments.check_against_graph(subject.flow.graph, 0, uneven_ranks, subject.topology)
+    arguments.check_options(Options(uneven_ranks=uneven_ranks), subject.topology)
+    arguments.check_against_graph(subject.flow.graph, Options(uneven_ranks=uneven_ranks), subject.topology)
     run = Plan(Width.FULL, arguments.check_seed(seed), limit_for(subject, limit), int(epochs), observed=True)
     passes = Passes(subject, progress=progress)
     try:

@@ -54,7 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
         )
     is_loader = isinstance(target, DataLoader2)
     service = service_of(target, arguments)
-    supervision = vars(target).get("_supervision") if is_loader else None
+    options = vars(target).get("_options") if is_loader else None
     with _output_to_stderr():
         report = audit(
             unsharded_pipe(target) if is_loader else target,
@@ -65,7 +65,7 @@ def run(arguments: argparse.Namespace) -> int:
             limit=arguments.limit,
             timeout=arguments.timeout,
             seed=arguments.seed,
-            uneven_ranks=arguments.uneven_ranks or getattr(supervision, "uneven_ranks", "drop"),
+            uneven_ranks=arguments.uneven_ranks or getattr(options, "uneven_ranks", "drop"),
             share=vars(target).get("_share", ()) if is_loader else (),
         )
     print(report.to_json() if arguments.format == "json" else report)

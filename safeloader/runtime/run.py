@@ -11,13 +11,14 @@ from typing import Any
 from safeloader.execution.cross_epoch_state import Watch
 from safeloader.execution.mixtures import Mixtures, compare
 from safeloader.execution.prefetchers import Shield, shield_prefetchers, stop_prefetchers
+from safeloader.options import Options
 from safeloader.plan.links import inputs_of
 from safeloader.plan.model import build_graph
 from safeloader.plan.operations import OPERATIONS
 from safeloader.ranks.group import EPOCH, Ranks, destroy_group
 from safeloader.ranks.lockstep import Lockstep
 from safeloader.runtime.in_process import InProcessEnd
-from safeloader.runtime.supervised import Distributed, MultiProcessing, Supervision, supervise
+from safeloader.runtime.supervised import Distributed, MultiProcessing, supervise
 from safeloader.services.topology import leaves
 from safeloader.upstream import stages
 from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe, iter_pipes
@@ -33,13 +34,11 @@ Leftover = tuple[str, bool]
 
 
 class Run:
-    def __init__(
-        self, pipe: DataPipe, service: Any, supervision: Supervision, share: Collection[object]
-    ) -> None:
+    def __init__(self, pipe: DataPipe, service: Any, options: Options, share: Collection[object]) -> None:
         self.output: Any = pipe  # A custom service may turn it into any iterable.
         self.local: DataPipe = pipe  # As much of the graph in this process as can be seen.
         self._service = service
-        self._supervision = supervision
+        self._options = options
         self._share = share
         self._watch: Watch | None = None
         self._mixtures = Mixtures()
@@ -47,7 +46,7 @@ class Run:
         self.local_stages: Sequence[Any] = []
         self.items: Iterator[Any] = iter(())
         self._pid = os.getpid()
-        supervise(service, supervision)
+        supervise(service, options)
 
     @property
     def is_inherited(self) -> bool:
@@ -98,7 +97,7 @@ class Run:
         try:
             yield
         except Exception as error:
-            if (ranks := self.ranks) and self._supervision.uneven_ranks != "keep":
+            if (ranks := self.ranks) and self._options.uneven_ranks != "keep":
                 ranks.announce(error)
             raise
 

@@ -8,11 +8,11 @@ from __future__ import annotations
 import functools
 import os
 import warnings
-from dataclasses import dataclass
 from typing import Any
 
 from safeloader.errors import ConfigError, RankError, warn_user
 from safeloader.execution.hooks import call_hook, tell_stages
+from safeloader.options import Options
 from safeloader.plan.operations import OPERATIONS
 from safeloader.ranks.group import SEED, Ranks, destroy_group
 from safeloader.ranks.lockstep import Lockstep
@@ -33,18 +33,11 @@ from safeloader.workers.launching import Launcher
 from safeloader.workers.pool import Pool
 
 
-@dataclass(frozen=True)
-class Supervision:
-    timeout: float | None
-    max_restarts: int
-    uneven_ranks: str
-
-
 class Layer(ServiceAttributes):
     """Its names start with `safe_`, to stay clear of those that a subclass has chosen."""
 
     safe_base: Any
-    safe_settings: Supervision
+    safe_options: Options
     safe_pid: int
 
     def __del__(self) -> None:
@@ -106,7 +99,7 @@ class MultiProcessing(_Local, MultiProcessingReadingService):  # type: ignore[mi
         self.mark_finalized(False)
         if not self.num_workers:
             return super().initialize(datapipe)
-        pool = self.safe_pool = Pool(self.safe_settings.timeout, self.safe_settings.max_restarts)
+        pool = self.safe_pool = Pool(self.safe_options.timeout, self.safe_options.max_restarts)
         launcher = Launcher(pool, arguments_of(self))
         try:
             return OPERATIONS.borrow(self.safe_base.initialize, **launcher.replacements())(self, datapipe)
@@ -158,7 +151,7 @@ class Distributed(Layer, DistributedReadingService):  # type: ignore[misc]
             raise RankError(f"The ranks could not all meet for their first epoch: {error}") from error
         assert isinstance(synced, iter_pipes.FullSync)
         self.safe_ranks = Ranks(self.safe_group, min(synced.timeout, arguments_of(self)["timeout"]))
-        self.safe_output = Lockstep(synced.datapipe, self.safe_ranks, self.safe_settings.uneven_ranks)
+        self.safe_output = Lockstep(synced.datapipe, self.safe_ranks, self.safe_options.uneven_ranks)
         return self.safe_output
 
     def initialize_iteration(self, seed_generator: Any, iter_reset_fn: Any = None) -> Any:
@@ -192,14 +185,14 @@ class Sequential(Layer, SequentialReadingService):  # type: ignore[misc]
 _SILENT = Overlay(warnings, warn=lambda message: None)
 
 
-def supervise(service: object, supervision: Supervision) -> None:
+def supervise(service: object, options: Options) -> None:
     """Change the loader's own copy of `service`, and the services in it, in place."""
     for part in all_services(service):
         for layer in (InProcess, MultiProcessing, Distributed, Sequential):
             if isinstance(part, layer.safe_base):
                 if not isinstance(part, layer):
                     part.__class__ = _layered(part.__class__, layer)
-                part.safe_settings, part.safe_pid = supervision, os.getpid()
+                part.safe_options, part.safe_pid = options, os.getpid()
 
 
 @functools.lru_cache(maxsize=128)

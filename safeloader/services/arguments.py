@@ -9,6 +9,7 @@ from typing import Any
 import torch.utils.data
 
 from safeloader.errors import ConfigError
+from safeloader.options import Options
 from safeloader.plan.model import Graph
 from safeloader.plan.operations import OPERATIONS
 from safeloader.services.checks import check_count, check_seconds, is_service
@@ -88,8 +89,13 @@ def shared_from(value: Any) -> tuple[object, ...]:
     return shared
 
 
-def check_supervision(timeout: Any, max_restarts: Any, uneven_ranks: Any, topology: Topology) -> None:
-    check_count("max_restarts", max_restarts, example=1)
+def check_options(options: Options, topology: Topology) -> None:
+    timeout, uneven_ranks = options.timeout, options.uneven_ranks
+    for name in "max_restarts", "max_skipped", "retries":
+        check_count(name, getattr(options, name), example=1)
+    if options.epoch_length is not None:
+        check_count("epoch_length", options.epoch_length, least=1, example=1000)
+    _check_executor(options)
     if timeout is not None:
         check_seconds("timeout", timeout)
         if not topology.workers:
@@ -106,7 +112,25 @@ def check_supervision(timeout: Any, max_restarts: Any, uneven_ranks: Any, topolo
         )
 
 
-def check_against_graph(graph: Graph, max_restarts: int, uneven_ranks: str, topology: Topology) -> None:
+def _check_executor(options: Options) -> None:
+    if not isinstance(options.optimize, bool):
+        raise ConfigError(f"optimize must be True or False, not {options.optimize!r}.")
+    if not isinstance(options.resume, str) or options.resume not in ("auto", "seek", "replay"):
+        raise ConfigError(f'resume must be "auto", "seek" or "replay", not {options.resume!r}.')
+    wanted = {
+        'resume="seek"': options.resume == "seek",
+        "max_skipped": options.max_skipped,
+        "retries": options.retries,
+    }
+    for name in () if options.optimize else filter(wanted.get, wanted):
+        raise ConfigError(
+            f"{name} has to act inside the stages, and optimize=False runs them as torch wrote them. "
+            "Leave out one of the two."
+        )
+
+
+def check_against_graph(graph: Graph, options: Options, topology: Topology) -> None:
+    max_restarts, uneven_ranks = options.max_restarts, options.uneven_ranks
     for stage in graph.stages:
         if uneven_ranks == "keep" and topology.ranks > 1 and isinstance(stage.pipe, iter_pipes.FullSync):
             raise ConfigError(
