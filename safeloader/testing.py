@@ -14,12 +14,12 @@ from typing import Any
 from torch.utils.data.graph import traverse_dps
 
 from safeloader.auditing import engine
-from safeloader.auditing.hosts import Hosts
-from safeloader.auditing.inquiry import as_iterable, compare
+from safeloader.auditing.evaluation import as_iterable, compare
 from safeloader.auditing.passes import Passes
-from safeloader.auditing.plans import PassFailed, Plan, Subject, Width
+from safeloader.auditing.processes import RankProcesses
+from safeloader.auditing.records import Parallelism, PassConfig, PassFailed, Pipeline
 from safeloader.auditing.report import AuditReport
-from safeloader.auditing.traces import without_plumbing
+from safeloader.auditing.traces import without_internals
 from safeloader.isolation.copying import isolate
 from safeloader.isolation.pickling import SourcesFirst, dumps, explain_unpicklable
 from safeloader.linting import lint
@@ -62,16 +62,16 @@ def assert_loadable(
     engine.check_pipe(datapipe)
     engine.check_key(key)
     check_seconds("timeout", timeout)
-    subject = Subject(datapipe, None, 1, key, timeout, share=shared_from(share))
-    run = Plan(Width.FULL, 0, engine.limit_for(subject, limit), epochs=2)
-    passes = Passes(subject, deadline=time.monotonic() + timeout)
+    pipeline = Pipeline(datapipe, None, 1, key, timeout, share=shared_from(share))
+    run = PassConfig(Parallelism.FULL, 0, engine.limit_for(pipeline, limit), epochs=2)
+    passes = Passes(pipeline, deadline=time.monotonic() + timeout)
 
-    _check_handling(subject, passes.deadline)
+    _check_handling(pipeline, passes.deadline)
     report = lint(datapipe, MultiProcessingReadingService(2, "fork"), world_size=1, rules=rules)
     if errors := [finding for finding in report.findings if finding.severity == "error"]:
         raise _failure("lint", errors[0].stage, "\n\n".join(map(str, errors)))
-    for name, variant in _variants(subject):
-        passes = passes.turned_to(variant)
+    for name, variant in _variants(pipeline):
+        passes = passes.for_pipeline(variant)
         outcome = _outcome(passes, run, must_end=limit is None)
         if not outcome.ok:
             later = outcome.epochs and not outcome.epochs[0].faults
@@ -86,32 +86,32 @@ def _failure(check: str, stage: str, detail: str) -> AssertionError:
     return AssertionError(f'The check "{check}" failed at {stage}:\n{detail}')
 
 
-def _check_handling(subject: Subject, deadline: float) -> None:
+def _check_handling(pipeline: Pipeline, deadline: float) -> None:
     """In another process, since each of these runs code of the user's, which may hang or change the pipe."""
     checks: dict[str, Callable[[Any], object]] = {
         "traverse": traverse_dps,
-        "deep copy": lambda pipe: isolate(pipe, subject.share),
+        "deep copy": lambda pipe: isolate(pipe, pipeline.share),
         "pickle": _through_pickle,
     }
 
     def attempts(rank: int, cleanup: contextlib.ExitStack) -> Iterator[tuple[str, str]]:
         for name, check in checks.items():
-            yield name, subject.flow.output.label
+            yield name, pipeline.flow.output.label
             try:
-                check(subject.pipe)
+                check(pipeline.pipe)
             except Exception:
-                for step in subject.flow.steps:  # The first to fail is the one at fault.
+                for step in pipeline.flow.steps:  # The first to fail is the one at fault.
                     yield name, step.label
                     check(step.members[-1].pipe)
                 raise
 
-    begun = [("traverse", subject.flow.output.label)]
+    begun = [("traverse", pipeline.flow.output.label)]
     with tempfile.TemporaryDirectory(prefix="safeloader-audit-") as folder:
-        hosts = Hosts(attempts, 1, Path(folder), grouped=False)
+        processes = RankProcesses(attempts, 1, Path(folder), grouped=False)
         try:
-            hosts.run(lambda rank, attempt: begun.append(attempt), subject.timeout, deadline)
+            processes.run(lambda rank, attempt: begun.append(attempt), pipeline.timeout, deadline)
         except PassFailed as failure:
-            raise _failure(*begun[-1], without_plumbing(str(failure))) from None
+            raise _failure(*begun[-1], without_internals(str(failure))) from None
 
 
 def _through_pickle(pipe: DataPipe) -> None:
@@ -122,15 +122,15 @@ def _through_pickle(pipe: DataPipe) -> None:
     pickle.loads(pickled)
 
 
-def _variants(subject: Subject) -> Iterator[tuple[str, Subject]]:
+def _variants(pipeline: Pipeline) -> Iterator[tuple[str, Pipeline]]:
     for count in _WORKER_COUNTS:
         service = MultiProcessingReadingService(count, "fork") if count else None
-        yield f"SafeDataLoader2 with num_workers={count}", replace(subject, service=service)
+        yield f"SafeDataLoader2 with num_workers={count}", replace(pipeline, service=service)
     for count in _WORKER_COUNTS:
-        yield f"torch's DataLoader with num_workers={count}", replace(subject, classic_workers=count)
+        yield f"torch's DataLoader with num_workers={count}", replace(pipeline, classic_workers=count)
 
 
-def _outcome(passes: Passes, run: Plan, *, must_end: bool = False) -> AuditReport:
+def _outcome(passes: Passes, run: PassConfig, *, must_end: bool = False) -> AuditReport:
     try:
         if must_end:
             engine.check_ended(passes, run)
@@ -147,10 +147,10 @@ def _is_empty(outcome: AuditReport) -> bool:
     return outcome.ok and not outcome.epochs[0].samples
 
 
-def _first_that(fails: Callable[[AuditReport], bool], passes: Passes, run: Plan) -> Step:
+def _first_that(fails: Callable[[AuditReport], bool], passes: Passes, run: PassConfig) -> Step:
     """Read the pipeline up to each stage that might be at fault, as long as there is time."""
-    subject = passes.subject
-    flow = subject.flow
+    pipeline = passes.pipeline
+    flow = pipeline.flow
     is_sharder = has_role(Role.SHARD, Role.DISPATCH)
     sharded_later = flow.nearest_after(is_sharder)
     for step in flow.steps[:-1]:
@@ -159,7 +159,7 @@ def _first_that(fails: Callable[[AuditReport], bool], passes: Passes, run: Plan)
         pipe = step.members[-1].pipe
         if step in sharded_later:
             pipe = iter_pipes.ShardingFilter(as_iterable(pipe))
-        part = Passes(replace(subject, pipe=pipe), deadline=passes.deadline)
+        part = Passes(replace(pipeline, pipe=pipe), deadline=passes.deadline)
         outcome = _outcome(part, run)
         if time.monotonic() > passes.deadline:
             return next(

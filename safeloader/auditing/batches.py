@@ -35,7 +35,7 @@ _BLIND_STAGES = (
 
 
 @dataclass(frozen=True)
-class _Made:
+class _WithSamples:
     """What a function made of a batch."""
 
     samples: list[Any]
@@ -70,7 +70,7 @@ def splitter_for(flow: Flow, step: Step) -> Splitter:
     )
 
 
-def carry_samples(flow: Flow, *, forgiving: bool) -> None:
+def keep_samples(flow: Flow, *, forgiving: bool) -> None:
     """Edit the stages in place. `forgiving`: a function may fail, as on a short batch that it never sees."""
     inspected = flow.nearest_after(_looks_inside)
     for step in flow.steps:
@@ -82,7 +82,7 @@ def carry_samples(flow: Flow, *, forgiving: bool) -> None:
             split = Splitter(batched=True, plain_lists=True)
         if split.batched:
             vars(step.pipe).update(
-                {attribute: _Beside(step.pipe, split, forgiving)}, input_col=None, output_col=None
+                {attribute: _KeepSamples(step.pipe, split, forgiving)}, input_col=None, output_col=None
             )
 
 
@@ -112,7 +112,7 @@ def _looks_inside(step: Step) -> bool:
 
 def _samples_in(item: Any) -> list[Any] | None:
     """None if `item` is one sample."""
-    if isinstance(item, _Made):
+    if isinstance(item, _WithSamples):
         return item.samples
     if isinstance(item, DataChunk):
         return list(chain.from_iterable(map(Splitter(batched=True, plain_lists=False), item)))
@@ -129,14 +129,14 @@ def _samples_in(item: Any) -> list[Any] | None:
 
 def _value_of(item: Any) -> Any:
     """The item as it would be with no samples beside it."""
-    if isinstance(item, _Made):
+    if isinstance(item, _WithSamples):
         return item.value
     if type(item) in (tuple, DataChunk):
         return type(item)(map(_value_of, item))
     return item
 
 
-class _Beside:
+class _KeepSamples:
     """Stands for the function of a map, collate or filter, and runs the stage as it was on one item."""
 
     def __init__(self, stage: Any, split: Splitter, forgiving: bool) -> None:
@@ -157,7 +157,7 @@ class _Beside:
             if not self._forgiving:
                 raise
             results = [None]
-        return bool(results) if filters else _Made(samples, results[0])
+        return bool(results) if filters else _WithSamples(samples, results[0])
 
     def _run(self, item: Any) -> list[Any]:
         stage = object.__new__(self._class)

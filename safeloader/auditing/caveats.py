@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor
 
 from safeloader.auditing.digests import digest_of
-from safeloader.auditing.plans import Plan, Subject
+from safeloader.auditing.records import PassConfig, Pipeline
 from safeloader.auditing.reference import Reference
 from safeloader.auditing.report import EpochReport
 from safeloader.errors import ConfigError
@@ -15,21 +15,21 @@ from safeloader.plan.flow import Flow, has_role
 from safeloader.plan.roles import Role
 
 
-def check_key_results(serial: Tensor, subject: Subject) -> None:
-    if subject.key is not None and len(serial) and bool((serial == digest_of(None)).all()):
+def check_key_results(serial: Tensor, pipeline: Pipeline) -> None:
+    if pipeline.key is not None and len(serial) and bool((serial == digest_of(None)).all()):
         raise ConfigError(
             "key= gives None for every sample, so it tells none apart. Have it return an id or a path."
         )
 
 
-def for_lack_of_variety(serial: Tensor, subject: Subject) -> Iterator[str]:
+def for_lack_of_variety(serial: Tensor, pipeline: Pipeline) -> Iterator[str]:
     if not len(serial):
         yield "any sample, because a serial pass has none. Check the source's path and the filters"
-    elif subject.key is not None and len(serial) > 1 and bool((serial == serial[0]).all()):
+    elif pipeline.key is not None and len(serial) > 1 and bool((serial == serial[0]).all()):
         yield "which samples arrive. key= gives the same value for all of them, so they were only counted"
 
 
-def for_randomness(reference: Reference, subject: Subject) -> Iterator[str]:
+def for_randomness(reference: Reference, pipeline: Pipeline) -> Iterator[str]:
     if not reference.random:
         return
     if reference.limited:
@@ -40,13 +40,13 @@ def for_randomness(reference: Reference, subject: Subject) -> Iterator[str]:
         outcome = "and in number, so only a gross miscount shows"
     fix = (
         "Pass key=, a function that gives what identifies a sample, such as its id or path"
-        if subject.key is None
+        if pipeline.key is None
         else "Pass a key= that nothing random changes, and give a random choice of samples a seed"
     )
     yield f"which samples arrive. Their content can differ from one pass to the next, {outcome}. {fix}"
 
 
-def for_the_limit(reference: Reference, reached: bool, run: Plan) -> Iterator[str]:
+def for_the_limit(reference: Reference, reached: bool, run: PassConfig) -> Iterator[str]:
     if reached or reference.limited:
         yield f"whether samples are missing or dropped, and all that comes after limit={run.limit}"
     if reference.limited and not reference.most_copies:

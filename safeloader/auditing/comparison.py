@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 
 from safeloader.auditing.multisets import Counts, as_tensor, capped, count_both, digests_in
-from safeloader.auditing.plans import MAIN_PROCESS, Epoch
+from safeloader.auditing.records import MAIN_PROCESS, Epoch
 from safeloader.auditing.reference import Reference
 from safeloader.auditing.report import EpochReport, Example, Fault, Share
 

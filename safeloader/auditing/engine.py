@@ -7,9 +7,9 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from safeloader.auditing.inquiry import as_written, inquire
+from safeloader.auditing.evaluation import as_written, evaluate
 from safeloader.auditing.passes import Passes
-from safeloader.auditing.plans import PassFailed, Plan, Subject, Width
+from safeloader.auditing.records import Parallelism, PassConfig, PassFailed, Pipeline
 from safeloader.auditing.report import AuditReport
 from safeloader.errors import ConfigError
 from safeloader.linting.analysis.order import endless_steps
@@ -62,17 +62,19 @@ def audit(
         progress = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
     elif not isinstance(progress, bool):
         raise ConfigError(f"progress must be True, False or None, not {progress!r}.")
-    subject = Subject(
+    pipeline = Pipeline(
         datapipe, reading_service, int(world_size), key, timeout, uneven_ranks, arguments.shared_from(share)
     )
-    arguments.check_options(Options(uneven_ranks=uneven_ranks), subject.topology)
-    arguments.check_against_graph(subject.flow.graph, Options(uneven_ranks=uneven_ranks), subject.topology)
-    run = Plan(Width.FULL, arguments.check_seed(seed), limit_for(subject, limit), int(epochs), observed=True)
-    passes = Passes(subject, progress=progress)
+    arguments.check_options(Options(uneven_ranks=uneven_ranks), pipeline.topology)
+    arguments.check_against_graph(pipeline.flow.graph, Options(uneven_ranks=uneven_ranks), pipeline.topology)
+    run = PassConfig(
+        Parallelism.FULL, arguments.check_seed(seed), limit_for(pipeline, limit), int(epochs), observed=True
+    )
+    passes = Passes(pipeline, progress=progress)
     try:
         if limit is None:
             check_ended(passes, as_written(run))
-        return inquire(passes, run)
+        return evaluate(passes, run)
     except PassFailed as failure:
         return AuditReport(failure=str(failure), failed_stage=failure.stage)
 
@@ -96,11 +98,11 @@ def check_key(key: Any) -> None:
         ) from None
 
 
-def limit_for(subject: Subject, limit: int | None) -> int:
+def limit_for(pipeline: Pipeline, limit: int | None) -> int:
     if limit is not None:
         checks.check_count("limit", limit, least=1, example=10_000)
         return int(limit)
-    flow = subject.flow
+    flow = pipeline.flow
     if flow.output in endless_steps(flow):
         raise ConfigError("This pipeline is endless, so it needs a limit. Write limit=10000.")
     if (flow.output.length or 0) > MOST_WITHOUT_LIMIT:
@@ -108,9 +110,9 @@ def limit_for(subject: Subject, limit: int | None) -> int:
     return MOST_WITHOUT_LIMIT
 
 
-def check_ended(passes: Passes, plan: Plan) -> None:
+def check_ended(passes: Passes, config: PassConfig) -> None:
     """For a pipeline that was given no limit, and whose length only reading it can tell."""
-    if any(delivery.limited for delivery in passes.run(plan).epochs[0]):
+    if any(delivery.limited for delivery in passes.run(config).epochs[0]):
         raise _too_long()
 
 

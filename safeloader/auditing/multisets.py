@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from safeloader.auditing.plans import Delivery
+from safeloader.auditing.records import Delivery
 
 
 @dataclass(frozen=True)

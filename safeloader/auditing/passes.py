@@ -1,4 +1,4 @@
-"""Carry out plans, each in processes of its own and at most once."""
+"""Run passes over a pipeline, each in processes of its own and at most once."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from pathlib import Path
 from tqdm import tqdm
 
 from safeloader.auditing.draws import drawn_alike
-from safeloader.auditing.hosts import Hosts
-from safeloader.auditing.plans import Delivery, PassFailed, Plan, Record, Subject, Width
+from safeloader.auditing.processes import RankProcesses
 from safeloader.auditing.reading import Reader, ranks_in
-from safeloader.auditing.traces import step_named_in, without_plumbing
+from safeloader.auditing.records import Delivery, Parallelism, PassConfig, PassFailed, Pipeline, Record
+from safeloader.auditing.traces import step_named_in, without_internals
 from safeloader.linting.analysis.sharding import Axis, asks_about
 
 # With workers the loader's own timeout should come first, since it knows their stacks.
@@ -24,30 +24,36 @@ _GRACE_FOR_IMPORTS = 120
 
 
 class Passes:
-    def __init__(self, subject: Subject, *, progress: bool = False, deadline: float = math.inf) -> None:
-        self.subject = subject
+    def __init__(self, pipeline: Pipeline, *, progress: bool = False, deadline: float = math.inf) -> None:
+        self.pipeline = pipeline
         self.progress, self.deadline = progress, deadline
-        self._records: dict[Plan, Record] = {}
+        self._records: dict[PassConfig, Record] = {}
 
-    def run(self, plan: Plan) -> Record:
-        if plan not in self._records:
+    def run(self, config: PassConfig) -> Record:
+        if config not in self._records:
             try:
                 with (
                     tempfile.TemporaryDirectory(prefix="safeloader-audit-") as folder,
-                    self._bar(plan) as bar,
+                    self._bar(config) as bar,
                 ):
-                    self._records[plan] = self._carry_out(plan, Path(folder), bar)
+                    self._records[config] = self._run(config, Path(folder), bar)
             except PassFailed:
-                if plan.width is not Width.SERIAL or plan.as_worker or not self._asks_for_worker():
+                if (
+                    config.parallelism is not Parallelism.SERIAL
+                    or config.as_worker
+                    or not self._asks_for_worker()
+                ):
                     raise
-                self._records[plan] = self.run(replace(plan, as_worker=True))
-        return self._records[plan]
+                self._records[config] = self.run(replace(config, as_worker=True))
+        return self._records[config]
 
-    def turned_to(self, subject: Subject) -> Passes:
+    def for_pipeline(self, pipeline: Pipeline) -> Passes:
         """For the same pipe under another loader, which has the same serial passes."""
-        passes = Passes(subject, progress=self.progress, deadline=self.deadline)
+        passes = Passes(pipeline, progress=self.progress, deadline=self.deadline)
         passes._records = {
-            plan: record for plan, record in self._records.items() if plan.width is Width.SERIAL
+            config: record
+            for config, record in self._records.items()
+            if config.parallelism is Parallelism.SERIAL
         }
         return passes
 
@@ -62,15 +68,15 @@ class Passes:
 
     def _asks_for_worker(self) -> bool:
         """Code that only ever runs in workers may take `get_worker_info()` for granted."""
-        steps = self.subject.flow.steps if self.subject.topology.workers else ()
+        steps = self.pipeline.flow.steps if self.pipeline.topology.workers else ()
         return any(Axis.WORKERS in asks_about(step) for step in steps)
 
-    def _carry_out(self, plan: Plan, folder: Path, bar: _Bar | None) -> Record:
-        subject, ranks = self.subject, ranks_in(self.subject, plan)
-        epochs = [[Delivery() for _ in range(ranks)] for _ in range(plan.epochs)]
+    def _run(self, config: PassConfig, folder: Path, bar: _Bar | None) -> Record:
+        pipeline, ranks = self.pipeline, ranks_in(self.pipeline, config)
+        epochs = [[Delivery() for _ in range(ranks)] for _ in range(config.epochs)]
 
         def read(rank: int, cleanup: contextlib.ExitStack) -> Iterator[tuple[int, Delivery]]:
-            reader = Reader(subject, plan, rank, folder)
+            reader = Reader(pipeline, config, rank, folder)
             cleanup.callback(reader.close)
             return reader.parts()
 
@@ -79,27 +85,27 @@ class Passes:
             if bar is not None:
                 bar.update(len(message[1].digests))
 
-        start_method = None if plan.width is Width.SERIAL else subject.topology.start_method
-        patience = subject.timeout + _GRACE_SECONDS.get(start_method, _GRACE_FOR_IMPORTS)
-        grouped = subject.topology.shards_ranks or subject.world_size > 1
+        start_method = None if config.parallelism is Parallelism.SERIAL else pipeline.topology.start_method
+        timeout = pipeline.timeout + _GRACE_SECONDS.get(start_method, _GRACE_FOR_IMPORTS)
+        grouped = pipeline.topology.shards_ranks or pipeline.world_size > 1
         try:
-            Hosts(read, ranks, folder, grouped=grouped).run(collect, patience, self.deadline)
+            RankProcesses(read, ranks, folder, grouped=grouped).run(collect, timeout, self.deadline)
         except PassFailed as failure:
-            text = without_plumbing(str(failure))
-            step = step_named_in(text, subject.flow)
-            where = "" if plan.width is Width.FULL else "In the serial pass. "
+            text = without_internals(str(failure))
+            step = step_named_in(text, pipeline.flow)
+            where = "" if config.parallelism is Parallelism.FULL else "In the serial pass. "
             raise PassFailed(f"{where}{text}", step.label if step else None) from None
         return Record(epochs, drawn_alike(folder))
 
-    def _bar(self, plan: Plan) -> contextlib.AbstractContextManager[_Bar | None]:
+    def _bar(self, config: PassConfig) -> contextlib.AbstractContextManager[_Bar | None]:
         if not self.progress:
             return contextlib.nullcontext()
         first = next(iter(self._records.values()), None)
         per_epoch = first and sum(len(delivery.digests) for delivery in first.epochs[0])
-        what = "the pipeline" if plan.width is Width.FULL else "a serial pass"
+        what = "the pipeline" if config.parallelism is Parallelism.FULL else "a serial pass"
         return _Bar(
             desc=f"Pass {len(self._records) + 1}, {what}",
-            total=per_epoch * plan.epochs if per_epoch else None,
+            total=per_epoch * config.epochs if per_epoch else None,
             unit=" samples",
             leave=False,
         )

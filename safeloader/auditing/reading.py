@@ -10,10 +10,10 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from safeloader.auditing import rehearsal
+from safeloader.auditing import preparation
 from safeloader.auditing.batches import splitter_for, unreadable_batches
 from safeloader.auditing.digests import digest_of, label_of
-from safeloader.auditing.plans import MAIN_PROCESS, Delivery, Plan, Subject, Width
+from safeloader.auditing.records import MAIN_PROCESS, Delivery, Parallelism, PassConfig, Pipeline
 from safeloader.errors import ConfigError
 from safeloader.isolation.generators import drawn_since, global_states
 from safeloader.loader import SafeDataLoader2
@@ -28,19 +28,19 @@ _REPORT_SECONDS = 0.1
 
 
 class Reader:
-    def __init__(self, subject: Subject, plan: Plan, rank: int, folder: Path) -> None:
-        flow = subject.flow
-        self._subject, self._plan = subject, plan
+    def __init__(self, pipeline: Pipeline, config: PassConfig, rank: int, folder: Path) -> None:
+        flow = pipeline.flow
+        self._subject, self._plan = pipeline, config
         self._split = splitter_for(flow, flow.output)
-        self._limit = -(-plan.limit // ranks_in(subject, plan))
+        self._limit = -(-config.limit // ranks_in(pipeline, config))
         self._may_be_batch = bool(unreadable_batches(flow))
-        self._wanted = set(plan.wanted)
-        self._random = rehearsal.chance_may_pick(flow)
-        rehearsal.prepare_pipe(subject, plan, rank)
-        rehearsal.seed_globals(plan, rank)
-        if plan.as_worker:
-            provide_worker_info(WorkerInfo(1, 0), plan.seed + plan.noise, subject.pipe)
-        self._loader = self._make_loader(rehearsal.prepare_service(subject, plan, rank, folder))
+        self._wanted = set(config.wanted)
+        self._random = preparation.chance_may_pick(flow)
+        preparation.prepare_pipe(pipeline, config, rank)
+        preparation.seed_globals(config, rank)
+        if config.as_worker:
+            provide_worker_info(WorkerInfo(1, 0), config.seed + config.noise, pipeline.pipe)
+        self._loader = self._make_loader(preparation.prepare_service(pipeline, config, rank, folder))
 
     def parts(self) -> Iterator[tuple[int, Delivery]]:
         """Each epoch's number and its delivery, a part at a time, which shows that the pipeline is alive."""
@@ -48,7 +48,7 @@ class Reader:
             items = iter(self._loader)
             reshuffles = self._plan.noise and not self._plan.same_shuffles
             if reshuffles and isinstance(self._loader.datapipe, DATAPIPE_TYPES):
-                rehearsal.reseed_unshared(self._loader.datapipe, self._plan.noise)
+                preparation.reseed_unshared(self._loader.datapipe, self._plan.noise)
             yield from ((epoch, part) for part in self._digested(items))
 
     def close(self) -> None:
@@ -56,27 +56,27 @@ class Reader:
             self._loader.shutdown()
 
     def _make_loader(self, service: Any) -> Any:
-        subject, plan = self._subject, self._plan
-        if subject.classic_workers is not None and plan.width is Width.FULL:
-            workers = subject.classic_workers
+        pipeline, config = self._subject, self._plan
+        if pipeline.classic_workers is not None and config.parallelism is Parallelism.FULL:
+            workers = pipeline.classic_workers
             return DataLoader(
-                subject.pipe,
+                pipeline.pipe,
                 batch_size=None,
                 collate_fn=_unchanged,
                 num_workers=workers,
                 multiprocessing_context="fork" if workers else None,
             )
-        has_workers = subject.topology.workers and plan.width is not Width.SERIAL
-        uneven: Any = subject.uneven_ranks if plan.lockstep else "keep"
+        has_workers = pipeline.topology.workers and config.parallelism is not Parallelism.SERIAL
+        uneven: Any = pipeline.uneven_ranks if config.lockstep else "keep"
         loader: SafeDataLoader2[Any] = SafeDataLoader2(
-            subject.pipe,
+            pipeline.pipe,
             reading_service=service,
             strictness="off",
-            share=subject.share,
-            timeout=subject.timeout if has_workers else None,
+            share=pipeline.share,
+            timeout=pipeline.timeout if has_workers else None,
             uneven_ranks=uneven,
         )
-        loader.seed((plan.seed + plan.shared_noise) % 2**64)
+        loader.seed((config.seed + config.shared_noise) % 2**64)
         return loader
 
     def _digested(self, items: Iterable[Any]) -> Iterator[Delivery]:
@@ -124,14 +124,14 @@ class Reader:
         if isinstance(output, DATAPIPE_TYPES) and not self._plan.lockstep:
             first, *later = (stage.pipe for stage in build_graph(output).stages)
             if isinstance(first, Merge) and all(
-                isinstance(each, Lockstep | rehearsal.StandIn) for each in later
+                isinstance(each, Lockstep | preparation.PassThrough) for each in later
             ):
                 return first.pool.last_supplier
         return lambda: MAIN_PROCESS
 
 
-def ranks_in(subject: Subject, plan: Plan) -> int:
-    return subject.world_size if plan.width is Width.FULL else 1
+def ranks_in(pipeline: Pipeline, config: PassConfig) -> int:
+    return pipeline.world_size if config.parallelism is Parallelism.FULL else 1
 
 
 def _unchanged(item: Any) -> Any:

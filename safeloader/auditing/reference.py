@@ -8,12 +8,12 @@ from torch import Tensor
 
 from safeloader.auditing.multisets import copies_ceiling, digests_in, same_samples
 from safeloader.auditing.passes import Passes
-from safeloader.auditing.plans import Plan, Width
+from safeloader.auditing.records import Parallelism, PassConfig
 
 
 @dataclass(frozen=True)
 class Reference:
-    source: Plan  # The pass that it comes from.
+    source: PassConfig  # The pass that it comes from.
     epochs: list[Tensor] | None  # The samples of each epoch, if they are certain.
     counts: tuple[int, ...] = ()  # If they are not: their number in each serial pass.
     most_copies: int | None = None  # Though they are not certain, none should come more often.
@@ -21,14 +21,16 @@ class Reference:
     limited: bool = False  # The limit ended them.
 
 
-def serial_plan(run: Plan) -> Plan:
+def serial_config(run: PassConfig) -> PassConfig:
     # Reading further than the run shows whether the data begins to repeat itself near the limit.
-    return Plan(Width.SERIAL, run.seed, 2 * run.limit, whole_batches=run.whole_batches)
+    return PassConfig(Parallelism.SERIAL, run.seed, 2 * run.limit, whole_batches=run.whole_batches)
 
 
-def reference_for(run: Plan, passes: Passes, trials: int, *, may_narrow: bool = True) -> Reference:
+def reference_for(
+    run: PassConfig, passes: Passes, trials: int, *, may_use_one_worker: bool = True
+) -> Reference:
     """`trials` is the number of times that each kind of randomness is varied, to see whether it matters."""
-    serial = serial_plan(run)
+    serial = serial_config(run)
     deliveries = list(passes.run(serial).epochs[0])
     first = digests_in(deliveries)
 
@@ -47,16 +49,16 @@ def reference_for(run: Plan, passes: Passes, trials: int, *, may_narrow: bool = 
     if any(delivery.limited for delivery in deliveries):
         # Other shuffles would bring other samples within the limit, so only the rest of chance is varied.
         redrawn = replace(serial, noise=1, same_shuffles=True)
-        keyless = passes.subject.key is None
+        keyless = passes.pipeline.key is None
         random = keyless and not same_samples(first, digests_in(passes.run(redrawn).epochs[0]))
         most_copies = 1 if ceiling() == 1 else None  # A higher one may come from the limit.
         return Reference(serial, None, most_copies=most_copies, random=random, limited=True)
-    if not differs(shared=False) and passes.subject.classic_workers is None and may_narrow:
+    if not differs(shared=False) and passes.pipeline.classic_workers is None and may_use_one_worker:
         # A shuffle before the sharder picks the samples, as in `shuffle().header(8)`.
-        narrow = replace(serial, width=Width.NARROW, epochs=run.epochs)
-        return Reference(narrow, [digests_in(epoch) for epoch in passes.run(narrow).epochs])
+        one_worker = replace(serial, parallelism=Parallelism.ONE_WORKER, epochs=run.epochs)
+        return Reference(one_worker, [digests_in(epoch) for epoch in passes.run(one_worker).epochs])
     for trial in range(1, trials + 1):
         deliveries.extend(passes.run(replace(serial, noise=trial, shared_noise=trial)).epochs[0])
     counts = tuple(len(delivery.digests) for delivery in deliveries)
     # Random content can be equal by chance, but keys name samples.
-    return Reference(serial, None, counts, None if passes.subject.key is None else ceiling(), random=True)
+    return Reference(serial, None, counts, None if passes.pipeline.key is None else ceiling(), random=True)

@@ -11,17 +11,17 @@ from safeloader.plan.flow import Flow, Step
 
 # A frame as a traceback writes it, with its source lines, or as faulthandler does.
 _FRAME = re.compile(r'^  File "(?P<path>.*)", line (?P<line>\d+),? in .*\n?(?:    .*\n?)*', re.MULTILINE)
-_PLUMBING = (f"{Path(__file__).parents[1]}{os.sep}", f"{os.sep}_hook_iterator.py")
+_INTERNAL = (f"{Path(__file__).parents[1]}{os.sep}", f"{os.sep}_hook_iterator.py")
 _EMPTIED = re.compile(r"^Traceback \(most recent call last\):\n(?!  File )", re.MULTILINE)
-_CALLERS_FRAMES = re.compile(r"^  File .* in _host\n?(?:  File .*\n?)*", re.MULTILINE)
+_CALLERS_FRAMES = re.compile(r"^  File .* in _rank_main\n?(?:  File .*\n?)*", re.MULTILINE)
 _WATCHDOG = re.compile(r"^Thread .*\n(?:  File .*\n)*?  File .* in watch\n(?:  File .*\n?)*\n?", re.MULTILINE)
 
 
-def without_plumbing(text: str) -> str:
+def without_internals(text: str) -> str:
     """Leaves out our own frames, and those that a forked process has from the caller."""
     if "most recent call first" in text:
         text = _WATCHDOG.sub("", _CALLERS_FRAMES.sub("", text))
-    text = _FRAME.sub(lambda frame: "" if any(map(frame["path"].count, _PLUMBING)) else frame[0], text)
+    text = _FRAME.sub(lambda frame: "" if any(map(frame["path"].count, _INTERNAL)) else frame[0], text)
     return _EMPTIED.sub("", text).strip()
 
 

@@ -18,7 +18,7 @@ MAIN_PROCESS = -1  # In place of a worker's number.
 
 
 @dataclass(frozen=True, eq=False)
-class Subject:
+class Pipeline:
     pipe: DataPipe
     service: Any
     world_size: int
@@ -37,15 +37,15 @@ class Subject:
         return Scene(self.pipe, self.topology).flow
 
 
-class Width(Enum):
+class Parallelism(Enum):
     SERIAL = auto()  # One process reads everything.
-    NARROW = auto()  # One rank and at most one worker, which get the shared seeds that many would.
+    ONE_WORKER = auto()  # One rank and at most one worker, which get the shared seeds that many would.
     FULL = auto()
 
 
 @dataclass(frozen=True)
-class Plan:
-    width: Width
+class PassConfig:
+    parallelism: Parallelism
     seed: int
     limit: int  # Samples in an epoch, on all ranks together.
     epochs: int = 1

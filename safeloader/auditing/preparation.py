@@ -1,4 +1,4 @@
-"""Set a pipeline and its service up for one plan. This edits them, so only a forked process may call it."""
+"""Set a pipeline and its service up for one pass. This edits them, so only a forked process may call it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from safeloader.auditing import batches, draws
-from safeloader.auditing.plans import Plan, Subject, Width
+from safeloader.auditing.records import Parallelism, PassConfig, Pipeline
 from safeloader.linting.analysis.seeding import was_seeded
 from safeloader.linting.rules.unsynced_randomness import is_ordered_by_salted_hash
 from safeloader.linting.scene import Scene
@@ -27,7 +27,7 @@ _INDIFFERENT_TO_ORDER = {
 }
 
 
-class StandIn(IterDataPipe[Any]):
+class PassThrough(IterDataPipe[Any]):
     """Keeps the place of a `fullsync` or `pin_memory` in the main process, and hands on every item."""
 
     source_datapipe: IterDataPipe[Any]
@@ -39,43 +39,43 @@ class StandIn(IterDataPipe[Any]):
         yield from self.source_datapipe
 
 
-def prepare_pipe(subject: Subject, plan: Plan, rank: int) -> None:
-    flow = subject.flow
+def prepare_pipe(pipeline: Pipeline, config: PassConfig, rank: int) -> None:
+    flow = pipeline.flow
     shared = shared_steps(flow)
     for generator in draws.generators_of(shared).values():
-        draws.advance(generator, plan.shared_noise)
+        draws.advance(generator, config.shared_noise)
     for generator in draws.generators_of(step for step in flow.steps if step not in shared).values():
-        draws.advance(generator, plan.noise)
+        draws.advance(generator, config.noise)
     if rank:
-        _as_if_built_again(flow, random.Random(f"{plan.seed} {rank}"))
-    for step in batches.unreadable_batches(flow) if plan.moved_edges else ():
+        _as_if_built_again(flow, random.Random(f"{config.seed} {rank}"))
+    for step in batches.unreadable_batches(flow) if config.moved_edges else ():
         step.pipe.batch_size = 2 if step.pipe.batch_size == 1 else 1
-    for step in dropping_steps(flow) if plan.whole_batches else ():
+    for step in dropping_steps(flow) if config.whole_batches else ():
         step.pipe.drop_last = False
-    batches.carry_samples(flow, forgiving=plan.whole_batches)
+    batches.keep_samples(flow, forgiving=config.whole_batches)
     for step in flow.steps:
         # CUDA does not survive a fork, and pinning changes no sample.
-        if step.is_a(iter_pipes.PinMemory) or (step.is_a(iter_pipes.FullSync) and not plan.lockstep):
+        if step.is_a(iter_pipes.PinMemory) or (step.is_a(iter_pipes.FullSync) and not config.lockstep):
             step.pipe.__dict__ = {"source_datapipe": step.inputs[0].members[-1].pipe}
-            step.pipe.__class__ = StandIn
+            step.pipe.__class__ = PassThrough
 
 
-def prepare_service(subject: Subject, plan: Plan, rank: int, folder: Path) -> Any:
-    topology = subject.topology
+def prepare_service(pipeline: Pipeline, config: PassConfig, rank: int, folder: Path) -> Any:
+    topology = pipeline.topology
     # Hooks and custom services may add stages, without which the samples would be other ones.
-    if plan.width is Width.SERIAL and not (topology.hooks or topology.custom_services):
+    if config.parallelism is Parallelism.SERIAL and not (topology.hooks or topology.custom_services):
         return None
-    for part in filter(workers_of, leaves(subject.service)):
-        if plan.width is not Width.FULL:
-            set_workers(part, int(plan.width is Width.NARROW))
-        elif plan.observed:
+    for part in filter(workers_of, leaves(pipeline.service)):
+        if config.parallelism is not Parallelism.FULL:
+            set_workers(part, int(config.parallelism is Parallelism.ONE_WORKER))
+        elif config.observed:
             part.worker_reset_fn = draws.Observer(part.worker_reset_fn, folder, rank)
-    return subject.service
+    return pipeline.service
 
 
-def seed_globals(plan: Plan, rank: int) -> None:
+def seed_globals(config: PassConfig, rank: int) -> None:
     """Differently on each rank, as in a real job, and alike each time."""
-    random.seed(f"{plan.seed} {plan.noise} {rank}")
+    random.seed(f"{config.seed} {config.noise} {rank}")
     torch.default_generator.manual_seed(random.getrandbits(63))
     if "numpy" in sys.modules:
         sys.modules["numpy"].random.seed(random.getrandbits(32))

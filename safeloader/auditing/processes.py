@@ -26,7 +26,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from safeloader.auditing.plans import PassFailed
+from safeloader.auditing.records import PassFailed
 from safeloader.channel.failures import describe_exit
 from safeloader.errors import ConfigError, LoaderTimeoutError, RankError
 from safeloader.services.topology import has_process_group
@@ -36,7 +36,7 @@ from safeloader.workers.startup import STACK_SIGNAL, exit_with_parent
 
 _LOOK_UP_SECONDS = 0.2
 _STACK_SECONDS = 0.5
-_ECHO_SECONDS = 2
+_ROOT_CAUSE_SECONDS = 2
 _EXIT_SECONDS = 6
 
 # Takes a rank, and a place to leave what must be undone once every rank has finished. Yields messages.
@@ -46,10 +46,10 @@ Job = Callable[[int, contextlib.ExitStack], Iterator[Any]]
 @dataclass(frozen=True)
 class _Ended:
     failure: str | None
-    secondhand: bool = False  # Probably the echo of another rank's failure.
+    secondary: bool = False  # Probably caused by another rank's failure.
 
 
-class Hosts:
+class RankProcesses:
     """`grouped`: the processes form a gloo group. `folder` is for their store and their stacks."""
 
     def __init__(self, job: Job, count: int, folder: Path, *, grouped: bool) -> None:
@@ -62,12 +62,12 @@ class Hosts:
         self._processes: list[Any] = []
         self._connections: list[Any] = []
 
-    def run(self, on_message: Callable[[int, Any], None], patience: float, deadline: float) -> None:
-        """Raises PassFailed on a failure, after `patience` seconds of silence, or at the deadline."""
+    def run(self, on_message: Callable[[int, Any], None], timeout: float, deadline: float) -> None:
+        """Raises PassFailed on a failure, after `timeout` seconds of silence, or at the deadline."""
         try:
             for rank in range(self._count):
                 self._start(rank)
-            self._listen(on_message, patience, deadline)
+            self._listen(on_message, timeout, deadline)
             for connection in self._connections:
                 with contextlib.suppress(OSError):
                     connection.send(None)
@@ -79,14 +79,14 @@ class Hosts:
     def _start(self, rank: int) -> None:
         ours, theirs = multiprocessing.Pipe()
         self._connections.append(ours)
-        process = multiprocessing.get_context("fork").Process(target=self._host, args=(rank, theirs))
+        process = multiprocessing.get_context("fork").Process(target=self._rank_main, args=(rank, theirs))
         with theirs:
             process.start()
             self._processes.append(process)
 
-    def _listen(self, on_message: Callable[[int, Any], None], patience: float, deadline: float) -> None:
+    def _listen(self, on_message: Callable[[int, Any], None], timeout: float, deadline: float) -> None:
         running = dict(zip(self._connections, range(self._count), strict=True))
-        heard, echo = time.monotonic(), None
+        heard, secondary = time.monotonic(), None
         while running:
             ready: list[Any] = multiprocessing.connection.wait(list(running), _LOOK_UP_SECONDS)
             for connection, rank in list(running.items()):
@@ -100,12 +100,12 @@ class Hosts:
                 del running[connection]
                 if message.failure:
                     failure = PassFailed(f"{self._name(rank)} {message.failure}")
-                    if not message.secondhand:
+                    if not message.secondary:
                         raise failure
-                    echo, deadline = echo or failure, min(deadline, heard + _ECHO_SECONDS)
-            late = time.monotonic() > min(heard + patience, deadline)
-            if echo and (late or not running):
-                raise echo
+                    secondary, deadline = secondary or failure, min(deadline, heard + _ROOT_CAUSE_SECONDS)
+            late = time.monotonic() > min(heard + timeout, deadline)
+            if secondary and (late or not running):
+                raise secondary
             if running and late:
                 why = "had not finished at the deadline" if time.monotonic() > deadline else "hung"
                 raise PassFailed("\n".join(self._stuck(rank, why, heard) for rank in running.values()))
@@ -139,7 +139,7 @@ class Hosts:
         for connection in self._connections:
             connection.close()
 
-    def _host(self, rank: int, connection: Any) -> None:
+    def _rank_main(self, rank: int, connection: Any) -> None:
         _leave_caller()
         with (self._folder / f"stack-{rank}").open("w") as stack, contextlib.ExitStack() as cleanup:
             faulthandler.register(STACK_SIGNAL, stack, all_threads=True)
@@ -153,7 +153,7 @@ class Hosts:
                 ended = _Ended(f"hung. {error}")
             except BaseException as error:
                 text = "".join(traceback.format_exception(error))
-                ended = _Ended(f"crashed.\n{text}", secondhand=isinstance(error, RankError))
+                ended = _Ended(f"crashed.\n{text}", secondary=isinstance(error, RankError))
             connection.send(ended)
             connection.recv()  # Leaving now would break the exchange that another rank is still in.
 
