@@ -12,6 +12,7 @@ from safeloader.execution.hooks import OwnIteration
 from safeloader.isolation.generators import drawn_since, global_states
 from safeloader.plan.model import build_graph
 from safeloader.ranks.group import ITEMS, Ranks
+from safeloader.ranks.sharing import Shared, Sharing
 from safeloader.upstream.api import DataPipe, IterDataPipe, iter_pipes
 from safeloader.workers.merge import Merge
 
@@ -26,11 +27,17 @@ class Lockstep(OwnIteration, IterDataPipe[Any]):
         self.datapipe = datapipe
         self.ranks = ranks
         self.skipped = 0  # Items of this epoch that were dropped before they got here.
+        self.shared: Shared | None = None
+        self._sharing = Sharing(ranks)
         self._uneven = uneven
         self._warned = False
 
     def is_replicable(self) -> bool:
         return False
+
+    def taken(self, steps: int) -> int:
+        """How many items of this rank's own stream the epoch's first `steps` steps used up."""
+        return steps
 
     def items(self) -> Iterator[Any]:
         if self.ranks.size == 1 or self._uneven == "keep":
@@ -45,7 +52,9 @@ class Lockstep(OwnIteration, IterDataPipe[Any]):
             if source.error is not None and not source.items:
                 self.ranks.announce(source.error)
                 raise source.take_error()
-            counts = self.ranks.exchange(ITEMS, len(source.items))
+            answers = self.ranks.exchange(ITEMS, [len(source.items), self._sharing.vote(self.shared)])
+            counts = [count for count, _ in answers]
+            self._sharing.share(self.shared, [vote for _, vote in answers], at_end=not min(counts))
             if not min(counts):
                 self._judge(counts, delivered)
                 return

@@ -17,8 +17,9 @@ from safeloader.plan.model import build_graph
 from safeloader.plan.operations import OPERATIONS
 from safeloader.ranks.group import EPOCH, Ranks, destroy_group
 from safeloader.ranks.lockstep import Lockstep
+from safeloader.ranks.service import Distributed
 from safeloader.runtime.in_process import InProcessEnd
-from safeloader.runtime.supervised import Distributed, MultiProcessing, supervise
+from safeloader.runtime.supervised import MultiProcessing, supervise
 from safeloader.services.topology import leaves
 from safeloader.upstream import stages
 from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe, iter_pipes

@@ -10,39 +10,26 @@ import os
 import warnings
 from typing import Any
 
-from safeloader.errors import ConfigError, RankError, warn_user
+from safeloader.errors import ConfigError, warn_user
 from safeloader.execution.hooks import call_hook, tell_stages
 from safeloader.options import Options
 from safeloader.plan.operations import OPERATIONS
-from safeloader.ranks.group import SEED, Ranks, destroy_group
 from safeloader.ranks.lockstep import Lockstep
+from safeloader.ranks.service import Distributed
 from safeloader.runtime.in_process import InProcessEnd
+from safeloader.services.layer import Layer
 from safeloader.services.topology import INIT_HOOKS, RESET_HOOKS, all_services
 from safeloader.upstream.api import (
     DataPipe,
-    DistributedReadingService,
     InProcessReadingService,
     MultiProcessingReadingService,
     SequentialReadingService,
     WorkerInfo,
-    iter_pipes,
 )
 from safeloader.upstream.borrowing import Overlay
-from safeloader.upstream.services import Pausable, ServiceAttributes, arguments_of
+from safeloader.upstream.services import Pausable, arguments_of
 from safeloader.workers.launching import Launcher
 from safeloader.workers.pool import Pool
-
-
-class Layer(ServiceAttributes):
-    """Its names start with `safe_`, to stay clear of those that a subclass has chosen."""
-
-    safe_base: Any
-    safe_options: Options
-    safe_pid: int
-
-    def __del__(self) -> None:
-        if self.safe_pid == os.getpid():  # A forked process must not stop its parent's workers or group.
-            self.safe_base.__del__(self)
 
 
 class _Local(Pausable, Layer):
@@ -136,38 +123,6 @@ class MultiProcessing(_Local, MultiProcessingReadingService):  # type: ignore[mi
 
     def _runs_unsupervised(self) -> bool:
         return bool(self.num_workers) and self.safe_pool is None and self.safe_output is not None
-
-
-class Distributed(Layer, DistributedReadingService):  # type: ignore[misc]
-    safe_base = DistributedReadingService
-    safe_ranks: Ranks | None = None
-
-    def initialize(self, datapipe: DataPipe) -> Any:
-        try:
-            synced = OPERATIONS.borrow(self.safe_base.initialize)(self, datapipe)
-        except RuntimeError as error:
-            if self.safe_group is not None:
-                raise
-            raise RankError(f"The ranks could not all meet for their first epoch: {error}") from error
-        assert isinstance(synced, iter_pipes.FullSync)
-        self.safe_ranks = Ranks(self.safe_group, min(synced.timeout, arguments_of(self)["timeout"]))
-        self.safe_output = Lockstep(synced.datapipe, self.safe_ranks, self.safe_options.uneven_ranks)
-        return self.safe_output
-
-    def initialize_iteration(self, seed_generator: Any, iter_reset_fn: Any = None) -> Any:
-        ranks = self.safe_ranks
-        shared = {"dist_share_seed": lambda seed, group: ranks.exchange(SEED, seed)[0]} if ranks else {}
-        return OPERATIONS.borrow(self.safe_base.initialize_iteration, **shared)(
-            self, seed_generator, iter_reset_fn
-        )
-
-    def finalize(self) -> None:
-        ranks, self.safe_ranks = self.safe_ranks, None
-        if ranks:
-            self.take_group()  # Leaves the last reference to `ranks`, which knows when it may be freed.
-            ranks.close()
-        else:
-            destroy_group(self.take_group())
 
 
 class Sequential(Layer, SequentialReadingService):  # type: ignore[misc]

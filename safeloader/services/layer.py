@@ -1,0 +1,21 @@
+"""The base of the classes that the loader slips in between upstream's services and a user's subclass."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from safeloader.options import Options
+from safeloader.upstream.services import ServiceAttributes
+
+
+class Layer(ServiceAttributes):
+    """Its names start with `safe_`, to stay clear of those that a subclass has chosen."""
+
+    safe_base: Any
+    safe_options: Options
+    safe_pid: int
+
+    def __del__(self) -> None:
+        if self.safe_pid == os.getpid():  # A forked process must not stop its parent's workers or group.
+            self.safe_base.__del__(self)
