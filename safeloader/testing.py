@@ -25,9 +25,9 @@ from safeloader.isolation.pickling import SourcesFirst, dumps, explain_unpicklab
 from safeloader.linting import lint
 from safeloader.plan.callables import entry_functions
 from safeloader.plan.flow import Step, has_role
-from safeloader.plan.roles import Role
 from safeloader.services.arguments import shared_from
 from safeloader.services.checks import check_seconds
+from safeloader.stages import Role
 from safeloader.upstream.api import DataPipe, MultiProcessingReadingService, iter_pipes
 
 __all__ = ["assert_loadable"]

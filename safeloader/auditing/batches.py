@@ -15,7 +15,7 @@ from typing import Any
 from torch.utils.data import DataChunk
 
 from safeloader.plan.flow import Flow, Step, has_role
-from safeloader.plan.roles import Role
+from safeloader.stages import Role
 from safeloader.upstream.api import iter_pipes
 
 _FUNCTIONS = {iter_pipes.Mapper: "fn", iter_pipes.Collator: "fn", iter_pipes.Filter: "filter_fn"}

@@ -12,7 +12,7 @@ from safeloader.auditing.reference import Reference
 from safeloader.auditing.report import EpochReport
 from safeloader.errors import ConfigError
 from safeloader.plan.flow import Flow, has_role
-from safeloader.plan.roles import Role
+from safeloader.stages import Role
 
 
 def check_key_results(serial: Tensor, pipeline: Pipeline) -> None:

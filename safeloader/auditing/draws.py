@@ -20,7 +20,7 @@ from safeloader.linting.analysis.holdings import holdings_of
 from safeloader.linting.scene import Scene
 from safeloader.plan.callables import callables_of
 from safeloader.plan.flow import Step, has_role
-from safeloader.plan.roles import Role
+from safeloader.stages import Role
 from safeloader.upstream.api import DataPipe, IterDataPipe, WorkerInfo, iter_pipes
 
 _LOOK_AFTER = frozenset({1, 2, 4, 8, 16, 32, 64})  # Items of the first epoch.

@@ -16,8 +16,8 @@ from safeloader.linting.analysis.seeding import was_seeded
 from safeloader.linting.rules.unsynced_randomness import is_ordered_by_salted_hash
 from safeloader.linting.scene import Scene
 from safeloader.plan.flow import Flow, Step, has_role
-from safeloader.plan.roles import Role, has_method
 from safeloader.services.topology import leaves, workers_of
+from safeloader.stages import Role, has_method
 from safeloader.upstream.api import DataPipe, IterDataPipe, iter_pipes
 from safeloader.upstream.forks import set_workers
 

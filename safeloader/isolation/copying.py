@@ -24,7 +24,7 @@ from safeloader.isolation import arrays
 from safeloader.isolation.generators import global_generators
 from safeloader.plan.links import PLAIN_TYPES, attributes_of
 from safeloader.plan.model import build_graph
-from safeloader.plan.names import name_of
+from safeloader.stages import spec_of
 from safeloader.upstream import stages
 from safeloader.upstream.api import DATAPIPE_TYPES
 
@@ -80,7 +80,7 @@ class _Uncopyable(Exception):
         self.steps: list[str] = []  # Innermost first.
 
     def explain(self, owner: Any) -> str:
-        name = name_of(owner) if isinstance(owner, DATAPIPE_TYPES) else type(owner).__name__
+        name = spec_of(owner).name if isinstance(owner, DATAPIPE_TYPES) else type(owner).__name__
         where = f"{name}{''.join(self.steps[::-1][:12])}"
         fix = (
             "An iterator can be read only once: pass a list, or write a DataPipe whose __iter__ makes it"

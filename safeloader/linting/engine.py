@@ -10,7 +10,7 @@ from safeloader.linting.findings import SEVERITIES, Finding, Report, Severity
 from safeloader.linting.scene import Problem, Scene
 from safeloader.plan.callables import location_of
 from safeloader.plan.flow import Step
-from safeloader.plan.roles import Role
+from safeloader.stages import Role
 
 _CONTEXT_STEPS = 8  # Shown on each side of the culprit.
 _SHOWN_BY_CHILD = (Role.FORK, Role.DEMUX, Role.SPLIT)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from safeloader.plan.model import Graph, Stage
-from safeloader.plan.roles import Role, role_of
+from safeloader.stages import Role
 from safeloader.upstream import internals, stages
 from safeloader.upstream.api import iter_pipes
 
@@ -41,7 +41,7 @@ def calls_in(graph: Graph) -> list[Call]:
     calls = []
     for stage in reversed(graph.stages):
         if stage not in taken:
-            single = Call(_own_name(stage), role_of(stage.pipe), stage, (stage,))
+            single = Call(_own_name(stage), stage.spec.role, stage, (stage,))
             call = next(_expansions_ending_at(stage, graph), single)
             taken.update(call.members)
             calls.append(call)
@@ -61,14 +61,14 @@ def _expansions_ending_at(last: Stage, graph: Graph) -> Iterator[Call]:
         yield Call(kind.__name__.removesuffix("IterDataPipe"), Role.SOURCE, last, found)
     if found := run(_MAP, iter_pipes.Filter, iter_pipes.MaxTokenBucketizer):
         yield Call(last.name, Role.BATCH, last, found)
-    if found := run(iter_pipes.Enumerator, stages.RoundRobinContainer):
+    if found := run(iter_pipes.Enumerator, internals.RoundRobinContainer):
         yield Call(last.name, Role.DEMUX, last, found)
-    if (found := run(stages.Child, _MAP)) and _function_of(last) is internals.INDEX_DROPPER:
+    if (found := run(internals.Child, _MAP)) and _function_of(last) is internals.INDEX_DROPPER:
         yield Call(found[0].name, Role.BRANCH, found[0], found)
     if (found := run(_BATCH, _MAP)) and _function_of(last) is internals.DATAFRAME_MAKER:
         yield Call("dataframe", Role.BATCH, found[0], found)
     for tail in ((iter_pipes.FlatMapper, iter_pipes.LengthSetter), (iter_pipes.FlatMapper,), ()):
-        found = run(_BATCH, stages.AsyncBatchMapper, *tail)
+        found = run(_BATCH, internals.AsyncBatchMapper, *tail)
         if found and (not tail or stages.flattens_only(found[2].pipe)):
             yield Call(found[1].name, Role.TRANSFORM if tail else Role.BATCH, found[1], found)
     for shape, place in _BUCKET_SHAPES:

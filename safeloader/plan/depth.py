@@ -6,7 +6,7 @@ import sys
 
 from safeloader.errors import ConfigError
 from safeloader.plan.model import Graph, Stage
-from safeloader.upstream.stages import DemuxContainer, ForkContainer
+from safeloader.stages import Role
 
 # Measured. A stage is its generator, torch's wrapper around it and, before Python 3.13, the call between.
 _FRAMES_PER_STAGE = 3 if sys.version_info < (3, 13) else 2
@@ -20,7 +20,7 @@ def check_depth(graph: Graph) -> None:
     deepest: dict[Stage, tuple[int, int]] = {}
     for stage in graph.stages:
         frames, depth = max((deepest[each] for each in stage.inputs), default=(0, 0))
-        is_container = isinstance(stage.pipe, ForkContainer | DemuxContainer)
+        is_container = stage.spec.role in (Role.FORK, Role.DEMUX)
         deepest[stage] = frames + (_FRAMES_PER_CONTAINER if is_container else _FRAMES_PER_STAGE), depth + 1
     frames, depth = deepest[graph.output]
     needed = frames + _FRAMES_FOR_THE_REST

@@ -8,10 +8,10 @@ from typing import Any
 
 from safeloader.plan.callables import callables_of, name_of_callable
 from safeloader.plan.calls import Call, calls_in
-from safeloader.plan.lengths import Hidden, Length, length_of
+from safeloader.plan.lengths import Hidden, Length, whole_lengths
 from safeloader.plan.model import Graph, Stage
 from safeloader.plan.placement import Process
-from safeloader.plan.roles import Role, is_opaque
+from safeloader.stages import Role, Spec
 from safeloader.upstream.api import iter_pipes
 
 
@@ -21,13 +21,17 @@ class Step:
     name: str  # "batch"
     label: str  # "batch(32)"
     role: Role
-    opaque: bool  # Code that we do not know decides what it yields.
+    spec: Spec = field(repr=False)  # Of `pipe`.
     process: Process
     length: float | None  # Of a plain serial pass, where that is known.
     pipe: Any = field(repr=False)  # The stage that holds the call's arguments.
     members: tuple[Stage, ...] = field(repr=False)
     inputs: tuple[Step, ...] = field(repr=False)  # One entry for each reference, as in `readers`.
     readers: list[Step] = field(repr=False, default_factory=list)
+
+    @property
+    def opaque(self) -> bool:
+        return self.spec.opaque
 
     @property
     def feeds(self) -> tuple[Step, ...]:
@@ -77,13 +81,7 @@ class Flow:
 
 def build_flow(graph: Graph, processes: Mapping[Stage, Process], labels: Mapping[int, str]) -> Flow:
     """`labels` names stages, by their `id`, that stand for something other than a call."""
-    lengths: dict[Stage, Length] = {}
-    for stage in graph.stages:
-        try:
-            lengths[stage] = length_of(stage, lengths, divided=False)
-        except Exception:  # A subclass may lack the attributes that its base's formula needs.
-            lengths[stage] = Hidden(stage)
-
+    lengths = whole_lengths(graph)
     steps: list[Step] = []
     step_of: dict[Stage, Step] = {}
     for call in calls_in(graph):
@@ -95,7 +93,7 @@ def build_flow(graph: Graph, processes: Mapping[Stage, Process], labels: Mapping
             name=call.name,
             label=labels.get(id(pipe)) or _label(call),
             role=call.role,
-            opaque=is_opaque(pipe),
+            spec=call.principal.spec,
             process=processes[last],
             length=None if isinstance(length, Hidden) else length,
             pipe=pipe,
@@ -112,7 +110,7 @@ def build_flow(graph: Graph, processes: Mapping[Stage, Process], labels: Mapping
 def _label(call: Call) -> str:
     pipe = call.principal.pipe
     settings = vars(pipe)
-    if is_opaque(pipe) or call.name == "end_caching":
+    if call.principal.spec.opaque or call.name == "end_caching":
         return call.name
     if call.role is Role.BRANCH:
         return f"{call.name}[{settings.get('target', settings.get('instance_id'))}]"

@@ -6,20 +6,28 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from safeloader.plan.links import inputs_of
-from safeloader.plan.names import name_of
+from safeloader.stages import Spec, spec_of
 from safeloader.upstream.api import DataPipe
 
 
 @dataclass(frozen=True, eq=False)
 class Stage:
+    """One DataPipe in a graph."""
+
     pipe: DataPipe = field(repr=False)
     inputs: tuple[Stage, ...] = field(repr=False)  # One entry for each reference, in upstream's order.
     index: int  # Its place in `Graph.stages`.
-    name: str
+    spec: Spec
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
 
 
 @dataclass(frozen=True, eq=False)
 class Graph:
+    """The stages that lead to one output."""
+
     stages: tuple[Stage, ...]  # Every stage comes after its inputs.
     readers: dict[Stage, list[Stage]] = field(repr=False)  # One entry for each reference.
 
@@ -52,7 +60,7 @@ def build_graph(output: DataPipe) -> Graph:
         path.pop()
         # An input that is not done yet is a reference back to a reader, which is no edge.
         sources = tuple(done[id(each)] for each in inputs if id(each) in done)
-        done[id(pipe)] = Stage(pipe, sources, len(done), name_of(pipe))
+        done[id(pipe)] = Stage(pipe, sources, len(done), spec_of(pipe))
 
     readers: dict[Stage, list[Stage]] = {stage: [] for stage in done.values()}
     for stage in done.values():

@@ -5,10 +5,12 @@ from __future__ import annotations
 from enum import Enum
 
 from safeloader.plan.model import Graph, Stage
-from safeloader.upstream.api import iter_pipes
+from safeloader.stages import Role
 
 
 class Process(Enum):
+    """The kinds of process on one rank."""
+
     DISPATCHER = "dispatching process"
     WORKER = "worker process"
     MAIN = "main process"
@@ -38,9 +40,7 @@ def is_replicable(stage: Stage) -> bool:
 
 def dispatch_point(graph: Graph) -> Stage | None:
     """The stage whose items are dealt to the workers: where all that feeds a dispatcher has joined."""
-    dispatchers = [
-        stage for stage in graph.stages if type(stage.pipe) is iter_pipes.ShardingRoundRobinDispatcher
-    ]
+    dispatchers = [stage for stage in graph.stages if stage.spec.role is Role.DISPATCH]
     serial = {*dispatchers, *graph.before(*dispatchers)}
     joined: dict[Stage, Stage] = {}
     for stage in graph.stages:

@@ -16,10 +16,10 @@ from typing import Any
 import torch
 
 from safeloader.isolation.arrays import is_array
-from safeloader.plan.lengths import ENDLESS, Hidden, Length, whole_lengths
+from safeloader.plan.lengths import Hidden, Length, whole_lengths
 from safeloader.plan.links import attributes_of
 from safeloader.plan.model import Graph, Stage
-from safeloader.upstream import stages
+from safeloader.stages import ENDLESS
 from safeloader.upstream.api import DATAPIPE_TYPES
 
 _SHOWN_BYTES = 3000
@@ -56,7 +56,8 @@ def fingerprint_of(graph: Graph) -> Fingerprint:
 
 def describe(stage: Stage, length: Length | None = None) -> str:
     arguments = _arguments(stage.pipe, _DEPTH)
-    arguments |= {name: _plain(value, _DEPTH) for name, value in stages.renamed_arguments(stage.pipe).items()}
+    if renamed := stage.spec.renamed_arguments:
+        arguments |= {name: _plain(value, _DEPTH) for name, value in renamed(stage.pipe).items()}
     text = f"{stage.name}({_listed(arguments)})"
     # Later lengths follow from these, and knowing more of them in a new release must not change the digest.
     if stage.inputs or length is None or isinstance(length, Hidden) or length == ENDLESS:

@@ -5,11 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from safeloader.plan.callables import names_in, reachable_functions
-from safeloader.plan.lengths import ENDLESS, Hidden, Length, behaves_as, length_of, share_of
+from safeloader.plan.lengths import Hidden, Length, length_of
 from safeloader.plan.model import Graph, Stage
 from safeloader.plan.placement import Process, dispatch_point, place
 from safeloader.services.topology import Topology
-from safeloader.upstream.api import SHARDING_PRIORITIES, iter_pipes
+from safeloader.stages import ENDLESS
+from safeloader.stages.spec import share_of
+from safeloader.upstream.api import SHARDING_PRIORITIES
 
 _RANKS, _WORKERS = SHARDING_PRIORITIES.DISTRIBUTED, SHARDING_PRIORITIES.MULTIPROCESSING
 
@@ -76,7 +78,7 @@ class _Counter:
                 continue
             if any(each in divided for each in stage.inputs):
                 divided.add(stage)
-            if behaves_as(type(stage.pipe)) is iter_pipes.ShardingFilter and stage.inputs:
+            if stage.spec.has_shard_groups and not stage.spec.opaque and stage.inputs:
                 shards, shard = self._shard(stage, rank, worker)
                 whole = known[stage.inputs[0]]
                 known[stage] = whole if isinstance(whole, Hidden) else share_of(whole, shards, shard)
@@ -107,7 +109,7 @@ class _Counter:
 
     @staticmethod
     def _may_shard_itself(stage: Stage) -> bool:
-        if behaves_as(type(stage.pipe)) is not None and stage.inputs:
+        if not stage.spec.opaque and stage.inputs:
             return False
         names = {name for function in reachable_functions(stage.pipe) for name in names_in(function)}
         return hasattr(type(stage.pipe), "apply_sharding") or bool(names & {"get_worker_info", "get_rank"})

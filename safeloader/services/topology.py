@@ -1,14 +1,14 @@
-"""What a reading service will do to a pipeline, as plain facts."""
+"""Read the topology, the hooks and the overrides off a reading service."""
 
 from __future__ import annotations
 
 import multiprocessing
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch.distributed as dist
 
+from safeloader.plan.topology import Topology as Topology
 from safeloader.upstream.api import (
     DistributedReadingService,
     InProcessReadingService,
@@ -20,26 +20,6 @@ from safeloader.upstream.stages import is_upstream
 
 INIT_HOOKS = ("worker_init_fn", "init_fn")
 RESET_HOOKS = ("worker_reset_fn", "reset_fn")
-
-
-@dataclass(frozen=True)
-class Topology:
-    workers: int = 0  # Worker processes on each rank.
-    group_size: int = 1  # Ranks in the job, whether or not the service shards for them.
-    shards_ranks: bool = False  # A DistributedReadingService takes part.
-    shards_workers: bool = False  # Sharders get a MULTIPROCESSING share, if only 1 of 1.
-    start_method: str | None = None  # None without workers.
-    hooks: tuple[str, ...] = ()  # Arguments, such as "worker_init_fn", whose code may change the graph.
-    custom_services: tuple[str, ...] = ()  # Classes of the user's whose code may change the graph.
-
-    @property
-    def ranks(self) -> int:
-        """The ranks that the data is divided among."""
-        return self.group_size if self.shards_ranks else 1
-
-    @property
-    def replicas(self) -> int:
-        return self.ranks * max(self.workers, 1)
 
 
 def topology_of(service: object, world_size: int | None = None) -> Topology:

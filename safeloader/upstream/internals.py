@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import sys
 from types import FrameType, GeneratorType
 from typing import Any
 
@@ -11,12 +12,49 @@ from torch.utils.data.datapipes.iter import combining as torch_combining
 
 from safeloader.upstream.api import DataPipe
 
-from torchdata.datapipes.iter.util import cacheholder, combining, dataframemaker
+from torchdata.datapipes.iter.transform import callable as transforms
+from torchdata.datapipes.iter.util import (
+    cacheholder,
+    combining,
+    dataframemaker,
+    plain_text_reader,
+    randomsplitter,
+)
+from torchdata.datapipes.map.util import unzipper
 
+Child: Any = torch_combining._ChildDataPipe
+ForkContainer: Any = torch_combining._ForkerIterDataPipe
+DemuxContainer: Any = torch_combining._DemultiplexerIterDataPipe
+RoundRobinContainer: Any = combining._RoundRobinDemultiplexerIterDataPipe
+UnzipContainer: Any = combining._UnZipperIterDataPipe
+MapUnzipChild: Any = unzipper._UnZipperMapDataPipe
+SplitContainer: Any = randomsplitter._RandomSplitterIterDataPipe
+SplitChild: Any = randomsplitter.SplitterIterator
+AsyncBatchMapper: Any = transforms._BatchAsyncMapperIterDataPipe
+CSVBaseParser: Any = plain_text_reader._CSVBaseParserIterDataPipe
 CacheFulfiller: Any = cacheholder._FulfilledPromisesIterDataPipe
 CacheListReader: Any = cacheholder._ExtractFilesFromList
 CacheMemoryCell: Any = cacheholder._MemoryCellIterDataPipe
 CacheWaiter: Any = cacheholder._WaitPendingCacheItemIterDataPipe
+
+# torch's prototype for dataframes, abstract bases and the services' plumbing. They run as opaque stages.
+_UNMODELLED = {
+    "torch.utils.data.datapipes.dataframe.dataframes": "DataFrameTracedOps DataFrameTracer",
+    "torch.utils.data.datapipes.dataframe.datapipes": """ConcatDataFramesPipe DataFramesAsTuplesPipe
+        ExampleAggregateAsDataFrames FilterDataFramesPipe PerRowDataFramesPipe ShuffleDataFramesPipe""",
+    "torch.utils.data.datapipes.datapipe": """DFIterDataPipe _IterDataPipeSerializationWrapper
+        _MapDataPipeSerializationWrapper""",
+    "torch.utils.data.datapipes.iter.sharding": "_ShardingIterDataPipe",
+    "torchdata.dataloader2.communication.iter": "NonBlocking QueueWrapper _IterateQueueDataPipes",
+    "torchdata.dataloader2.communication.map": "NonBlockingMap QueueWrapperForMap",
+    "torchdata.dataloader2.utils.dispatch": "_DummyIterDataPipe",
+}
+UNMODELLED: list[type] = [
+    cls
+    for module, names in _UNMODELLED.items()
+    for name in names.split()
+    if (cls := getattr(sys.modules.get(module), name, None))
+]
 
 # The functions that upstream gives to the `map` stages that it adds by itself.
 CACHE_READERS = (cacheholder._read_bytes, cacheholder._read_str)

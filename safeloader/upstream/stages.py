@@ -1,29 +1,17 @@
-"""Upstream's private stage classes, and what its stages keep in private attributes."""
+"""What upstream's stages keep in private attributes, and what users call them."""
 
 from __future__ import annotations
 
 import time
-from functools import partial
+from functools import lru_cache, partial
 from types import GeneratorType
 from typing import Any
 
-from torch.utils.data.datapipes.iter import combining as torch_combining
-
-from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe, IterDataPipe, iter_pipes, map_pipes
+from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe, iter_pipes, map_pipes
+from safeloader.upstream.internals import SplitContainer as SplitContainer
 
 from torchdata.datapipes.iter.transform import callable as transforms
-from torchdata.datapipes.iter.util import cacheholder, combining, randomsplitter
-from torchdata.datapipes.map.util import unzipper
-
-Child: Any = torch_combining._ChildDataPipe
-ForkContainer: Any = torch_combining._ForkerIterDataPipe
-DemuxContainer: Any = torch_combining._DemultiplexerIterDataPipe
-RoundRobinContainer: Any = combining._RoundRobinDemultiplexerIterDataPipe
-UnzipContainer: Any = combining._UnZipperIterDataPipe
-MapUnzipChild: Any = unzipper._UnZipperMapDataPipe
-SplitContainer: Any = randomsplitter._RandomSplitterIterDataPipe
-SplitChild: Any = randomsplitter.SplitterIterator
-AsyncBatchMapper: Any = transforms._BatchAsyncMapperIterDataPipe
+from torchdata.datapipes.iter.util import cacheholder
 
 # These draw a new seed from torch's global generator on each pass that `set_seed` did not precede.
 SELF_SEEDING = (
@@ -126,7 +114,7 @@ def seed_of(pipe: DataPipe) -> Any:
 
 def flattens_only(pipe: DataPipe) -> bool:
     """Whether this is a `flatmap()` that was given no function."""
-    return isinstance(pipe, iter_pipes.FlatMapper) and pipe.fn is transforms._no_op_fn
+    return isinstance(pipe, iter_pipes.FlatMapper) and vars(pipe).get("fn") is transforms._no_op_fn
 
 
 def is_disk_cache_demux(pipe: DataPipe) -> bool:
@@ -134,29 +122,20 @@ def is_disk_cache_demux(pipe: DataPipe) -> bool:
     return classifier is cacheholder.OnDiskCacheHolderIterDataPipe._cache_check_fn
 
 
-def functional_names() -> dict[type, str]:
-    """The method name, such as `map`, of each stage class that has one."""
+def name_of_class(cls: type) -> str:
+    """The method that a stage class is registered as, such as `map`, or else the name of the class."""
+    name = _functional_names(sum(len(base.functions) for base in DATAPIPE_TYPES)).get(cls)
+    if name is None and is_upstream(cls):
+        return cls.__name__.removesuffix("IterDataPipe").removesuffix("MapDataPipe").lstrip("_")
+    return name or cls.__name__
+
+
+@lru_cache(maxsize=1)
+def _functional_names(registered: int) -> dict[type, str]:
+    """Cached by how many names exist, because users register more at any time."""
     return {
         function.args[0]: name
         for base in DATAPIPE_TYPES
         for name, function in list(base.functions.items())
         if isinstance(function, partial) and function.args and isinstance(function.args[0], type)
     }
-
-
-def registered_count() -> int:
-    return len(IterDataPipe.functions)
-
-
-def renamed_arguments(pipe: DataPipe) -> dict[str, Any]:
-    """The settings that one of upstream's stages keeps under another name than its constructor's."""
-    attributes = vars(pipe)
-    if isinstance(pipe, SELF_SEEDING):
-        return {} if is_shuffling(pipe) else {"enabled": False}
-    if isinstance(pipe, SplitContainer):
-        return {"weights": attributes["norm_weights"], "keys": attributes["keys"]}
-    if isinstance(pipe, iter_pipes.SampleMultiplexer):
-        return {"weights": [weight for _, weight in attributes["pipes_and_weights"]]}
-    if isinstance(pipe, iter_pipes.Grouper):
-        return {"buffer_size": attributes["max_buffer_size"]}
-    return {}

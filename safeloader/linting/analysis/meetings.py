@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from safeloader.linting.analysis.order import is_filled_cache, is_shuffle, may_unpack, reads_again
 from safeloader.plan.flow import Flow, Step
-from safeloader.plan.roles import Role
+from safeloader.stages import Role
 from safeloader.upstream.api import IterDataPipe, iter_pipes
 from safeloader.upstream.internals import is_loaded_map
 

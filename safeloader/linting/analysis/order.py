@@ -5,8 +5,7 @@ from __future__ import annotations
 import itertools
 
 from safeloader.plan.flow import Flow, Step, has_role
-from safeloader.plan.lengths import ENDLESS
-from safeloader.plan.roles import Role
+from safeloader.stages import ENDLESS, Role
 from safeloader.upstream.api import iter_pipes
 from safeloader.upstream.stages import SELF_SEEDING, is_shuffling
 

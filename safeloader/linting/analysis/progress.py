@@ -9,10 +9,10 @@ from safeloader.linting.analysis.sources import count_files
 from safeloader.plan.flow import Flow
 from safeloader.plan.lengths import Hidden
 from safeloader.plan.model import Stage
-from safeloader.plan.roles import Role, is_opaque, role_of
+from safeloader.stages import Role
 from safeloader.upstream.api import iter_pipes
-from safeloader.upstream.internals import items_yielded
-from safeloader.upstream.stages import Child, was_read
+from safeloader.upstream.internals import Child, items_yielded
+from safeloader.upstream.stages import was_read
 
 
 class Progress(Enum):
@@ -33,8 +33,7 @@ def progress_in(flow: Flow) -> dict[Stage, Progress]:
     for stage in flow.graph.stages:
         # The children of a split read its source directly, and leave no mark on it.
         read = was_read(stage.pipe) or (
-            role_of(stage.pipe) is Role.SPLIT
-            and any(was_read(each.pipe) for each in flow.graph.readers[stage])
+            stage.spec.role is Role.SPLIT and any(was_read(each.pipe) for each in flow.graph.readers[stage])
         )
         progress[stage] = _judge(stage, flow, progress) if read else Progress.UNREAD
     return progress
@@ -42,7 +41,7 @@ def progress_in(flow: Flow) -> dict[Stage, Progress]:
 
 def _judge(stage: Stage, flow: Flow, known: dict[Stage, Progress]) -> Progress:
     pipe: Any = stage.pipe
-    role, count, length = role_of(pipe), items_yielded(pipe), flow.lengths[stage]
+    role, count, length = stage.spec.role, items_yielded(pipe), flow.lengths[stage]
     inputs = [known[each] for each in stage.inputs]
     if role is Role.FORK:
         return _finished_if(pipe.end_ptr is not None or pipe.leading_ptr in (0, length))
@@ -56,7 +55,7 @@ def _judge(stage: Stage, flow: Flow, known: dict[Stage, Progress]) -> Progress:
         return _finished_if(count >= length or (count == 0 and Progress.PART_WAY not in inputs))
     if (files := count_files(pipe, count + 1)) is not None:
         return _finished_if(count >= files)
-    if is_opaque(pipe) or not inputs:
+    if stage.spec.opaque or not inputs:
         return Progress.UNKNOWN
     return _from_inputs(stage, role, count, inputs)
 
@@ -80,7 +79,7 @@ def _from_inputs(stage: Stage, role: Role, count: int, inputs: list[Progress]) -
             if not (cache := vars(stage.pipe)["cache"])
             else _finished_if(count >= len(cache))
         )
-    if role in _ONE_FOR_ONE and role_of(stage.inputs[0].pipe) is not Role.BRANCH:
+    if role in _ONE_FOR_ONE and stage.inputs[0].spec.role is not Role.BRANCH:
         skips = vars(stage.pipe).get("skip_on_error")
         if count < items_yielded(stage.inputs[0].pipe) and not skips:
             return Progress.PART_WAY

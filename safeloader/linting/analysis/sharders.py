@@ -6,7 +6,7 @@ from safeloader.linting.analysis.order import keeps_order
 from safeloader.linting.analysis.sharding import Axis
 from safeloader.linting.scene import Scene
 from safeloader.plan.flow import Step
-from safeloader.plan.roles import Role
+from safeloader.stages import Role
 from safeloader.upstream.api import iter_pipes
 
 

@@ -8,8 +8,8 @@ from enum import Flag, auto
 from safeloader.plan.callables import names_in, reachable_functions
 from safeloader.plan.flow import Flow, Step
 from safeloader.plan.placement import Process
-from safeloader.plan.roles import Role
 from safeloader.services.topology import Topology
+from safeloader.stages import Role
 from safeloader.upstream.api import SHARDING_PRIORITIES, iter_pipes
 
 

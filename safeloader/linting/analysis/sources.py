@@ -15,7 +15,7 @@ from torch.utils.data.datapipes.utils.common import match_masks
 
 from safeloader.plan.callables import entry_functions
 from safeloader.plan.flow import Step
-from safeloader.plan.roles import Role, is_opaque
+from safeloader.stages import Role, spec_of
 from safeloader.upstream.api import DataPipe, iter_pipes
 from safeloader.upstream.stages import is_upstream
 
@@ -25,7 +25,7 @@ _KEEP_COUNT = (Role.PASS, Role.TRANSFORM, Role.SHUFFLE, Role.NUMBER, Role.CACHE)
 
 def local_roots(lister: DataPipe) -> list[str] | None:
     """The folders of a FileLister, if they are a short, plain list."""
-    if not isinstance(lister, iter_pipes.FileLister) or is_opaque(lister):
+    if not isinstance(lister, iter_pipes.FileLister) or spec_of(lister).opaque:
         return None
     wrapper = lister.datapipe
     roots = wrapper.iterable if type(wrapper) is iter_pipes.IterableWrapper else None
@@ -63,7 +63,7 @@ def _file_names(root: str, recursive: bool) -> Iterator[str]:
 
 def is_one_shot(pipe: DataPipe) -> bool:
     """Whether a second pass would carry on where the first stopped."""
-    if isinstance(pipe, iter_pipes.IterableWrapper) and not is_opaque(pipe):
+    if isinstance(pipe, iter_pipes.IterableWrapper) and not spec_of(pipe).opaque:
         kind = type(pipe.iterable)
         uncopied = not pipe.deepcopy or issubclass(kind, GeneratorType | IOBase)
         return uncopied and hasattr(kind, "__next__") and not _rewinds(pipe)

@@ -9,7 +9,7 @@ from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from safeloader.linting.analysis.order import KEEP_ITEMS
 from safeloader.plan.flow import Flow, Step
-from safeloader.plan.roles import Role
+from safeloader.stages import Role
 from safeloader.upstream.api import iter_pipes
 
 ARCHIVE_LOADERS = (iter_pipes.RarArchiveLoader, iter_pipes.TarArchiveLoader, iter_pipes.ZipArchiveLoader)

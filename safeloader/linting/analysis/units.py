@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from safeloader.linting.scene import Scene
 from safeloader.plan.flow import Step
-from safeloader.plan.lengths import ENDLESS
-from safeloader.plan.roles import Role
+from safeloader.stages import ENDLESS, Role
 
 
 def regroupings_in(scene: Scene) -> dict[Step, tuple[float, int]]:

@@ -22,7 +22,7 @@ from collections.abc import Iterator
 
 from safeloader.linting.scene import Problem, Scene
 from safeloader.plan.flow import Step
-from safeloader.plan.roles import Role
+from safeloader.stages import Role
 
 SEVERITY = "error"
 

@@ -21,7 +21,7 @@ from collections.abc import Iterator
 from safeloader.linting.analysis.order import KEEP_ITEMS
 from safeloader.linting.scene import Problem, Scene
 from safeloader.plan.flow import has_role
-from safeloader.plan.roles import Role
+from safeloader.stages import Role
 
 SEVERITY = "warning"
 _KEEP_BATCHES = (*KEEP_ITEMS, Role.COLLATE, Role.CONCAT, Role.INTERLEAVE, Role.FORK, Role.DEMUX, Role.BRANCH)

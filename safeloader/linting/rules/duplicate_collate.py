@@ -19,7 +19,7 @@ from safeloader.linting.analysis.order import KEEP_ITEMS
 from safeloader.linting.scene import Problem, Scene
 from safeloader.plan.callables import callables_of
 from safeloader.plan.flow import Step, has_role
-from safeloader.plan.roles import Role
+from safeloader.stages import Role
 from safeloader.upstream.api import iter_pipes
 
 SEVERITY = "warning"

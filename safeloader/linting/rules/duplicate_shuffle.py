@@ -22,7 +22,7 @@ from safeloader.linting.analysis.order import is_shuffle
 from safeloader.linting.scene import Problem, Scene
 from safeloader.plan.calls import DEFAULT_SHUFFLE_BUFFER
 from safeloader.plan.flow import Step
-from safeloader.plan.roles import Role
+from safeloader.stages import Role
 from safeloader.upstream.api import iter_pipes
 
 SEVERITY = "warning"

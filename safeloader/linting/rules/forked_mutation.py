@@ -21,7 +21,7 @@ from collections.abc import Iterator
 from safeloader.linting.analysis.order import KEEP_ITEMS
 from safeloader.linting.scene import Problem, Scene
 from safeloader.plan.flow import Step, has_role
-from safeloader.plan.roles import Role
+from safeloader.stages import Role
 from safeloader.upstream.api import iter_pipes
 from safeloader.upstream.internals import fork_copies
 

@@ -23,7 +23,7 @@ from collections.abc import Iterator
 from safeloader.linting.analysis.streams import hands_on_streams, reads_streams, stream_origins
 from safeloader.linting.scene import Problem, Scene
 from safeloader.plan.flow import has_role
-from safeloader.plan.roles import Role
+from safeloader.stages import Role
 from safeloader.upstream.api import iter_pipes
 from safeloader.upstream.internals import fork_copies
 

@@ -23,7 +23,7 @@ from safeloader.linting.analysis.streams import ARCHIVE_LOADERS
 from safeloader.linting.analysis.units import regroupings_in
 from safeloader.linting.scene import Problem, Scene
 from safeloader.plan.flow import Flow, Step
-from safeloader.plan.roles import Role
+from safeloader.stages import Role
 from safeloader.upstream.api import iter_pipes
 from safeloader.upstream.stages import seed_of
 

@@ -19,7 +19,7 @@ from collections.abc import Iterator
 
 from safeloader.linting.scene import Problem, Scene
 from safeloader.plan.flow import has_role
-from safeloader.plan.roles import Role
+from safeloader.stages import Role
 
 SEVERITY = "advice"
 

@@ -39,7 +39,7 @@ from safeloader.linting.analysis.sources import known_count
 from safeloader.linting.scene import Loader, Problem, Scene
 from safeloader.plan.flow import Step, has_role
 from safeloader.plan.placement import Process
-from safeloader.plan.roles import Role
+from safeloader.stages import Role
 from safeloader.upstream.api import MapDataPipe, iter_pipes
 
 SEVERITY = "error"

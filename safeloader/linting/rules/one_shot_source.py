@@ -20,7 +20,7 @@ from collections.abc import Iterator
 from safeloader.linting.analysis.sources import is_one_shot
 from safeloader.linting.scene import Problem, Scene
 from safeloader.plan.flow import has_role
-from safeloader.plan.roles import Role
+from safeloader.stages import Role
 from safeloader.upstream.api import iter_pipes
 
 SEVERITY = "warning"

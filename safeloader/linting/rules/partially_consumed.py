@@ -32,9 +32,9 @@ from safeloader.linting.analysis.progress import READS_TO_THE_END, Progress, pro
 from safeloader.linting.analysis.sources import is_one_shot
 from safeloader.linting.scene import Problem, Scene
 from safeloader.plan.flow import Flow, Step
-from safeloader.plan.lengths import ENDLESS, Hidden
+from safeloader.plan.lengths import Hidden
 from safeloader.plan.model import Stage
-from safeloader.plan.roles import Role, role_of
+from safeloader.stages import ENDLESS, Role
 from safeloader.upstream.internals import has_live_iterator, is_loaded_map, items_yielded
 from safeloader.upstream.stages import was_read
 
@@ -63,7 +63,7 @@ def check(scene: Scene) -> Iterator[Problem]:
             problem = _judge(stage, step_of[stage], state, flow, last_read=last_read)
         if problem:
             yield problem
-        stops_early = state is not Progress.UNREAD and role_of(stage.pipe) not in READS_TO_THE_END
+        stops_early = state is not Progress.UNREAD and stage.spec.role not in READS_TO_THE_END
         if problem or stops_early or stage in explained or is_loaded_map(stage.pipe):
             explained.update(stage.inputs)
 
@@ -78,7 +78,7 @@ def _judge(stage: Stage, step: Step, state: Progress, flow: Flow, *, last_read: 
     count, length = vars(stage.pipe).get("leading_ptr", items_yielded(stage.pipe)), flow.lengths[stage]
     known = not isinstance(length, Hidden) and count < length < ENDLESS
     read = f"{count} of its {length} items" if known else f"{count} {'item' if count == 1 else 'items'}"
-    if role_of(stage.pipe) in (Role.DEMUX, Role.SPLIT):
+    if stage.spec.role in (Role.DEMUX, Role.SPLIT):
         read = f"{items_yielded(stage.inputs[0].pipe)} of its input's items"
     if state is Progress.PART_WAY or has_live_iterator(stage.pipe):
         return Problem(step, f"{step.label} was read part-way and stopped after {read}", _HINT)

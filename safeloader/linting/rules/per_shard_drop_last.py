@@ -17,7 +17,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from safeloader.linting.scene import Problem, Scene
-from safeloader.plan.roles import Role
+from safeloader.stages import Role
 
 SEVERITY = "advice"
 

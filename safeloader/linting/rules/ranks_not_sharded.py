@@ -25,7 +25,7 @@ from collections.abc import Iterator
 from safeloader.linting.analysis.sharding import Axis, asks_about
 from safeloader.linting.scene import Loader, Problem, Scene
 from safeloader.plan.flow import Step
-from safeloader.plan.roles import Role
+from safeloader.stages import Role
 from safeloader.upstream.api import iter_pipes
 
 SEVERITY = "warning"

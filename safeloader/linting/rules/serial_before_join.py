@@ -22,7 +22,7 @@ from collections.abc import Iterator
 from safeloader.linting.scene import Problem, Scene
 from safeloader.plan.flow import has_role
 from safeloader.plan.placement import Process
-from safeloader.plan.roles import Role
+from safeloader.stages import Role
 
 SEVERITY = "warning"
 _WORK = (Role.TRANSFORM, Role.FILTER, Role.EXPAND, Role.COLLATE, Role.UNKNOWN)

@@ -28,7 +28,7 @@ from safeloader.linting.analysis.sharding import Axis
 from safeloader.linting.scene import Problem, Scene
 from safeloader.plan.callables import names_in, reachable_functions
 from safeloader.plan.flow import Step
-from safeloader.plan.roles import Role
+from safeloader.stages import Role
 from safeloader.upstream.api import iter_pipes
 
 SEVERITY = "error"

@@ -20,7 +20,7 @@ from collections.abc import Iterator
 
 from safeloader.linting.analysis.order import is_shuffle, reordering_steps
 from safeloader.linting.scene import Problem, Scene
-from safeloader.plan.roles import has_method
+from safeloader.stages import has_method
 from safeloader.upstream.api import iter_pipes
 
 SEVERITY = "warning"

@@ -17,7 +17,7 @@ from collections.abc import Iterator
 
 from safeloader.linting.analysis.order import reordering_steps
 from safeloader.linting.scene import Problem, Scene
-from safeloader.plan.roles import Role
+from safeloader.stages import Role
 
 SEVERITY = "warning"
 

@@ -22,7 +22,7 @@ from collections.abc import Iterator
 
 from safeloader.linting.analysis.order import keeps_order, reordering_steps
 from safeloader.linting.scene import Problem, Scene
-from safeloader.plan.roles import Role
+from safeloader.stages import Role
 
 SEVERITY = "error"
 

@@ -22,7 +22,7 @@ from collections.abc import Iterator
 
 from safeloader.linting.analysis.meetings import Meeting
 from safeloader.linting.scene import Problem, Scene
-from safeloader.plan.roles import Role
+from safeloader.stages import Role
 
 SEVERITY = "warning"
 _INSTEAD = {

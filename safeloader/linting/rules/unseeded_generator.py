@@ -26,7 +26,7 @@ from safeloader.linting.analysis.holdings import holdings_of
 from safeloader.linting.scene import Problem, Scene
 from safeloader.plan.callables import callables_of, names_in, reachable_functions
 from safeloader.plan.placement import Process
-from safeloader.plan.roles import has_method
+from safeloader.stages import has_method
 
 SEVERITY = "warning"
 _RESEEDING = {"seed", "manual_seed", "default_rng", "Random", "RandomState", "get_worker_info"}

@@ -22,7 +22,7 @@ from safeloader.linting.analysis.streams import PROCESS_BOUND, stream_origins
 from safeloader.linting.scene import Loader, Problem, Scene
 from safeloader.plan.flow import Step
 from safeloader.plan.placement import Process, is_replicable
-from safeloader.plan.roles import Role
+from safeloader.stages import Role
 from safeloader.upstream.api import iter_pipes
 
 SEVERITY = "error"

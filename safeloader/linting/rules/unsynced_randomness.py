@@ -41,7 +41,7 @@ from safeloader.linting.analysis.sharding import Axis
 from safeloader.linting.scene import Loader, Problem, Scene
 from safeloader.plan.flow import Flow, Step, has_role
 from safeloader.plan.placement import Process
-from safeloader.plan.roles import Role, has_method
+from safeloader.stages import Role, has_method
 from safeloader.upstream.api import iter_pipes
 from safeloader.upstream.stages import seed_of
 
