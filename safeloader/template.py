@@ -5,13 +5,13 @@ from __future__ import annotations
 from safeloader.execution.mixtures import Mark, mark
 from safeloader.isolation.copying import isolate
 from safeloader.linting import Lint
-from safeloader.linting.analysis.sharders import sharded_mixtures
-from safeloader.linting.analysis.sharding import Axis
-from safeloader.linting.scene import Scene
 from safeloader.options import Options
+from safeloader.plan.analysis.sharders import sharded_mixtures
 from safeloader.plan.depth import check_depth
 from safeloader.plan.model import build_graph
 from safeloader.plan.placement import Process, place
+from safeloader.plan.plan import Plan
+from safeloader.plan.sharding import Axis
 from safeloader.resume.fingerprint import fingerprint_of
 from safeloader.resume.pipes import Adapt
 from safeloader.resume.state import Setup
@@ -62,7 +62,7 @@ class Template:
 
     def mark_mixtures(self, working_copy: DataPipe) -> bool:
         """Mark those whose copies must keep in step. False if there are none."""
-        found = sharded_mixtures(Scene(working_copy, self._topology)) if self.has_mixture else {}
+        found = sharded_mixtures(Plan(working_copy, self._topology)) if self.has_mixture else {}
         for number, (step, axes) in enumerate(found.items()):
             mark(step.members[0].pipe, Mark(number, Axis.WORKERS in axes, Axis.RANKS in axes))
         return bool(found)

@@ -16,10 +16,9 @@ import torch
 from safeloader.auditing.digests import digest_of
 from safeloader.execution.hooks import OwnIteration, call_hook
 from safeloader.isolation.generators import generator_at, global_generators, is_generator
-from safeloader.linting.analysis.holdings import holdings_of
-from safeloader.linting.scene import Scene
 from safeloader.plan.callables import callables_of
 from safeloader.plan.flow import Step, has_role
+from safeloader.plan.plan import Plan
 from safeloader.stages import Role
 from safeloader.upstream.api import DataPipe, IterDataPipe, WorkerInfo, iter_pipes
 
@@ -32,7 +31,7 @@ def generators_of(steps: Iterable[Step]) -> dict[str, Any]:
     for step in steps:
         if step.opaque or callables_of(step.pipe) or step.is_a(iter_pipes.SampleMultiplexer):
             skip = {*global_generators(), *map(id, found.values())}
-            for held in holdings_of(step, into_functions=True, skip=skip):
+            for held in step.parts(into_functions=True, skip=skip):
                 if is_generator(held.value):
                     name = f"{step.label}.{held.path}"
                     found[f"{name} (step {step.index})" if name in found else name] = held.value
@@ -81,7 +80,7 @@ class _Observed(OwnIteration, IterDataPipe[Any]):
         if self._path.exists():
             yield from self.datapipe
             return
-        flow = Scene(self.datapipe).flow
+        flow = Plan(self.datapipe).flow
         sharded_later = flow.nearest_after(has_role(Role.SHARD))  # There, equal draws are right.
         generators = generators_of(step for step in flow.steps if step not in sharded_later)
         for home in global_generators().values():

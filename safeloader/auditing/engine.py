@@ -12,8 +12,8 @@ from safeloader.auditing.passes import Passes
 from safeloader.auditing.records import Parallelism, PassConfig, PassFailed, Pipeline
 from safeloader.auditing.report import AuditReport
 from safeloader.errors import ConfigError
-from safeloader.linting.analysis.order import endless_steps
 from safeloader.options import Options, UnevenRanks
+from safeloader.plan.analysis.order import endless_steps
 from safeloader.services import arguments, checks
 from safeloader.upstream.api import DataLoader2, DataPipe, ReadingServiceInterface
 

@@ -17,10 +17,10 @@ from safeloader.auditing.preparation import dropping_steps
 from safeloader.auditing.records import Epoch, Parallelism, PassConfig, PassFailed, Pipeline
 from safeloader.auditing.reference import Reference, reference_for, serial_config
 from safeloader.auditing.report import AuditReport, EpochReport
-from safeloader.linting.analysis.order import constant_steps, endless_steps
-from safeloader.linting.analysis.sharders import sharded_mixtures
-from safeloader.linting.scene import Scene
+from safeloader.plan.analysis.order import constant_steps, endless_steps
+from safeloader.plan.analysis.sharders import sharded_mixtures
 from safeloader.plan.flow import Step
+from safeloader.plan.plan import Plan
 from safeloader.upstream.api import MapDataPipe, iter_pipes
 
 # Two serial passes over a few samples can agree by chance, so more are made before a fault is reported.
@@ -108,7 +108,7 @@ def _mixture_may_have_moved_on(reference: Reference, epochs: list[EpochReport], 
     first, *later = epochs
     only_later = not first.faults and any(epoch.faults for epoch in later)
     one_worker = reference.source.parallelism is Parallelism.ONE_WORKER
-    return one_worker and only_later and bool(sharded_mixtures(Scene(pipeline.pipe, pipeline.topology)))
+    return one_worker and only_later and bool(sharded_mixtures(Plan(pipeline.pipe, pipeline.topology)))
 
 
 def _few_are_altered(epochs: list[EpochReport]) -> bool:

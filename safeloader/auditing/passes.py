@@ -16,7 +16,7 @@ from safeloader.auditing.processes import RankProcesses
 from safeloader.auditing.reading import Reader, ranks_in
 from safeloader.auditing.records import Delivery, Parallelism, PassConfig, PassFailed, Pipeline, Record
 from safeloader.auditing.traces import step_named_in, without_internals
-from safeloader.linting.analysis.sharding import Axis, asks_about
+from safeloader.plan.sharding import Axis, asks_about
 
 # With workers the loader's own timeout should come first, since it knows their stacks.
 _GRACE_SECONDS = {None: 0.2, "fork": 5}

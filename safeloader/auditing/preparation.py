@@ -12,10 +12,9 @@ import torch
 
 from safeloader.auditing import batches, draws
 from safeloader.auditing.records import Parallelism, PassConfig, Pipeline
-from safeloader.linting.analysis.seeding import was_seeded
-from safeloader.linting.rules.unsynced_randomness import is_ordered_by_salted_hash
-from safeloader.linting.scene import Scene
+from safeloader.plan.analysis.seeding import is_ordered_by_salted_hash, was_seeded
 from safeloader.plan.flow import Flow, Step, has_role
+from safeloader.plan.plan import Plan
 from safeloader.services.topology import leaves, workers_of
 from safeloader.stages import Role, has_method
 from safeloader.upstream.api import DataPipe, IterDataPipe, iter_pipes
@@ -83,7 +82,7 @@ def seed_globals(config: PassConfig, rank: int) -> None:
 
 def reseed_unshared(pipe: DataPipe, noise: int) -> None:
     """Give other seeds to the stages that each worker would seed in its own way."""
-    flow, seeds = Scene(pipe).flow, random.Random(noise)
+    flow, seeds = Plan(pipe).flow, random.Random(noise)
     shared = shared_steps(flow)
     for step in flow.steps:
         for member in () if step in shared else step.members:

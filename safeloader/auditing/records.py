@@ -9,8 +9,8 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import Any
 
-from safeloader.linting.scene import Scene
 from safeloader.plan.flow import Flow
+from safeloader.plan.plan import Plan
 from safeloader.services.topology import Topology, topology_of
 from safeloader.upstream.api import DataPipe
 
@@ -34,7 +34,7 @@ class Pipeline:
 
     @cached_property
     def flow(self) -> Flow:
-        return Scene(self.pipe, self.topology).flow
+        return Plan(self.pipe, self.topology).flow
 
 
 class Parallelism(Enum):

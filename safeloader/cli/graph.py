@@ -21,10 +21,10 @@ def register(commands: Any) -> argparse.ArgumentParser:
 
 def run(arguments: argparse.Namespace) -> int:
     try:
-        scene, report = examine_target(arguments)
+        plan, report = examine_target(arguments)
     except LintError as refusal:
         raise ConfigError(f"{refusal}\n\nTo draw it, name the pipe and not its loader.") from refusal
-    if scene is None:
+    if plan is None:
         raise ConfigError(report.summary)
     marks: dict[int, list[Mark]] = {}
     for finding in report.findings:
@@ -32,9 +32,9 @@ def run(arguments: argparse.Namespace) -> int:
             mark = Mark(f"{finding.severity}[{finding.rule}]", COLOURS[finding.severity])
             marks.setdefault(finding.step, []).append(mark)
     if arguments.format == "text":
-        print(as_tree(scene.flow, scene.topology.workers, marks))
+        print(as_tree(plan.flow, plan.topology.workers, marks))
         return 0
-    drawing = as_graphviz(scene.flow, scene.topology.workers, marks)
+    drawing = as_graphviz(plan.flow, plan.topology.workers, marks)
     if arguments.format == "svg" and shutil.which("dot") is None:
         raise ConfigError("SVG needs Graphviz's dot program on the PATH. Install it, or use --format dot.")
     print(drawing.source if arguments.format == "dot" else drawing.pipe("svg", encoding="utf-8"), end="")

@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader
 
 from safeloader.cli.targets import load_target
 from safeloader.linting.findings import Report
-from safeloader.linting.scene import Scene
 from safeloader.linting.targets import examine
+from safeloader.plan.plan import Plan
 from safeloader.services.checks import check_count
 from safeloader.services.topology import leaves, topology_of
 from safeloader.upstream.api import (
@@ -54,7 +54,7 @@ def check_target_options(arguments: argparse.Namespace) -> None:
         check_count("--world-size", arguments.world_size, least=1)
 
 
-def examine_target(arguments: argparse.Namespace) -> tuple[Scene | None, Report]:
+def examine_target(arguments: argparse.Namespace) -> tuple[Plan | None, Report]:
     check_target_options(arguments)
     target, workers, service = load_target(arguments.target), arguments.workers, None
     if isinstance(target, DataLoader):

@@ -18,7 +18,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from safeloader.errors import ConfigError, LintError
-from safeloader.plan.links import attributes_of
+from safeloader.plan.parts import attributes_of
 from safeloader.upstream.api import DATAPIPE_TYPES, DataLoader2
 
 _PIPELINES = (*DATAPIPE_TYPES, DataLoader2, DataLoader)

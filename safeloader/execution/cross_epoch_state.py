@@ -26,9 +26,8 @@ import torch
 
 from safeloader.isolation.arrays import is_array
 from safeloader.isolation.generators import global_generators, is_generator
-from safeloader.plan.links import PLAIN_TYPES
 from safeloader.plan.model import Stage, build_graph
-from safeloader.plan.parts import closure_of, globals_of, named_parts
+from safeloader.plan.parts import PLAIN_TYPES, closure_of, globals_of, named_parts
 from safeloader.upstream import stages
 from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe, iter_pipes, map_pipes
 

@@ -6,7 +6,6 @@ import ast
 import copyreg
 import functools
 import io
-import itertools
 import operator
 import os
 import sys
@@ -24,8 +23,8 @@ from safeloader.isolation import arrays
 from safeloader.isolation.copying import uses_default_pickling
 from safeloader.isolation.culprits import find_culprit
 from safeloader.isolation.generators import generator_at, global_generators
-from safeloader.plan.links import PLAIN_TYPES
 from safeloader.plan.model import build_graph
+from safeloader.plan.parts import PLAIN_TYPES, nested_types
 from safeloader.upstream import stages
 from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe
 
@@ -108,18 +107,9 @@ class _Probe(PipePickler):
         return recipe
 
 
-def _is_plain(values: Iterable[Any], depth: int = 4) -> bool:
+def _is_plain(values: Iterable[Any]) -> bool:
     """Whether these are plain data. Pickling many rows to find out would take memory for each of them."""
-    remaining = iter(values)
-    while batch := list(itertools.islice(remaining, 4096)):
-        kinds = set(map(type, batch)) - PLAIN_TYPES
-        if kinds and not (depth and kinds <= {list, tuple, set, dict}):
-            return False
-        nested = {id(each): each for each in batch if type(each) in kinds}.values() if kinds else ()
-        parts = (itertools.chain(each, each.values()) if type(each) is dict else each for each in nested)
-        if kinds and not _is_plain(itertools.chain.from_iterable(parts), depth - 1):
-            return False
-    return True
+    return all(kind in PLAIN_TYPES or kind in (list, tuple, set, dict) for kind in nested_types(values))
 
 
 def _reduce_for_child(value: Any) -> Any:

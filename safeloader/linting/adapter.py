@@ -10,8 +10,8 @@ from safeloader.errors import ConfigError, LintError, LintWarning, warn_user
 from safeloader.linting.catalogue import RULES
 from safeloader.linting.engine import report_of, run_rules
 from safeloader.linting.findings import Finding, Report, Severity
-from safeloader.linting.scene import Loader, Scene
 from safeloader.linting.strictness import Strictness, check_strictness, checked_rules, refuses, shown
+from safeloader.plan.plan import Loader, Plan
 from safeloader.services.checks import check_service
 from safeloader.services.topology import topology_of
 from safeloader.upstream.api import DATAPIPE_TYPES, Adapter, DataPipe
@@ -49,7 +49,7 @@ class Lint(Adapter):  # type: ignore[misc]
         """Note what SafeDataLoader2's copy of `datapipe` will not show, for the lints that follow."""
         self.share = tuple(share)
         rules = [] if self.strictness == "off" else [_NEEDS_ORIGINAL]
-        self._of_original = run_rules(Scene(datapipe), rules, self.rules)
+        self._of_original = run_rules(Plan(datapipe), rules, self.rules)
 
     def __call__(self, datapipe: DataPipe) -> DataPipe:
         if not isinstance(datapipe, DATAPIPE_TYPES):
@@ -57,8 +57,8 @@ class Lint(Adapter):  # type: ignore[misc]
         if self.strictness == "off":
             return datapipe
         loader = Loader.UPSTREAM if self._of_original is None else Loader.SAFE
-        scene = Scene(datapipe, topology_of(self.reading_service), loader, self.share)
-        self.report = self.examine(scene, self.rules)
+        plan = Plan(datapipe, topology_of(self.reading_service), loader, self.share)
+        self.report = self.examine(plan, self.rules)
         findings = shown(self.strictness, self.report)
         if refuses(self.strictness, self.report):
             raise LintError(f"This pipeline was refused.\n\n{Report(findings)}", self.report)
@@ -68,10 +68,10 @@ class Lint(Adapter):  # type: ignore[misc]
                 self._warned.add(key)
         return datapipe
 
-    def examine(self, scene: Scene, rules: Mapping[str, str]) -> Report:
+    def examine(self, plan: Plan, rules: Mapping[str, str]) -> Report:
         """Every finding, with those of the original, and nothing raised."""
         if self._of_original is None:
-            return report_of(run_rules(scene, RULES.values(), rules))
+            return report_of(run_rules(plan, RULES.values(), rules))
         others = [rule for rule in RULES.values() if rule is not _NEEDS_ORIGINAL]
         level = rules.get(_NEEDS_ORIGINAL.name)
         noted = [
@@ -79,4 +79,4 @@ class Lint(Adapter):  # type: ignore[misc]
             for each in self._of_original
             if level != "off"
         ]
-        return report_of([*noted, *run_rules(scene, others, rules)])
+        return report_of([*noted, *run_rules(plan, others, rules)])

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import ModuleType
 
-from safeloader.linting.findings import Severity
+from safeloader.linting.findings import Problem, Severity
 from safeloader.linting.rules import (
     concurrent_fork,
     double_sharding,
@@ -43,7 +43,7 @@ from safeloader.linting.rules import (
     unsupported_placement,
     unsynced_randomness,
 )
-from safeloader.linting.scene import Problem, Scene
+from safeloader.plan.plan import Plan
 
 _TOPICS = {
     "Sharding": (
@@ -95,7 +95,7 @@ class Rule:
     name: str
     topic: str
     severity: Severity
-    check: Callable[[Scene], Iterator[Problem]]
+    check: Callable[[Plan], Iterator[Problem]]
     page: str
 
     @property

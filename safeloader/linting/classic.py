@@ -12,15 +12,15 @@ from torch.utils.data import (
     default_convert,
 )
 
-from safeloader.linting.scene import Loader, Scene
 from safeloader.plan.callables import name_of_callable
+from safeloader.plan.plan import Loader, Plan
 from safeloader.services.topology import Topology, default_start_method, topology_of
 from safeloader.upstream.api import DATAPIPE_TYPES, MapDataPipe, iter_pipes
 from safeloader.upstream.internals import unwrapped_dataset
 
 
-def scene_of_classic(loader: DataLoader[Any], world_size: int | None) -> Scene | str:
-    """The scene, or why there is none."""
+def plan_of_classic(loader: DataLoader[Any], world_size: int | None) -> Plan | str:
+    """The plan, or why there is none."""
     pipe: Any = unwrapped_dataset(loader.dataset)
     if not isinstance(pipe, DATAPIPE_TYPES):
         return f"this DataLoader reads a {type(pipe).__name__}, which is a plain Dataset and not a DataPipe"
@@ -58,4 +58,4 @@ def scene_of_classic(loader: DataLoader[Any], world_size: int | None) -> Scene |
         start_method=start_method if loader.num_workers else None,
         hooks=("worker_init_fn",) if loader.worker_init_fn and loader.num_workers else (),
     )
-    return Scene(pipe, topology, Loader.CLASSIC, loader_stages=labels)
+    return Plan(pipe, topology, Loader.CLASSIC, loader_stages=labels)

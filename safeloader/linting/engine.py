@@ -1,4 +1,4 @@
-"""Run the rules over a scene, and turn what they answer into findings."""
+"""Run the rules over a plan, and turn what they answer into findings."""
 
 from __future__ import annotations
 
@@ -6,28 +6,28 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import cast
 
 from safeloader.linting.catalogue import Rule
-from safeloader.linting.findings import SEVERITIES, Finding, Report, Severity
-from safeloader.linting.scene import Problem, Scene
+from safeloader.linting.findings import SEVERITIES, Finding, Problem, Report, Severity
 from safeloader.plan.callables import location_of
 from safeloader.plan.flow import Step
+from safeloader.plan.plan import Plan
 from safeloader.stages import Role
 
 _CONTEXT_STEPS = 8  # Shown on each side of the culprit.
 _SHOWN_BY_CHILD = (Role.FORK, Role.DEMUX, Role.SPLIT)
 
 
-def run_rules(scene: Scene, rules: Iterable[Rule], overrides: Mapping[str, str]) -> list[Finding]:
+def run_rules(plan: Plan, rules: Iterable[Rule], overrides: Mapping[str, str]) -> list[Finding]:
     findings: list[Finding] = []
     for rule in rules:
         level = overrides.get(rule.name)
         if level == "off":
             continue
         try:
-            for problem in rule.check(scene):
+            for problem in rule.check(plan):
                 findings.append(_finding(rule, problem, cast("Severity | None", level)))
         except Exception as error:
             findings.append(_crash(rule, error))
-            if "flow" not in vars(scene):  # Without a graph, every other rule would say the same.
+            if "flow" not in vars(plan):  # Without a graph, every other rule would say the same.
                 break
     return findings
 

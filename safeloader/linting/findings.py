@@ -8,12 +8,24 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from safeloader.plan.drawing import printable
+from safeloader.plan.flow import Step
 
 Severity = Literal["error", "warning", "advice"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "advice")
 
 COLOURS: dict[Severity, str] = {"error": "#c62828", "warning": "#b26a00", "advice": "#1565c0"}
 _ANSI: dict[Severity, str] = {"error": "1;31", "warning": "1;33", "advice": "1;34"}
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What a rule answers. The engine adds the severity and the context, which makes it a `Finding`."""
+
+    step: Step
+    message: str
+    hint: str
+    unless: str | None = None  # What might make the pipeline right after all. It turns an error to a warning.
+    location: str | None = None  # If more exact than the start of the step's code.
 
 
 @dataclass(frozen=True)

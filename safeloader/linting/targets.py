@@ -1,4 +1,4 @@
-"""`lint()`, and the scene that each kind of target stands for."""
+"""`lint()`, and the plan that each kind of target stands for."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from torch.utils.data import DataLoader
 
 from safeloader.errors import ConfigError
 from safeloader.linting.adapter import Lint
-from safeloader.linting.classic import scene_of_classic
+from safeloader.linting.classic import plan_of_classic
 from safeloader.linting.findings import Report
-from safeloader.linting.scene import Loader, Scene
 from safeloader.linting.strictness import checked_rules
+from safeloader.plan.plan import Loader, Plan
 from safeloader.services.checks import check_count, check_service
 from safeloader.services.topology import topology_of
 from safeloader.upstream.api import DATAPIPE_TYPES, DataLoader2
@@ -39,31 +39,29 @@ def lint(
 
 def examine(
     target: Any, reading_service: Any, world_size: int | None, rules: Mapping[str, str] | None
-) -> tuple[Scene | None, Report]:
-    """The report, and the scene that it is about if there is a graph."""
+) -> tuple[Plan | None, Report]:
+    """The report, and the plan that it is about if there is a graph."""
     overrides = checked_rules(rules)
     check_service(reading_service)
     if world_size is not None:
         check_count("world_size", world_size, least=1)
     own = vars(target).get("_lint") if isinstance(target, DataLoader2) else None
-    scene = _scene_of(target, reading_service, world_size, own)
-    if isinstance(scene, str):
-        return None, Report(note=f"There is no graph to check: {scene}.")
+    plan = _plan_of(target, reading_service, world_size, own)
+    if isinstance(plan, str):
+        return None, Report(note=f"There is no graph to check: {plan}.")
     adapter = own or Lint()
-    return scene, adapter.examine(scene, {**adapter.rules, **overrides})
+    return plan, adapter.examine(plan, {**adapter.rules, **overrides})
 
 
-def _scene_of(target: Any, service: Any, world_size: int | None, own: Lint | None) -> Scene | str:
+def _plan_of(target: Any, service: Any, world_size: int | None, own: Lint | None) -> Plan | str:
     if isinstance(target, DATAPIPE_TYPES):
-        return Scene(target, topology_of(service, world_size))
+        return Plan(target, topology_of(service, world_size))
     if isinstance(target, DataLoader2):
         pipe = unsharded_pipe(target)
         if pipe is None:
             return "this loader has no DataPipe until a state is loaded"
         topology = topology_of(target.reading_service if service is None else service, world_size)
-        return (
-            Scene(pipe, topology, Loader.SAFE, own.share) if own else Scene(pipe, topology, Loader.UPSTREAM)
-        )
+        return Plan(pipe, topology, Loader.SAFE, own.share) if own else Plan(pipe, topology, Loader.UPSTREAM)
     if not isinstance(target, DataLoader):
         raise ConfigError(
             f"lint() takes a DataPipe, a DataLoader2 or a torch DataLoader, not a {type(target).__name__}. "
@@ -71,4 +69,4 @@ def _scene_of(target: Any, service: Any, world_size: int | None, own: Lint | Non
         )
     if service is not None:
         raise ConfigError("A torch DataLoader takes no reading service. Set its num_workers instead.")
-    return scene_of_classic(target, world_size)
+    return plan_of_classic(target, world_size)

@@ -1,1 +1,1 @@
-"""The pipeline as data: stages, edges, and each stage's role, process and length."""
+"""A pipeline as data: its graph, and each stage's spec, process, shard and length."""

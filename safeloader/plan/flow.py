@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +10,7 @@ from safeloader.plan.callables import callables_of, name_of_callable
 from safeloader.plan.calls import Call, calls_in
 from safeloader.plan.lengths import Hidden, Length, whole_lengths
 from safeloader.plan.model import Graph, Stage
+from safeloader.plan.parts import Part, walk
 from safeloader.plan.placement import Process
 from safeloader.stages import Role, Spec
 from safeloader.upstream.api import iter_pipes
@@ -43,6 +44,11 @@ class Step:
         """The readers that this step feeds."""
         return [each for each in self.readers if each.role is not Role.LOOKUP or each.inputs[0] is self]
 
+    def parts(self, *, into_functions: bool, skip: Collection[int] = ()) -> Iterator[Part]:
+        """A bounded sample of what its stages hold. See `parts.walk`."""
+        roots = (Part(name, value) for each in self.members for name, value in vars(each.pipe).items())
+        return walk(roots, into_functions=into_functions, skip=skip)
+
     def is_a(self, *classes: type) -> bool:
         return issubclass(type(self.pipe), classes)
 
@@ -62,6 +68,7 @@ class Flow:
     steps: tuple[Step, ...]  # Every step comes after its inputs.
     graph: Graph
     lengths: Mapping[Stage, Length]
+    step_of: Mapping[Stage, Step]
 
     @property
     def output(self) -> Step:
@@ -104,7 +111,7 @@ def build_flow(graph: Graph, processes: Mapping[Stage, Process], labels: Mapping
             feeder.readers.append(step)
         step_of.update(dict.fromkeys(call.members, step))
         steps.append(step)
-    return Flow(tuple(steps), graph, lengths)
+    return Flow(tuple(steps), graph, lengths, step_of)
 
 
 def _label(call: Call) -> str:

@@ -17,8 +17,8 @@ import torch
 
 from safeloader.isolation.arrays import is_array
 from safeloader.plan.lengths import Hidden, Length, whole_lengths
-from safeloader.plan.links import attributes_of
 from safeloader.plan.model import Graph, Stage
+from safeloader.plan.parts import attributes_of
 from safeloader.stages import ENDLESS
 from safeloader.upstream.api import DATAPIPE_TYPES
 

@@ -12,8 +12,8 @@ from safeloader.errors import ConfigError
 from safeloader.options import Options
 from safeloader.plan.model import Graph
 from safeloader.plan.operations import OPERATIONS
+from safeloader.plan.topology import Topology
 from safeloader.services.checks import check_count, check_seconds, is_service
-from safeloader.services.topology import Topology
 from safeloader.upstream import stages
 from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe, iter_pipes
 

@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from safeloader.plan.callables import names_in, reachable_functions
 from safeloader.plan.lengths import Hidden, Length, length_of
 from safeloader.plan.model import Graph, Stage
-from safeloader.plan.placement import Process, dispatch_point, place
-from safeloader.services.topology import Topology
-from safeloader.stages import ENDLESS
-from safeloader.stages.spec import share_of
-from safeloader.upstream.api import SHARDING_PRIORITIES
-
-_RANKS, _WORKERS = SHARDING_PRIORITIES.DISTRIBUTED, SHARDING_PRIORITIES.MULTIPROCESSING
+from safeloader.plan.placement import Process
+from safeloader.plan.plan import Plan
+from safeloader.plan.sharding import Axis, asks_about
+from safeloader.plan.topology import Topology
+from safeloader.stages.spec import ENDLESS, Role, share_of
 
 
 def epoch_length(graph: Graph, topology: Topology, rank: int, *, lockstep: bool) -> int:
     """Raises a TypeError, as `len` expects, where the number is not certain."""
     for name in (*topology.hooks, *topology.custom_services):
         raise TypeError(f"The loader has no length: {name} may change the pipeline.")
-    counter = _Counter(graph, topology)
+    counter = _Counter(Plan(graph.output.pipe, topology))
     ranks = range(topology.ranks) if lockstep else [rank]
     lengths = [counter.on_rank(each) for each in ranks]
     for length in lengths:
@@ -40,48 +35,52 @@ def epoch_length(graph: Graph, topology: Topology, rank: int, *, lockstep: bool)
 
 
 class _Counter:
-    def __init__(self, graph: Graph, topology: Topology) -> None:
-        self.divides_ranks = False
-        self._graph = graph
-        self._topology = topology
-        self._self_sharding = set(
-            filter(self._may_shard_itself, graph.stages if topology.replicas > 1 else ())
+    """Works out every stage's length in each process of a rank, as the plan divides the items."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._sharders = {
+            step for step in plan.sharding.told if step.spec.has_shard_groups and not step.opaque
+        }
+        self._self_sharding = {
+            step.members[-1]
+            for step in (plan.flow.steps if plan.topology.replicas > 1 else ())
+            if (step.opaque or not step.inputs) and (step.role is Role.SHARD or asks_about(step))
+        }
+        self.divides_ranks = any(
+            Axis.RANKS in plan.sharding.divides.get(each, Axis.NONE) for each in self._sharders
         )
-        self._placed = place(graph, topology.workers)
-        self._dealt = dispatch_point(graph) if topology.workers else None
-        # Upstream gives a worker's share to no sharder that the dispatcher feeds.
-        self._fed = graph.after(self._dealt) if self._dealt else set()
 
     def on_rank(self, rank: int) -> Length:
-        workers = self._topology.workers
+        workers, dispatch = self._plan.topology.workers, self._plan.dispatch
         divided: set[Stage] = set()
-        dispatcher = self._count(Process.DISPATCHER, {}, divided, rank, None)
+        dispatcher = self._count(Process.DISPATCHER, {}, divided, rank)
         replicas = []
         for worker in range(workers):
             known = dict(dispatcher)
-            if self._dealt:
-                whole = known[self._dealt]
-                known[self._dealt] = whole if isinstance(whole, Hidden) else share_of(whole, workers, worker)
+            if dispatch:
+                dealt = dispatch.members[-1]
+                known[dealt] = _share(known[dealt], workers, worker)
                 if workers > 1:
-                    divided.add(self._dealt)
+                    divided.add(dealt)
             replicas.append(self._count(Process.WORKER, known, divided, rank, worker))
         merged = {
             stage: _total([each[stage] for each in replicas]) for stage in (replicas[0] if replicas else ())
         }
-        return self._count(Process.MAIN, merged, divided, rank, None)[self._graph.output]
+        return self._count(Process.MAIN, merged, divided, rank)[self._plan.graph.output]
 
     def _count(
-        self, process: Process, known: dict[Stage, Length], divided: set[Stage], rank: int, worker: int | None
+        self, process: Process, known: dict[Stage, Length], divided: set[Stage], rank: int, worker: int = 0
     ) -> dict[Stage, Length]:
-        for stage in self._graph.stages:
-            if self._placed[stage] is not process:
+        plan = self._plan
+        for stage in plan.graph.stages:
+            if plan.processes[stage] is not process:
                 continue
             if any(each in divided for each in stage.inputs):
                 divided.add(stage)
-            if stage.spec.has_shard_groups and not stage.spec.opaque and stage.inputs:
-                shards, shard = self._shard(stage, rank, worker)
-                whole = known[stage.inputs[0]]
-                known[stage] = whole if isinstance(whole, Hidden) else share_of(whole, shards, shard)
+            if (step := plan.flow.step_of[stage]) in self._sharders and stage.inputs:
+                shards, shard = plan.sharding.shard_of(step, rank, worker)
+                known[stage] = _share(known[stage.inputs[0]], shards, shard)
                 if shards > 1:
                     divided.add(stage)
             elif stage in self._self_sharding:
@@ -90,29 +89,9 @@ class _Counter:
                 known[stage] = length_of(stage, known, divided=stage in divided)
         return known
 
-    def _shard(self, stage: Stage, rank: int, worker: int | None) -> tuple[int, int]:
-        sharder: Any = stage.pipe
-        groups = dict(sharder.groups)
-        if self._topology.shards_ranks:
-            groups[_RANKS] = self._topology.ranks, rank
-        if worker is not None and stage not in self._fed:
-            groups[_WORKERS] = self._topology.workers, worker
-        elif self._topology.shards_workers and not self._topology.workers:
-            groups[_WORKERS] = 1, 0
-        shards, shard = 1, 0
-        for group in sorted(groups):
-            if sharder.sharding_group_filter in (None, group):
-                count, index = groups[group]
-                shards, shard = shards * count, shard * count + index
-                self.divides_ranks |= group == _RANKS
-        return shards, shard
 
-    @staticmethod
-    def _may_shard_itself(stage: Stage) -> bool:
-        if not stage.spec.opaque and stage.inputs:
-            return False
-        names = {name for function in reachable_functions(stage.pipe) for name in names_in(function)}
-        return hasattr(type(stage.pipe), "apply_sharding") or bool(names & {"get_worker_info", "get_rank"})
+def _share(whole: Length, shards: int, shard: int) -> Length:
+    return whole if isinstance(whole, Hidden) else share_of(whole, shards, shard)
 
 
 def _total(lengths: list[Length]) -> Length:

@@ -82,9 +82,7 @@ class Spec:
     deals_in_turn: bool = False  # Its children get items by position.
     ends_with_shortest: bool = False  # A join that stops when one input does.
     ignores_content: bool = False  # It works alike on any items, because it never looks into one.
-    wraps_items: bool = (
-        False  # An EXPAND or GROUP stage whose items hold the very objects that it read.
-    )
+    wraps_items: bool = False  # An EXPAND or GROUP stage whose items hold the very objects that it read.
 
     # Files.
     lists_files: bool = False

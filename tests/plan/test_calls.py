@@ -2,14 +2,14 @@ import itertools
 
 import pytest
 
-from safeloader.linting.scene import Scene
+from safeloader.plan.plan import Plan
 
 from tests.linting.stages import fetch, same
 from tests.support import W
 
 
 def labels(pipe):
-    return [step.label for step in Scene(pipe).flow.steps[1:]]
+    return [step.label for step in Plan(pipe).flow.steps[1:]]
 
 
 @pytest.mark.parametrize(

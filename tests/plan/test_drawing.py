@@ -3,16 +3,16 @@ from xml.etree import ElementTree
 
 import pytest
 
-from safeloader.linting.scene import Scene
 from safeloader.plan.drawing import Mark, as_graphviz, as_tree
-from safeloader.services.topology import Topology
+from safeloader.plan.plan import Plan
+from safeloader.plan.topology import Topology
 
 from tests.linting.stages import forked, same
 from tests.support import InMainProcess, W, dispatched
 
 
 def flow_of(pipe):
-    return Scene(pipe, Topology(workers=2)).flow
+    return Plan(pipe, Topology(workers=2)).flow
 
 
 def test_the_tree_groups_by_process_and_shows_a_shared_stage_once():

@@ -1,1 +1,1 @@
-"""Facts about a flow that more than one rule needs."""
+"""Facts about a plan that only the rules ask for."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from enum import Enum, auto
 from typing import Any
 
-from safeloader.linting.analysis.sources import count_files
+from safeloader.plan.analysis.sources import count_files
 from safeloader.plan.flow import Flow
 from safeloader.plan.lengths import Hidden
 from safeloader.plan.model import Stage

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
-from safeloader.linting.analysis.order import KEEP_ITEMS
+from safeloader.plan.analysis.order import KEEP_ITEMS
 from safeloader.plan.flow import Flow, Step
 from safeloader.stages import Role
 from safeloader.upstream.api import iter_pipes

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from safeloader.linting.scene import Scene
 from safeloader.plan.flow import Step
+from safeloader.plan.plan import Plan
 from safeloader.stages import ENDLESS, Role
 
 
-def regroupings_in(scene: Scene) -> dict[Step, tuple[float, int]]:
+def regroupings_in(plan: Plan) -> dict[Step, tuple[float, int]]:
     """Since its sharder: how many items each step has made of one, and how often an unknown number."""
     found: dict[Step, tuple[float, int]] = {}
-    for step in scene.flow.steps:
+    for step in plan.flow.steps:
         source = next((each for each in step.feeds if each in found), None)
-        if step in scene.sharding.divides:
+        if step in plan.sharding.divides:
             found[step] = (1, 0)
-        elif source and scene.sharding.divided[step]:
+        elif source and plan.sharding.divided[step]:
             ratio, unknown = found[source]
             if step.role in (Role.BATCH, Role.UNBATCH, Role.EXPAND, Role.CYCLE, Role.CONCAT, Role.INTERLEAVE):
                 if step.length and source.length and step.length != ENDLESS:

@@ -20,23 +20,25 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.linting.scene import Problem, Scene
+from safeloader.linting.analysis.diamonds import diamonds_in
+from safeloader.linting.findings import Problem
 from safeloader.plan.flow import Step
+from safeloader.plan.plan import Plan
 from safeloader.stages import Role
 
 SEVERITY = "error"
 
 
-def check(scene: Scene) -> Iterator[Problem]:
+def check(plan: Plan) -> Iterator[Problem]:
     reported: set[Step] = set()
-    for meeting in scene.meetings:
-        fork, thread = meeting.origin, meeting.second.thread
-        if fork.role in (Role.FORK, Role.DEMUX) and meeting.at_once and thread and fork not in reported:
+    for diamond in diamonds_in(plan.flow):
+        fork, thread = diamond.origin, diamond.second.thread
+        if fork.role in (Role.FORK, Role.DEMUX) and diamond.at_once and thread and fork not in reported:
             reported.add(fork)
             yield Problem(
                 thread,
                 f"two threads read the children of {fork.label}, so the pass fails with "
                 '"generator already executing"',
-                f"prefetch once, after {meeting.join.label} or before {fork.label}",
-                None if meeting.first.thread else "the prefetching thread always stays ahead",
+                f"prefetch once, after {diamond.join.label} or before {fork.label}",
+                None if diamond.first.thread else "the prefetching thread always stays ahead",
             )

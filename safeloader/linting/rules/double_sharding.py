@@ -20,28 +20,28 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.linting.analysis.sharding import Axis, asks_about
-from safeloader.linting.scene import Loader, Problem, Scene
+from safeloader.linting.findings import Problem
 from safeloader.plan.flow import Step
+from safeloader.plan.plan import Loader, Plan
+from safeloader.plan.sharding import GROUPS, Axis, asks_about
 from safeloader.upstream.api import SHARDING_PRIORITIES, iter_pipes
 
 SEVERITY = "error"
-_GROUPS = {Axis.RANKS: SHARDING_PRIORITIES.DISTRIBUTED, Axis.WORKERS: SHARDING_PRIORITIES.MULTIPROCESSING}
 
 
-def check(scene: Scene) -> Iterator[Problem]:
-    told = {step: axes for step, axes in scene.sharding.told.items() if axes}
+def check(plan: Plan) -> Iterator[Problem]:
+    told = {step: axes for step, axes in plan.sharding.told.items() if axes}
     # The service follows every input, the table of a lookup too.
     earlier: dict[Step, Step] = {}
-    for step in scene.flow.steps:
+    for step in plan.flow.steps:
         first = next((earlier[each] for each in step.inputs if each in earlier), None)
-        if step in told and first and not scene.is_loader_argument(step):
+        if step in told and first and not plan.is_loader_argument(step):
             yield Problem(
                 step,
                 f"its items have passed {first.label} already, and the loader fails on a second sharder",
                 f"remove this {step.label}, and give the first no group: it then serves ranks and workers",
             )
-        elif step in told and (harm := _clash(step, told[step], scene)):
+        elif step in told and (harm := _clash(step, told[step], plan)):
             yield Problem(
                 step,
                 f"apply_sharding has been called on it already, and {harm}",
@@ -49,32 +49,32 @@ def check(scene: Scene) -> Iterator[Problem]:
             )
         if latest := step if step in told else first:
             earlier[step] = latest
-    if scene.loader is Loader.CLASSIC:
-        yield from _sharded_by_hand_too(scene)
+    if plan.loader is Loader.CLASSIC:
+        yield from _sharded_by_hand_too(plan)
 
 
-def _clash(step: Step, axes: Axis, scene: Scene) -> str | None:
+def _clash(step: Step, axes: Axis, plan: Plan) -> str | None:
     groups = step.setting("groups") if step.is_a(iter_pipes.ShardingFilter) else None
     if not groups:
         return None
-    classic = scene.loader is Loader.CLASSIC
+    classic = plan.loader is Loader.CLASSIC
     if (SHARDING_PRIORITIES.DEFAULT in groups) != classic:
         return "the loader fails when it adds a share of another group"
-    counts = {group: scene.sharding.count(axis) or 1 for axis, group in _GROUPS.items() if axis in axes}
+    counts = {group: plan.sharding.count(axis) or 1 for axis, group in GROUPS.items() if axis in axes}
     if classic:
-        counts = {SHARDING_PRIORITIES.DEFAULT: scene.topology.replicas}
+        counts = {SHARDING_PRIORITIES.DEFAULT: plan.topology.replicas}
     for group, count in counts.items():
         shares = groups.get(group, (1, 0))[0]
         # torch's DataLoader leaves its own share on the pipe when it runs without workers.
-        if shares > 1 and not (classic and shares == count > 1 and not scene.topology.workers):
+        if shares > 1 and not (classic and shares == count > 1 and not plan.topology.workers):
             return f"the loader replaces that share of 1 in {shares}, so all the data arrives"
     return None
 
 
-def _sharded_by_hand_too(scene: Scene) -> Iterator[Problem]:
-    by_hand = scene.flow.nearest_before(lambda step: not step.feeds and Axis.WORKERS in asks_about(step))
-    for step, axes in scene.sharding.divides.items():
-        if step in by_hand and Axis.WORKERS in axes and not scene.is_loader_argument(step):
+def _sharded_by_hand_too(plan: Plan) -> Iterator[Problem]:
+    by_hand = plan.flow.nearest_before(lambda step: not step.feeds and Axis.WORKERS in asks_about(step))
+    for step, axes in plan.sharding.divides.items():
+        if step in by_hand and Axis.WORKERS in axes and not plan.is_loader_argument(step):
             yield Problem(
                 step,
                 f"{by_hand[step].label} calls get_worker_info(), so the data is divided twice "

@@ -15,25 +15,26 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.linting.analysis.order import KEEP_ITEMS
-from safeloader.linting.scene import Problem, Scene
+from safeloader.linting.findings import Problem
+from safeloader.plan.analysis.order import KEEP_ITEMS
 from safeloader.plan.callables import callables_of
 from safeloader.plan.flow import Step, has_role
+from safeloader.plan.plan import Plan
 from safeloader.stages import Role
 from safeloader.upstream.api import iter_pipes
 
 SEVERITY = "warning"
 
 
-def check(scene: Scene) -> Iterator[Problem]:
-    flow = scene.flow
+def check(plan: Plan) -> Iterator[Problem]:
+    flow = plan.flow
     batched = flow.nearest_before(has_role(Role.BATCH))
 
     def collates(step: Step) -> bool:
         return step.is_a(iter_pipes.Collator)
 
     def keeps_batches(step: Step) -> bool:
-        if step.role is Role.BATCH and scene.is_loader_argument(step):
+        if step.role is Role.BATCH and plan.is_loader_argument(step):
             # A loader that batches batches and collates by default has one fault: duplicate-batch.
             return step not in batched or bool(callables_of(flow.output.pipe))
         return step.role in (
@@ -52,6 +53,6 @@ def check(scene: Scene) -> Iterator[Problem]:
                 f"its input has been through {first.label} already, so it takes one batch's "
                 "tensors for samples",
                 "collate in one place: pass batch_size=None and no collate_fn to the DataLoader"
-                if scene.is_loader_argument(step)
+                if plan.is_loader_argument(step)
                 else "remove one of the two; use .map(...) for further work on a batch",
             )

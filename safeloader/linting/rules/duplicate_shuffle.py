@@ -18,18 +18,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.linting.analysis.order import is_shuffle
-from safeloader.linting.scene import Problem, Scene
+from safeloader.linting.findings import Problem
+from safeloader.plan.analysis.order import is_shuffle
 from safeloader.plan.calls import DEFAULT_SHUFFLE_BUFFER
 from safeloader.plan.flow import Step
+from safeloader.plan.plan import Plan
 from safeloader.stages import Role
 from safeloader.upstream.api import iter_pipes
 
 SEVERITY = "warning"
 
 
-def check(scene: Scene) -> Iterator[Problem]:
-    flow = scene.flow
+def check(plan: Plan) -> Iterator[Problem]:
+    flow = plan.flow
     earlier = flow.nearest_before(
         is_shuffle,
         through=lambda step: (

@@ -20,18 +20,19 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 
-from safeloader.linting.analysis.sources import count_files, local_roots
-from safeloader.linting.scene import Problem, Scene
+from safeloader.linting.findings import Problem
+from safeloader.plan.analysis.sources import count_files, local_roots
 from safeloader.plan.lengths import Hidden
+from safeloader.plan.plan import Plan
 
 SEVERITY = "warning"
 
 
-def check(scene: Scene) -> Iterator[Problem]:
-    for step in scene.flow.steps:
+def check(plan: Plan) -> Iterator[Problem]:
+    for step in plan.flow.steps:
         roots = local_roots(step.pipe)
         absent = next((root for root in roots or () if not os.path.exists(root)), None)
-        length = scene.flow.lengths[step.members[-1]]
+        length = plan.flow.lengths[step.members[-1]]
         if absent is not None:
             yield Problem(step, f"{absent!r} does not exist, so {step.label} fails", "check the path")
         elif roots is not None and count_files(step.pipe, 1) == 0:

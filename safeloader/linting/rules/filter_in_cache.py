@@ -22,20 +22,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.linting.scene import Problem, Scene
+from safeloader.linting.findings import Problem
+from safeloader.plan.plan import Plan
 from safeloader.stages import Role
 from safeloader.upstream.api import iter_pipes
 
 SEVERITY = "warning"
 
 
-def check(scene: Scene) -> Iterator[Problem]:
-    cache = scene.flow.nearest_before(
+def check(plan: Plan) -> Iterator[Problem]:
+    cache = plan.flow.nearest_before(
         lambda step: step.is_a(iter_pipes.OnDiskCacheHolder),
         through=lambda step: step.name != "end_caching" and step.role not in (Role.EXPAND, Role.UNKNOWN),
     )
     for step, start in cache.items():
-        if step.role in (Role.FILTER, Role.LIMIT) or step in scene.sharding.divides:
+        if step.role in (Role.FILTER, Role.LIMIT) or step in plan.sharding.divides:
             yield Problem(
                 step,
                 f"{step.label} drops items that {start.label} has promised to write, so their .promise files "

@@ -18,9 +18,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.linting.analysis.order import KEEP_ITEMS
-from safeloader.linting.scene import Problem, Scene
+from safeloader.linting.findings import Problem
+from safeloader.plan.analysis.order import KEEP_ITEMS
 from safeloader.plan.flow import Step, has_role
+from safeloader.plan.plan import Plan
 from safeloader.stages import Role
 from safeloader.upstream.api import iter_pipes
 from safeloader.upstream.internals import fork_copies
@@ -38,7 +39,7 @@ _SAME_OBJECTS = (
 )
 
 
-def check(scene: Scene) -> Iterator[Problem]:
+def check(plan: Plan) -> Iterator[Problem]:
     def shares_items(step: Step) -> bool:
         return (
             step.role is Role.FORK
@@ -48,7 +49,7 @@ def check(scene: Scene) -> Iterator[Problem]:
         )
 
     reported: set[Step] = set()
-    for step, fork in scene.flow.nearest_before(shares_items, through=has_role(*_SAME_OBJECTS)).items():
+    for step, fork in plan.flow.nearest_before(shares_items, through=has_role(*_SAME_OBJECTS)).items():
         if _edits_dicts(step) and fork not in reported:
             reported.add(fork)
             yield Problem(

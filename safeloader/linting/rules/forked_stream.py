@@ -21,8 +21,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from safeloader.linting.analysis.streams import hands_on_streams, reads_streams, stream_origins
-from safeloader.linting.scene import Problem, Scene
+from safeloader.linting.findings import Problem
 from safeloader.plan.flow import has_role
+from safeloader.plan.plan import Plan
 from safeloader.stages import Role
 from safeloader.upstream.api import iter_pipes
 from safeloader.upstream.internals import fork_copies
@@ -30,8 +31,8 @@ from safeloader.upstream.internals import fork_copies
 SEVERITY = "error"
 
 
-def check(scene: Scene) -> Iterator[Problem]:
-    flow = scene.flow
+def check(plan: Plan) -> Iterator[Problem]:
+    flow = plan.flow
     forks = [step for step in flow.with_role(Role.FORK) if step.name != "unzip" and len(step.readers) > 1]
     if not forks:
         return

@@ -19,36 +19,38 @@ The size of a long collection is estimated from a sample of its items.
 
 from __future__ import annotations
 
+import re
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from safeloader.isolation.arrays import is_array, is_read_only, root_of
-from safeloader.linting.analysis.holdings import holdings_of
-from safeloader.linting.scene import Loader, Problem, Scene
+from safeloader.linting.findings import Problem
 from safeloader.plan.flow import Step
+from safeloader.plan.plan import Loader, Plan
 
 SEVERITY = "warning"
 _MEGABYTE = 2**20
 _LIMIT = 256 * _MEGABYTE
 
 
-def check(scene: Scene) -> Iterator[Problem]:
-    if scene.loader is Loader.CLASSIC:  # It makes no copy.
+def check(plan: Plan) -> Iterator[Problem]:
+    if plan.loader is Loader.CLASSIC:  # It makes no copy.
         return
-    counted: set[object] = {_buffer_of(each)[0] for each in scene.share}
-    shared = {id(each) for each in scene.share}
-    sizes: dict[tuple[Step, str], float] = {}
-    for step in scene.flow.steps:
+    counted: set[object] = {_buffer_of(each)[0] for each in plan.share}
+    shared = {id(each) for each in plan.share}
+    sizes: dict[tuple[Step, str], float] = defaultdict(float)
+    for step in plan.flow.steps:
         if id(step.pipe) in shared:
             continue
-        for held in holdings_of(step, into_functions=False, skip=shared):
+        for held in step.parts(into_functions=False, skip=shared):
             key, size = _buffer_of(held.value)
             if key not in counted:
                 counted.add(key)
-                sizes[step, held.attribute] = sizes.get((step, held.attribute), 0) + size * held.weight
+                sizes[step, re.split(r"[.[]", held.path)[0]] += size * held.weight
     if (total := sum(sizes.values())) > _LIMIT:
         (step, attribute), most = max(sizes.items(), key=lambda entry: entry[1])
         yield Problem(

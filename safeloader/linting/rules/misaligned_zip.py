@@ -18,11 +18,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.linting.analysis.order import constant_steps, endless_steps, reordering_steps
 from safeloader.linting.analysis.streams import ARCHIVE_LOADERS
 from safeloader.linting.analysis.units import regroupings_in
-from safeloader.linting.scene import Problem, Scene
+from safeloader.linting.findings import Problem
+from safeloader.plan.analysis.order import constant_steps, endless_steps, reordering_steps
 from safeloader.plan.flow import Flow, Step
+from safeloader.plan.plan import Plan
 from safeloader.stages import Role
 from safeloader.upstream.api import iter_pipes
 from safeloader.upstream.stages import seed_of
@@ -30,13 +31,13 @@ from safeloader.upstream.stages import seed_of
 SEVERITY = "warning"
 
 
-def check(scene: Scene) -> Iterator[Problem]:
-    flow = scene.flow
+def check(plan: Plan) -> Iterator[Problem]:
+    flow = plan.flow
     zips = flow.with_role(Role.ZIP)
     if not zips:
         return
     unpaired = constant_steps(flow) | endless_steps(flow)
-    changes, regroupings = _last_changes(flow), regroupings_in(scene)
+    changes, regroupings = _last_changes(flow), regroupings_in(plan)
     for step in zips:
         sides = [each for each in step.feeds if each not in unpaired]
         if len({changes[each] for each in sides}) > 1:

@@ -15,14 +15,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.linting.scene import Problem, Scene
+from safeloader.linting.findings import Problem
+from safeloader.plan.plan import Plan
 from safeloader.stages import Role
 
 SEVERITY = "advice"
 
 
-def check(scene: Scene) -> Iterator[Problem]:
-    flow = scene.flow
+def check(plan: Plan) -> Iterator[Problem]:
+    flow = plan.flow
     if not flow.with_role(Role.BATCH):
         collate = next(iter(flow.with_role(Role.COLLATE)), None)
         yield Problem(

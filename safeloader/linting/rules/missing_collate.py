@@ -17,15 +17,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.linting.scene import Problem, Scene
+from safeloader.linting.findings import Problem
 from safeloader.plan.flow import has_role
+from safeloader.plan.plan import Plan
 from safeloader.stages import Role
 
 SEVERITY = "advice"
 
 
-def check(scene: Scene) -> Iterator[Problem]:
-    flow = scene.flow
+def check(plan: Plan) -> Iterator[Problem]:
+    flow = plan.flow
     batched = flow.nearest_before(has_role(Role.BATCH), through=lambda step: step.role is not Role.UNBATCH)
     mapped = any(step in batched for step in flow.with_role(Role.TRANSFORM, Role.UNKNOWN))
     if not mapped and not flow.with_role(Role.COLLATE):

@@ -32,9 +32,10 @@ import sys
 from collections.abc import Iterator
 from types import FunctionType
 
-from safeloader.linting.scene import Problem, Scene
+from safeloader.linting.findings import Problem
 from safeloader.plan.callables import code_objects, entry_functions, names_in, place_in, reachable_functions
 from safeloader.plan.flow import Step
+from safeloader.plan.plan import Plan
 from safeloader.upstream.api import iter_pipes
 
 SEVERITY = "error"
@@ -58,9 +59,9 @@ _IMPORT_NAME = dis.opmap["IMPORT_NAME"]
 _DISTRIBUTIONS = {"cv2": "opencv-python", "google.protobuf": "protobuf", "PIL": "pillow", "yaml": "pyyaml"}
 
 
-def check(scene: Scene) -> Iterator[Problem]:
+def check(plan: Plan) -> Iterator[Problem]:
     reported: set[str] = set()
-    for step in scene.flow.steps:
+    for step in plan.flow.steps:
         for package, location, unless in _missing_for(step):
             if package not in reported:
                 reported.add(package)
@@ -73,7 +74,7 @@ def check(scene: Scene) -> Iterator[Problem]:
                         if package in _DISTRIBUTIONS
                         else ""
                     ),
-                    unless or (scene.graph_editor and f"{scene.graph_editor} makes it importable"),
+                    unless or (plan.graph_editor and f"{plan.graph_editor} makes it importable"),
                     location,
                 )
 

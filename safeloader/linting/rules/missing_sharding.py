@@ -26,7 +26,8 @@ from collections.abc import Iterator
 import torch
 
 from safeloader.isolation.arrays import is_array
-from safeloader.linting.analysis.order import (
+from safeloader.linting.findings import Problem
+from safeloader.plan.analysis.order import (
     constant_steps,
     endless_steps,
     is_filled_cache,
@@ -34,11 +35,11 @@ from safeloader.linting.analysis.order import (
     may_unpack,
     reordering_steps,
 )
-from safeloader.linting.analysis.sharding import Axis, asks_about
-from safeloader.linting.analysis.sources import known_count
-from safeloader.linting.scene import Loader, Problem, Scene
+from safeloader.plan.analysis.sources import known_count
 from safeloader.plan.flow import Step, has_role
 from safeloader.plan.placement import Process
+from safeloader.plan.plan import Loader, Plan
+from safeloader.plan.sharding import Axis, asks_about
 from safeloader.stages import Role
 from safeloader.upstream.api import MapDataPipe, iter_pipes
 
@@ -47,15 +48,15 @@ SEVERITY = "error"
 _WANT_ALL = (Role.LIMIT, Role.NUMBER, Role.INDEX)
 
 
-def check(scene: Scene) -> Iterator[Problem]:
-    flow, sharding = scene.flow, scene.sharding
-    lacking = _lacking_axes(scene)
+def check(plan: Plan) -> Iterator[Problem]:
+    flow, sharding = plan.flow, plan.sharding
+    lacking = _lacking_axes(plan)
     # Steps that nothing has divided yet. The last of each such region gets one finding.
     bare: dict[Step, Step] = {}
     for step in flow.steps:
         if lacking[step] and not step.feeds:
             bare[step] = step
-        elif lacking[step] and not _ends_region(step, scene) and all(each in bare for each in step.feeds):
+        elif lacking[step] and not _ends_region(step, plan) and all(each in bare for each in step.feeds):
             bare[step] = bare[step.feeds[0]]
     opaque = flow.nearest_before(_might_shard)
     opaque_later = flow.nearest_after(
@@ -66,14 +67,14 @@ def check(scene: Scene) -> Iterator[Problem]:
     reported: set[Step] = set()
     for last, source in bare.items():
         exits = [
-            each for each in last.consumers if each not in bare and (lacking[each] or _stays(each, scene))
+            each for each in last.consumers if each not in bare and (lacking[each] or _stays(each, plan))
         ]
         if source in reported or last.length == 0 or not (exits or last is flow.output):
             continue
         reported.add(source)
         axes = lacking[last]
         custom = last if _might_shard(last) else opaque.get(last) or opaque_later.get(last)
-        unless = custom.label if custom else scene.graph_editor
+        unless = custom.label if custom else plan.graph_editor
         unless = unless and f"{unless} shards by hand"
         if last in endless and (last in shuffled or last in reordering or flow.output not in endless):
             unless = unless or "each is meant to draw from all of it"
@@ -82,18 +83,18 @@ def check(scene: Scene) -> Iterator[Problem]:
         yield Problem(
             source,
             f"each of the {sharding.describe(axes)} reads all of {source.label}, so "
-            f"{_harm(exits, axes, scene)}",
-            _fix(last, exits, axes, scene),
+            f"{_harm(exits, axes, plan)}",
+            _fix(last, exits, axes, plan),
             unless,
         )
-    yield from _overwritten_shares(scene)
+    yield from _overwritten_shares(plan)
 
 
-def _lacking_axes(scene: Scene) -> dict[Step, Axis]:
+def _lacking_axes(plan: Plan) -> dict[Step, Axis]:
     """The axes on which some path from each step reaches the output without being divided."""
-    flow, sharding = scene.flow, scene.sharding
+    flow, sharding = plan.flow, plan.sharding
     constant = constant_steps(flow)
-    by_hand = _trusted_axes(scene)
+    by_hand = _trusted_axes(plan)
     lacking = dict.fromkeys(flow.steps, Axis.NONE)
     lacking[flow.output] = sharding.replicated[flow.output]
     for step in reversed(flow.steps):
@@ -116,12 +117,10 @@ def _outlasts(side: Step, join: Step) -> bool:
     )
 
 
-def _trusted_axes(scene: Scene) -> Axis:
+def _trusted_axes(plan: Plan) -> Axis:
     """Where code that asks for its worker or rank gets a true answer."""
-    alone = (
-        not scene.flow.with_role(Role.SHARD, Role.DISPATCH) and "worker_init_fn" not in scene.topology.hooks
-    )
-    informed = scene.loader is Loader.CLASSIC or (scene.loader is Loader.SAFE and alone)
+    alone = not plan.flow.with_role(Role.SHARD, Role.DISPATCH) and "worker_init_fn" not in plan.topology.hooks
+    informed = plan.loader is Loader.CLASSIC or (plan.loader is Loader.SAFE and alone)
     return Axis.RANKS | Axis.WORKERS if informed else Axis.RANKS
 
 
@@ -137,12 +136,12 @@ def _might_shard(step: Step) -> bool:
     return step.opaque and step.role is not Role.SHARD
 
 
-def _stays(step: Step, scene: Scene) -> bool:
-    return bool(scene.topology.workers) and step.process is Process.MAIN
+def _stays(step: Step, plan: Plan) -> bool:
+    return bool(plan.topology.workers) and step.process is Process.MAIN
 
 
-def _ends_region(step: Step, scene: Scene) -> bool:
-    return step.role in (Role.SHARD, Role.DISPATCH) or (_stays(step, scene) and bool(step.feeds))
+def _ends_region(step: Step, plan: Plan) -> bool:
+    return step.role in (Role.SHARD, Role.DISPATCH) or (_stays(step, plan) and bool(step.feeds))
 
 
 def _is_read_by_one_only(last: Step) -> bool:
@@ -154,28 +153,28 @@ def _is_read_by_one_only(last: Step) -> bool:
     )
 
 
-def _harm(exits: list[Step], axes: Axis, scene: Scene) -> str:
+def _harm(exits: list[Step], axes: Axis, plan: Plan) -> str:
     if exits and exits[0].role is Role.ZIP:
         return f"{exits[0].label} pairs its first items with the wrong items of the sharded side"
     whose = "every sample of it" if exits and len(exits[0].feeds) > 1 else "every sample"
-    return f"{whose} arrives {scene.sharding.count(axes)} times per epoch"
+    return f"{whose} arrives {plan.sharding.count(axes)} times per epoch"
 
 
-def _fix(last: Step, exits: list[Step], axes: Axis, scene: Scene) -> str:
+def _fix(last: Step, exits: list[Step], axes: Axis, plan: Plan) -> str:
     after = exits[0] if exits else None
     if after and after.role is Role.SHARD and after.setting("sharding_group_filter") is not None:
         return "write .sharding_filter() with no group, so that it divides among both ranks and workers"
-    if after and _stays(after, scene):
-        later = scene.flow.nearest_after(has_role(Role.SHARD)).get(last)
+    if after and _stays(after, plan):
+        later = plan.flow.nearest_after(has_role(Role.SHARD)).get(last)
         verb = "move" if later else "add"
         return f"{verb} .sharding_filter() before {after.label}, from which on all runs in the main process"
-    if after and after.role is Role.DISPATCH and scene.loader is not Loader.CLASSIC:
+    if after and after.role is Role.DISPATCH and plan.loader is not Loader.CLASSIC:
         return f"add .sharding_filter() before {after.label}, which divides only among one rank's workers"
-    site = _best_site(last, scene.sharding.count(axes))
-    if scene.is_loader_argument(site):
+    site = _best_site(last, plan.sharding.count(axes))
+    if plan.is_loader_argument(site):
         return "give the DataLoader a DistributedSampler"
     conversion = ".to_iter_datapipe()" if site.is_a(MapDataPipe) else ""
-    ambiguous = site.inputs and sum(step.label == site.label for step in scene.flow.steps) > 1
+    ambiguous = site.inputs and sum(step.label == site.label for step in plan.flow.steps) > 1
     place = f"{site.inputs[0].label} > {site.label}" if ambiguous else site.label
     return f"add {conversion}.sharding_filter() after {place}"
 
@@ -202,10 +201,10 @@ def _best_site(last: Step, replicas: int) -> Step:
     return line[first]
 
 
-def _overwritten_shares(scene: Scene) -> Iterator[Problem]:
+def _overwritten_shares(plan: Plan) -> Iterator[Problem]:
     """The services call apply_sharding once for ranks and once for workers."""
-    for step, axes in scene.sharding.divides.items():
-        twice = axes == Axis.WORKERS | Axis.RANKS and scene.loader is not Loader.CLASSIC
+    for step, axes in plan.sharding.divides.items():
+        twice = axes == Axis.WORKERS | Axis.RANKS and plan.loader is not Loader.CLASSIC
         if (
             twice
             and step.role is Role.SHARD
@@ -214,7 +213,7 @@ def _overwritten_shares(scene: Scene) -> Iterator[Problem]:
             yield Problem(
                 step,
                 f"{step.label}.apply_sharding takes no sharding_group, so the worker's share replaces the "
-                f"rank's and every sample arrives {scene.topology.ranks} times per epoch",
+                f"rank's and every sample arrives {plan.topology.ranks} times per epoch",
                 "give it a third parameter, sharding_group, and combine the shares; or use "
                 ".sharding_filter()",
                 "it combines the two calls",

@@ -17,20 +17,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.linting.scene import Problem, Scene
+from safeloader.linting.findings import Problem
+from safeloader.plan.plan import Plan
 from safeloader.stages import Role
 from safeloader.upstream.stages import SELF_SEEDING
 
 SEVERITY = "advice"
 
 
-def check(scene: Scene) -> Iterator[Problem]:
-    flow = scene.flow
+def check(plan: Plan) -> Iterator[Problem]:
+    flow = plan.flow
     stages = (stage.pipe for stage in flow.graph.stages)
     if flow.with_role(Role.SHUFFLE) or any(isinstance(pipe, SELF_SEEDING) for pipe in stages):
         return
     sharders = [
-        step for step in flow.with_role(Role.SHARD, Role.DISPATCH) if not scene.is_loader_argument(step)
+        step for step in flow.with_role(Role.SHARD, Role.DISPATCH) if not plan.is_loader_argument(step)
     ]
     step = sharders[0] if sharders else flow.steps[0]
     yield Problem(

@@ -17,18 +17,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.linting.analysis.sources import is_one_shot
-from safeloader.linting.scene import Problem, Scene
+from safeloader.linting.findings import Problem
+from safeloader.plan.analysis.sources import is_one_shot
 from safeloader.plan.flow import has_role
+from safeloader.plan.plan import Plan
 from safeloader.stages import Role
 from safeloader.upstream.api import iter_pipes
 
 SEVERITY = "warning"
 
 
-def check(scene: Scene) -> Iterator[Problem]:
-    cached = scene.flow.nearest_after(has_role(Role.CACHE, Role.INDEX))
-    for step in scene.flow.steps:
+def check(plan: Plan) -> Iterator[Problem]:
+    cached = plan.flow.nearest_after(has_role(Role.CACHE, Role.INDEX))
+    for step in plan.flow.steps:
         pipe = step.members[0].pipe
         if step not in cached and is_one_shot(pipe):
             yield Problem(

@@ -27,13 +27,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.linting.analysis.order import is_filled_cache
 from safeloader.linting.analysis.progress import READS_TO_THE_END, Progress, progress_in
-from safeloader.linting.analysis.sources import is_one_shot
-from safeloader.linting.scene import Problem, Scene
+from safeloader.linting.findings import Problem
+from safeloader.plan.analysis.order import is_filled_cache
+from safeloader.plan.analysis.sources import is_one_shot
 from safeloader.plan.flow import Flow, Step
 from safeloader.plan.lengths import Hidden
 from safeloader.plan.model import Stage
+from safeloader.plan.plan import Plan
 from safeloader.stages import ENDLESS, Role
 from safeloader.upstream.internals import has_live_iterator, is_loaded_map, items_yielded
 from safeloader.upstream.stages import was_read
@@ -42,8 +43,8 @@ SEVERITY = "error"
 _HINT = "peek at a copy, next(iter(copy.deepcopy(pipe))), or at a loader; or build a new pipe for this loader"
 
 
-def check(scene: Scene) -> Iterator[Problem]:
-    flow = scene.flow
+def check(plan: Plan) -> Iterator[Problem]:
+    flow = plan.flow
     if not any(was_read(stage.pipe) for stage in flow.graph.stages):
         return
     progress = progress_in(flow)

@@ -16,15 +16,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.linting.scene import Problem, Scene
+from safeloader.linting.findings import Problem
+from safeloader.plan.plan import Plan
 from safeloader.stages import Role
 
 SEVERITY = "advice"
 
 
-def check(scene: Scene) -> Iterator[Problem]:
-    sharding = scene.sharding
-    for step in scene.flow.with_role(Role.BATCH):
+def check(plan: Plan) -> Iterator[Problem]:
+    sharding = plan.sharding
+    for step in plan.flow.with_role(Role.BATCH):
         if (axes := sharding.divided[step]) and step.setting("drop_last") and step.setting("batch_size") > 1:
             most = (step.setting("batch_size") - 1) * sharding.count(axes)
             yield Problem(

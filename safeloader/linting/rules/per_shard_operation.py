@@ -21,20 +21,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.linting.analysis.order import endless_steps, is_shuffle, may_unpack
 from safeloader.linting.analysis.streams import ARCHIVE_LOADERS
 from safeloader.linting.analysis.units import regroupings_in
-from safeloader.linting.scene import Problem, Scene
+from safeloader.linting.findings import Problem
+from safeloader.plan.analysis.order import endless_steps, is_shuffle, may_unpack
 from safeloader.plan.flow import Step
+from safeloader.plan.plan import Plan
 from safeloader.stages import Role
 from safeloader.upstream.api import iter_pipes
 
 SEVERITY = "warning"
 
 
-def check(scene: Scene) -> Iterator[Problem]:
-    sharding = scene.sharding
-    for step in scene.flow.with_role(Role.LIMIT, Role.NUMBER, Role.SPLIT, Role.DEMUX):
+def check(plan: Plan) -> Iterator[Problem]:
+    sharding = plan.sharding
+    for step in plan.flow.with_role(Role.LIMIT, Role.NUMBER, Role.SPLIT, Role.DEMUX):
         if (axes := sharding.divided[step]) and (harm := _harm(step, sharding.count(axes))):
             sharder = sharding.sharder_before[step]
             yield Problem(
@@ -42,10 +43,10 @@ def check(scene: Scene) -> Iterator[Problem]:
                 f"{step.label} runs on the share of each of the {sharding.describe(axes)}, so {harm}",
                 f"move {step.label} before {sharder.label}",
             )
-    yield from _joins_of_unequal_shares(scene)
-    scattered = list(_scattered_samples(scene))
+    yield from _joins_of_unequal_shares(plan)
+    scattered = list(_scattered_samples(plan))
     yield from scattered
-    yield from _split_groups(scene, {problem.step for problem in scattered})
+    yield from _split_groups(plan, {problem.step for problem in scattered})
 
 
 def _harm(step: Step, replicas: int) -> str | None:
@@ -63,8 +64,8 @@ def _harm(step: Step, replicas: int) -> str | None:
     return f"up to {limit * replicas} items arrive, not {limit}"
 
 
-def _joins_of_unequal_shares(scene: Scene) -> Iterator[Problem]:
-    flow, sharding = scene.flow, scene.sharding
+def _joins_of_unequal_shares(plan: Plan) -> Iterator[Problem]:
+    flow, sharding = plan.flow, plan.sharding
     # A shard that is unpacked into many items, as an archive is, is taken to hold its part of every side.
     unpacked = flow.nearest_before(lambda step: step.role is Role.EXPAND and sharding.divided[step])
 
@@ -74,7 +75,7 @@ def _joins_of_unequal_shares(scene: Scene) -> Iterator[Problem]:
             (of_demux or step.role is Role.FILTER) and bool(sharding.divided[step]) and step not in unpacked
         )
 
-    thinned, units, endless = flow.nearest_before(thins_the_share), regroupings_in(scene), endless_steps(flow)
+    thinned, units, endless = flow.nearest_before(thins_the_share), regroupings_in(plan), endless_steps(flow)
     for step in flow.steps:
         is_mux = step.is_a(iter_pipes.Multiplexer)
         if not (is_mux or step.role is Role.ZIP) or not (axes := sharding.divided[step]):
@@ -96,15 +97,15 @@ def _joins_of_unequal_shares(scene: Scene) -> Iterator[Problem]:
             )
 
 
-def _scattered_samples(scene: Scene) -> Iterator[Problem]:
+def _scattered_samples(plan: Plan) -> Iterator[Problem]:
     def in_files(step: Step) -> bool:
         return step.role is not Role.GROUP and not step.opaque
 
-    flow = scene.flow
+    flow = plan.flow
     archive = flow.nearest_before(lambda step: step.is_a(*ARCHIVE_LOADERS), through=in_files)
     grouper = flow.nearest_after(lambda step: step.is_a(iter_pipes.WebDataset), through=in_files)
     for step in flow.steps:
-        if step in archive and step in grouper and (is_shuffle(step) or step in scene.sharding.divides):
+        if step in archive and step in grouper and (is_shuffle(step) or step in plan.sharding.divides):
             yield Problem(
                 step,
                 f"{step.label} separates the files of one sample, so {grouper[step].label} completes none",
@@ -112,12 +113,12 @@ def _scattered_samples(scene: Scene) -> Iterator[Problem]:
             )
 
 
-def _split_groups(scene: Scene, reported: set[Step]) -> Iterator[Problem]:
-    sharding = scene.sharding
-    sharders = scene.flow.nearest_before(
+def _split_groups(plan: Plan, reported: set[Step]) -> Iterator[Problem]:
+    sharding = plan.sharding
+    sharders = plan.flow.nearest_before(
         sharding.divides.__contains__, through=lambda step: not may_unpack(step)
     )
-    for step in scene.flow.with_role(Role.GROUP):
+    for step in plan.flow.with_role(Role.GROUP):
         fills_buckets = step.setting("guaranteed_group_size") != step.setting("group_size")
         sharder, axes = sharders.get(step), sharding.divided[step]
         if sharder and axes and sharder not in reported and not (fills_buckets or step.opaque):

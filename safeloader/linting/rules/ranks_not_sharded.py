@@ -22,28 +22,29 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.linting.analysis.sharding import Axis, asks_about
-from safeloader.linting.scene import Loader, Problem, Scene
+from safeloader.linting.findings import Problem
 from safeloader.plan.flow import Step
+from safeloader.plan.plan import Loader, Plan
+from safeloader.plan.sharding import Axis, asks_about
 from safeloader.stages import Role
 from safeloader.upstream.api import iter_pipes
 
 SEVERITY = "warning"
 
 
-def check(scene: Scene) -> Iterator[Problem]:
-    topology, flow = scene.topology, scene.flow
+def check(plan: Plan) -> Iterator[Problem]:
+    topology, flow = plan.topology, plan.flow
     if topology.group_size < 2 or topology.shards_ranks or any(map(_shards_by_hand, flow.steps)):
         return
     service = "DistributedReadingService()"
     if topology.shards_workers:
         service = f"SequentialReadingService({service}, <your service>)"
-    classic = scene.loader is Loader.CLASSIC
+    classic = plan.loader is Loader.CLASSIC
     yield Problem(
         flow.steps[0] if classic else next(iter(flow.with_role(Role.SHARD)), flow.steps[0]),
         f"nothing divides the data among the {topology.group_size} ranks, so each of them gets every sample",
         "give the DataLoader a DistributedSampler" if classic else f"use reading_service={service}",
-        scene.graph_editor and f"{scene.graph_editor} shards by hand",
+        plan.graph_editor and f"{plan.graph_editor} shards by hand",
     )
 
 

@@ -19,18 +19,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.linting.scene import Problem, Scene
+from safeloader.linting.findings import Problem
 from safeloader.plan.flow import has_role
 from safeloader.plan.placement import Process
+from safeloader.plan.plan import Plan
 from safeloader.stages import Role
 
 SEVERITY = "warning"
 _WORK = (Role.TRANSFORM, Role.FILTER, Role.EXPAND, Role.COLLATE, Role.UNKNOWN)
 
 
-def check(scene: Scene) -> Iterator[Problem]:
-    join, flow = scene.dispatch, scene.flow
-    if join is None or scene.topology.workers < 2:
+def check(plan: Plan) -> Iterator[Problem]:
+    join, flow = plan.dispatch, plan.flow
+    if join is None or plan.topology.workers < 2:
         return
     before, after = flow.nearest_before(has_role(Role.DISPATCH)), flow.nearest_after(has_role(Role.DISPATCH))
     serial = [
@@ -41,7 +42,7 @@ def check(scene: Scene) -> Iterator[Problem]:
     if serial:
         yield Problem(
             serial[0],
-            f"{serial[0].label} runs in the one dispatching process and not in the {scene.topology.workers} "
+            f"{serial[0].label} runs in the one dispatching process and not in the {plan.topology.workers} "
             f"workers, because the dispatched branches are joined only later, by {join.label}",
             f"join the branches first, dispatch once after {join.label}, and do the work after that",
         )

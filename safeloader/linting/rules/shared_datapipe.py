@@ -22,12 +22,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from safeloader.linting.analysis.meetings import Meeting
-from safeloader.linting.analysis.order import KEEP_ITEMS
-from safeloader.linting.analysis.sharding import Axis
-from safeloader.linting.scene import Problem, Scene
+from safeloader.linting.analysis.diamonds import Diamond, diamonds_in
+from safeloader.linting.findings import Problem
+from safeloader.plan.analysis.order import KEEP_ITEMS
 from safeloader.plan.callables import names_in, reachable_functions
 from safeloader.plan.flow import Step
+from safeloader.plan.plan import Plan
+from safeloader.plan.sharding import Axis
 from safeloader.stages import Role
 from safeloader.upstream.api import iter_pipes
 
@@ -36,43 +37,43 @@ _LONGER_THAN_A_BATCH = 512  # Stands in for a length that is not known.
 _REDUCING = (Role.BATCH, Role.COLLATE, Role.GROUP)
 
 
-def check(scene: Scene) -> Iterator[Problem]:
+def check(plan: Plan) -> Iterator[Problem]:
     reported: set[Step] = set()
-    for meeting in scene.meetings:
-        origin = meeting.origin
+    for diamond in diamonds_in(plan.flow):
+        origin = diamond.origin
         if (
             origin in reported
             or origin.length == 0
-            or not (meeting.at_once or _iterates_by_hand(meeting.join))
+            or not (diamond.at_once or _iterates_by_hand(diamond.join))
         ):
             continue
         has_children = origin.role in (Role.FORK, Role.DEMUX)
-        if problem := _restarted_child(meeting) if has_children else _two_readers(meeting, scene):
+        if problem := _restarted_child(diamond) if has_children else _two_readers(diamond, plan):
             reported.add(origin)
             yield problem
 
 
-def _two_readers(meeting: Meeting, scene: Scene) -> Problem:
-    origin = meeting.origin
+def _two_readers(diamond: Diamond, plan: Plan) -> Problem:
+    origin = diamond.origin
     hint = f"add .fork({len(origin.readers)}) after {origin.label}, and give each reader one of the children"
     if origin.role is Role.SPLIT:
         hint = "fork the source, and split each child with the same seed and its own target="
     return Problem(
         origin,
-        f"{meeting.join.label} reads {origin.label} along two paths at once, so the second iterator "
+        f"{diamond.join.label} reads {origin.label} along two paths at once, so the second iterator "
         "invalidates the first and the pass fails",
         hint,
-        _doubt(meeting, scene),
+        _doubt(diamond, plan),
     )
 
 
-def _restarted_child(meeting: Meeting) -> Problem | None:
-    cycle = meeting.first.cycle or meeting.second.cycle
+def _restarted_child(diamond: Diamond) -> Problem | None:
+    cycle = diamond.first.cycle or diamond.second.cycle
     if cycle is None:
         return None
     return Problem(
         cycle,
-        f"{cycle.label} starts {meeting.origin.label} again for all its children, which invalidates the "
+        f"{cycle.label} starts {diamond.origin.label} again for all its children, which invalidates the "
         "iterator of the sibling, and the pass fails",
         f"add .in_memory_cache() before {cycle.label}, or give that branch a source of its own",
         "the sibling has ended by then",
@@ -84,16 +85,16 @@ def _iterates_by_hand(join: Step) -> bool:
     return any(names_in(function) & {"zip", "zip_longest", "next"} for function in functions)
 
 
-def _doubt(meeting: Meeting, scene: Scene) -> str | None:
-    if custom := meeting.join if meeting.join.opaque else meeting.first.opaque:
+def _doubt(diamond: Diamond, plan: Plan) -> str | None:
+    if custom := diamond.join if diamond.join.opaque else diamond.first.opaque:
         return f"{custom.label} finishes one pass before the other starts"
-    sharding = scene.sharding
+    sharding = plan.sharding
     shares = sharding.count(
-        sharding.divided[meeting.origin] | sharding.divides.get(meeting.origin, Axis.NONE)
+        sharding.divided[diamond.origin] | sharding.divides.get(diamond.origin, Axis.NONE)
     )
-    either_first = meeting.join.is_a(iter_pipes.SampleMultiplexer)
-    lead = max(meeting.first.lead, meeting.second.lead if either_first else 0)
-    if lead > max(_most_items(meeting.origin) / shares, 1):
+    either_first = diamond.join.is_a(iter_pipes.SampleMultiplexer)
+    lead = max(diamond.first.lead, diamond.second.lead if either_first else 0)
+    if lead > max(_most_items(diamond.origin) / shares, 1):
         return "the first path buffers all of it before the second starts"
     return None
 

@@ -18,16 +18,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.linting.analysis.order import is_shuffle, reordering_steps
-from safeloader.linting.scene import Problem, Scene
+from safeloader.linting.findings import Problem
+from safeloader.plan.analysis.order import is_shuffle, reordering_steps
+from safeloader.plan.plan import Plan
 from safeloader.stages import has_method
 from safeloader.upstream.api import iter_pipes
 
 SEVERITY = "warning"
 
 
-def check(scene: Scene) -> Iterator[Problem]:
-    flow, sharding = scene.flow, scene.sharding
+def check(plan: Plan) -> Iterator[Problem]:
+    flow, sharding = plan.flow, plan.sharding
     reordering = reordering_steps(flow)
     mixed = flow.nearest_before(
         lambda step: (

@@ -15,15 +15,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.linting.analysis.order import reordering_steps
-from safeloader.linting.scene import Problem, Scene
+from safeloader.linting.findings import Problem
+from safeloader.plan.analysis.order import reordering_steps
+from safeloader.plan.plan import Plan
 from safeloader.stages import Role
 
 SEVERITY = "warning"
 
 
-def check(scene: Scene) -> Iterator[Problem]:
-    flow = scene.flow
+def check(plan: Plan) -> Iterator[Problem]:
+    flow = plan.flow
     reordering = reordering_steps(flow)
     before = flow.nearest_before(
         reordering.__contains__, through=lambda step: step.role not in (Role.CACHE, Role.INDEX)

@@ -20,15 +20,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.linting.analysis.order import keeps_order, reordering_steps
-from safeloader.linting.scene import Problem, Scene
+from safeloader.linting.findings import Problem
+from safeloader.plan.analysis.order import keeps_order, reordering_steps
+from safeloader.plan.plan import Plan
 from safeloader.stages import Role
 
 SEVERITY = "error"
 
 
-def check(scene: Scene) -> Iterator[Problem]:
-    flow = scene.flow
+def check(plan: Plan) -> Iterator[Problem]:
+    flow = plan.flow
     reordering = reordering_steps(flow)
     shuffled = flow.nearest_before(reordering.__contains__, through=keeps_order)
     custom = flow.nearest_before(lambda step: step.opaque, through=lambda step: step not in reordering)

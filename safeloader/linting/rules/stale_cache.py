@@ -18,17 +18,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.linting.analysis.order import is_filled_cache
-from safeloader.linting.analysis.sharding import Axis
-from safeloader.linting.scene import Problem, Scene
+from safeloader.linting.findings import Problem
+from safeloader.plan.analysis.order import is_filled_cache
+from safeloader.plan.plan import Plan
+from safeloader.plan.sharding import Axis
 
 SEVERITY = "error"
 
 
-def check(scene: Scene) -> Iterator[Problem]:
-    sharding = scene.sharding
-    later = scene.flow.nearest_after(is_filled_cache)
-    for step in scene.flow.steps:
+def check(plan: Plan) -> Iterator[Problem]:
+    sharding = plan.sharding
+    later = plan.flow.nearest_after(is_filled_cache)
+    for step in plan.flow.steps:
         if is_filled_cache(step) and (axes := sharding.divided[step]) and step not in later:
             sharder, count = sharding.sharder_before[step], len(step.setting("cache"))
             had_share = axes is Axis.RANKS and sharder.setting("num_of_instances") == sharding.count(axes)

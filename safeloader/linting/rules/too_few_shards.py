@@ -17,19 +17,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.linting.analysis.sources import known_count
-from safeloader.linting.scene import Problem, Scene
+from safeloader.linting.findings import Problem
+from safeloader.plan.analysis.sources import known_count
+from safeloader.plan.plan import Plan
 
 SEVERITY = "warning"
 
 
-def check(scene: Scene) -> Iterator[Problem]:
-    sharding = scene.sharding
+def check(plan: Plan) -> Iterator[Problem]:
+    sharding = plan.sharding
     for step, axes in sharding.divides.items():
         replicas = sharding.count(axes)
-        dealt = step if step is scene.dispatch else next(iter(step.inputs), None)
+        dealt = step if step is plan.dispatch else next(iter(step.inputs), None)
         count = dealt and known_count(dealt, replicas)
-        if count and count < replicas and not scene.is_loader_argument(step):
+        if count and count < replicas and not plan.is_loader_argument(step):
             yield Problem(
                 step,
                 f"{step.label} has {count} {'item' if count == 1 else 'items'} for "

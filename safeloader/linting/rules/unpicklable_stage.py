@@ -20,18 +20,19 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from safeloader.isolation.pickling import unpicklable_part
-from safeloader.linting.scene import Problem, Scene
+from safeloader.linting.findings import Problem
 from safeloader.plan.placement import Process
+from safeloader.plan.plan import Plan
 
 SEVERITY = "error"
 
 
-def check(scene: Scene) -> Iterator[Problem]:
-    method = scene.topology.start_method
+def check(plan: Plan) -> Iterator[Problem]:
+    method = plan.topology.start_method
     if method in (None, "fork"):
         return
     reported: set[int] = set()
-    for step in scene.flow.steps:
+    for step in plan.flow.steps:
         parts = (unpicklable_part(stage.pipe) for stage in step.members if step.process is not Process.MAIN)
         if (found := next(filter(None, parts), None)) and id(found[1]) not in reported:
             path, culprit = found

@@ -20,8 +20,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from safeloader.linting.analysis.meetings import Meeting
-from safeloader.linting.scene import Problem, Scene
+from safeloader.linting.analysis.diamonds import Diamond, diamonds_in
+from safeloader.linting.findings import Problem
+from safeloader.plan.plan import Plan
 from safeloader.stages import Role
 
 SEVERITY = "warning"
@@ -31,9 +32,9 @@ _INSTEAD = {
 }
 
 
-def check(scene: Scene) -> Iterator[Problem]:
+def check(plan: Plan) -> Iterator[Problem]:
     bounded = {
-        step for step in scene.flow.with_role(Role.FORK, Role.DEMUX) if step.setting("buffer_size") >= 0
+        step for step in plan.flow.with_role(Role.FORK, Role.DEMUX) if step.setting("buffer_size") >= 0
     }
     for step in sorted(bounded, key=lambda step: step.index):
         children, read = step.setting("num_instances"), len(step.readers)
@@ -45,26 +46,26 @@ def check(scene: Scene) -> Iterator[Problem]:
                 f"pile up, and a BufferError follows once there are more than {step.setting('buffer_size')}",
                 _INSTEAD.get(step.name, "use .filter(...) to keep the part that you read"),
             )
-    for meeting in scene.meetings:
-        step = meeting.origin
-        if step in bounded and _gap(meeting, scene) > step.setting("buffer_size"):
+    for diamond in diamonds_in(plan.flow):
+        step = diamond.origin
+        if step in bounded and _gap(diamond, plan) > step.setting("buffer_size"):
             bounded.remove(step)
             yield Problem(
                 step,
-                f"{meeting.join.label} reads one child of {step.label} far ahead of another, "
+                f"{diamond.join.label} reads one child of {step.label} far ahead of another, "
                 "so a BufferError "
                 f"follows once more than {step.setting('buffer_size')} items wait",
                 "read the children in step (zip, mux), read the source once for each, or pass buffer_size=-1",
             )
 
 
-def _gap(meeting: Meeting, scene: Scene) -> float:
+def _gap(diamond: Diamond, plan: Plan) -> float:
     """How many items may wait for the slower child."""
-    origin = meeting.origin
+    origin = diamond.origin
     length = origin.inputs[0].length
-    available = math.inf if length is None else length / scene.sharding.count(scene.sharding.divided[origin])
-    first, second = meeting.first.lead, meeting.second.lead
-    if meeting.join.role is Role.CONCAT or math.inf in (first, second):
+    available = math.inf if length is None else length / plan.sharding.count(plan.sharding.divided[origin])
+    first, second = diamond.first.lead, diamond.second.lead
+    if diamond.join.role is Role.CONCAT or math.inf in (first, second):
         return available
     # A demux's children run apart by how its items are mixed, which is not known here.
-    return min(available, max(first, second)) if origin.role is Role.FORK and meeting.at_once else 0
+    return min(available, max(first, second)) if origin.role is Role.FORK and diamond.at_once else 0

@@ -22,22 +22,22 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from safeloader.isolation.generators import global_generators, is_generator
-from safeloader.linting.analysis.holdings import holdings_of
-from safeloader.linting.scene import Problem, Scene
+from safeloader.linting.findings import Problem
 from safeloader.plan.callables import callables_of, names_in, reachable_functions
 from safeloader.plan.placement import Process
+from safeloader.plan.plan import Plan
 from safeloader.stages import has_method
 
 SEVERITY = "warning"
 _RESEEDING = {"seed", "manual_seed", "default_rng", "Random", "RandomState", "get_worker_info"}
 
 
-def check(scene: Scene) -> Iterator[Problem]:
-    flow, sharding = scene.flow, scene.sharding
-    if scene.topology.workers < 2 or scene.topology.hooks:
+def check(plan: Plan) -> Iterator[Problem]:
+    flow, sharding = plan.flow, plan.sharding
+    if plan.topology.workers < 2 or plan.topology.hooks:
         return
     sharded_later = flow.nearest_after(
-        lambda step: step in sharding.divides and not scene.is_loader_argument(step)
+        lambda step: step in sharding.divides and not plan.is_loader_argument(step)
     )
     seen = set(global_generators())
     for step in flow.steps:
@@ -46,14 +46,14 @@ def check(scene: Scene) -> Iterator[Problem]:
         if not (step.opaque or callables_of(step.pipe)):
             continue
         held = next(
-            (each for each in holdings_of(step, into_functions=True, skip=seen) if is_generator(each.value)),
+            (each for each in step.parts(into_functions=True, skip=seen) if is_generator(each.value)),
             None,
         )
         if held and not any(names_in(each) & _RESEEDING for each in reachable_functions(step.pipe)):
             seen.add(id(held.value))
             yield Problem(
                 step,
-                f"each of the {scene.topology.workers} workers gets a copy of the generator at "
+                f"each of the {plan.topology.workers} workers gets a copy of the generator at "
                 f"{step.name}.{held.path}, so all of them draw the same numbers",
                 "draw from the global generator (random, numpy.random or torch), or give the stage a "
                 "set_seed(self, seed) method that seeds this one",

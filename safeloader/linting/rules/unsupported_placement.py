@@ -19,38 +19,39 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from safeloader.linting.analysis.streams import PROCESS_BOUND, stream_origins
-from safeloader.linting.scene import Loader, Problem, Scene
+from safeloader.linting.findings import Problem
 from safeloader.plan.flow import Step
 from safeloader.plan.placement import Process, is_replicable
+from safeloader.plan.plan import Loader, Plan
 from safeloader.stages import Role
 from safeloader.upstream.api import iter_pipes
 
 SEVERITY = "error"
 
 
-def check(scene: Scene) -> Iterator[Problem]:
-    flow = scene.flow
-    if scene.topology.workers:
-        yield from _streams_between_processes(scene)
-    if scene.topology.workers and scene.loader is not Loader.CLASSIC:
-        yield from _worker_branches(scene)
-    if scene.topology.group_size > 1:
+def check(plan: Plan) -> Iterator[Problem]:
+    flow = plan.flow
+    if plan.topology.workers:
+        yield from _streams_between_processes(plan)
+    if plan.topology.workers and plan.loader is not Loader.CLASSIC:
+        yield from _worker_branches(plan)
+    if plan.topology.group_size > 1:
         for step, sync in flow.nearest_before(lambda step: step.is_a(iter_pipes.FullSync)).items():
             if step.role is Role.FILTER:
                 yield Problem(
                     step,
                     f"{step.label} drops items after {sync.label} has evened them out, so the "
-                    f"{scene.topology.group_size} ranks fall out of step and wait for one another",
+                    f"{plan.topology.group_size} ranks fall out of step and wait for one another",
                     f"move {sync.label} to the end of the pipeline",
                 )
-    if scene.topology.shards_workers or scene.topology.shards_ranks:
+    if plan.topology.shards_workers or plan.topology.shards_ranks:
         for step in flow.steps:
             # The services probe every stage like this, so a __getattr__ that raises has to be reported.
             hasattr(step.pipe, "apply_sharding")
 
 
-def _worker_branches(scene: Scene) -> Iterator[Problem]:
-    flow = scene.flow
+def _worker_branches(plan: Plan) -> Iterator[Problem]:
+    flow = plan.flow
     pinned = [
         step for step in flow.steps if not is_replicable(step.members[-1]) and step.process is Process.MAIN
     ]
@@ -79,8 +80,8 @@ def _worker_branches(scene: Scene) -> Iterator[Problem]:
         )
 
 
-def _streams_between_processes(scene: Scene) -> Iterator[Problem]:
-    for step, opener in stream_origins(scene.flow).items():
+def _streams_between_processes(plan: Plan) -> Iterator[Problem]:
+    for step, opener in stream_origins(plan.flow).items():
         leaves = not step.readers or any(each.process is not step.process for each in step.readers)
         if leaves and step.process is not Process.MAIN and opener.is_a(*PROCESS_BOUND):
             yield Problem(
@@ -90,5 +91,5 @@ def _streams_between_processes(scene: Scene) -> Iterator[Problem]:
                 f"dispatch the names, before {opener.label}"
                 if step.process is Process.DISPATCHER
                 else "read them in the pipeline, with .read_from_stream(), .readlines() or .map(decode)",
-                scene.graph_editor and f"{scene.graph_editor} adds a stage that reads them",
+                plan.graph_editor and f"{plan.graph_editor} adds a stage that reads them",
             )

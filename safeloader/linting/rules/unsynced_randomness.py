@@ -27,20 +27,18 @@ stage that draws from the global generators.
 
 from __future__ import annotations
 
-import os
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
-from typing import Any
 
-from safeloader.linting.analysis.order import may_unpack, reads_again, reordering_steps
-from safeloader.linting.analysis.seeding import was_seeded
-from safeloader.linting.analysis.sharders import sharded_mixtures, sharders_after
-from safeloader.linting.analysis.sharding import Axis
-from safeloader.linting.scene import Loader, Problem, Scene
+from safeloader.linting.findings import Problem
+from safeloader.plan.analysis.order import may_unpack, reads_again, reordering_steps
+from safeloader.plan.analysis.seeding import is_ordered_by_salted_hash, was_seeded
+from safeloader.plan.analysis.sharders import sharded_mixtures, sharders_after
 from safeloader.plan.flow import Flow, Step, has_role
 from safeloader.plan.placement import Process
+from safeloader.plan.plan import Loader, Plan
+from safeloader.plan.sharding import Axis
 from safeloader.stages import Role, has_method
 from safeloader.upstream.api import iter_pipes
 from safeloader.upstream.stages import seed_of
@@ -59,18 +57,18 @@ class _Disorder:
 _BOTH = Axis.WORKERS | Axis.RANKS
 
 
-def check(scene: Scene) -> Iterator[Problem]:
-    flow, sharding = scene.flow, scene.sharding
-    sharders = sharders_after(scene)
+def check(plan: Plan) -> Iterator[Problem]:
+    flow, sharding = plan.flow, plan.sharding
+    sharders = sharders_after(plan)
     if not any(sharders.values()):
         return
     custom_later = flow.nearest_after(
         lambda step: step.opaque, through=lambda step: step.role is not Role.SHARD
     )
-    shuffles, mixtures = dict(_shuffles_out_of_step(scene)), dict(_mixtures_cut_short(scene))
+    shuffles, mixtures = dict(_shuffles_out_of_step(plan)), dict(_mixtures_cut_short(plan))
     for step in flow.steps:
         before = [axis for axis in sharders if step in sharders[axis] and axis in sharding.replicated[step]]
-        causes = (shuffles.get(step), _own_disorder(step, scene), mixtures.get(step)) if before else ()
+        causes = (shuffles.get(step), _own_disorder(step, plan), mixtures.get(step)) if before else ()
         disorder = next((each for each in causes if each and any(axis in each.axes for axis in before)), None)
         if disorder is None:
             continue
@@ -85,8 +83,8 @@ def check(scene: Scene) -> Iterator[Problem]:
         )
 
 
-def _shuffles_out_of_step(scene: Scene) -> Iterator[tuple[Step, _Disorder]]:
-    flow = scene.flow
+def _shuffles_out_of_step(plan: Plan) -> Iterator[tuple[Step, _Disorder]]:
+    flow = plan.flow
     exact = flow.nearest_after(lambda step: type(step.pipe) is iter_pipes.ShardingFilter)
     cut_short = flow.nearest_after(has_role(Role.LIMIT, Role.ZIP, Role.INTERLEAVE))
     grown = flow.nearest_after(lambda step: step.role is Role.CONCAT or may_unpack(step))
@@ -96,13 +94,13 @@ def _shuffles_out_of_step(scene: Scene) -> Iterator[tuple[Step, _Disorder]]:
         # All that the dispatching process runs has the same seeds on every rank.
         if not (step in reordering or custom) or step.process is Process.DISPATCHER:
             continue
-        if step not in exact and scene.loader is not Loader.CLASSIC:
+        if step not in exact and plan.loader is not Loader.CLASSIC:
             cause = f"{step.label} gets a shared seed only before a plain sharding_filter"
             hint = f"use .sharding_filter() itself, or move {step.label} after the sharder"
             yield step, _Disorder(_BOTH, cause, hint, f"{step.label} keeps the order" if custom else None)
         elif step in repeated and not custom:
             again = repeated[step]
-            unless = None if scene.topology.workers else "their global generators are in step"
+            unless = None if plan.topology.workers else "their global generators are in step"
             if limit := _early_stop(step, cut_short, grown.get(step)):
                 unless = f"{limit.label} stops within the first pass"
             cause = f"{again.label} reads {step.label} again, and the shared seed lasts only one pass"
@@ -112,13 +110,13 @@ def _shuffles_out_of_step(scene: Scene) -> Iterator[tuple[Step, _Disorder]]:
             )
 
 
-def _mixtures_cut_short(scene: Scene) -> Iterator[tuple[Step, _Disorder]]:
-    stops = scene.flow.nearest_after(
+def _mixtures_cut_short(plan: Plan) -> Iterator[tuple[Step, _Disorder]]:
+    stops = plan.flow.nearest_after(
         lambda step: step.role is Role.LIMIT or step.is_a(iter_pipes.Zipper, iter_pipes.Multiplexer)
     )
-    mixtures = sharded_mixtures(scene)
-    if mixtures and scene.loader is Loader.SAFE:
-        again = _read_again(scene.flow)
+    mixtures = sharded_mixtures(plan)
+    if mixtures and plan.loader is Loader.SAFE:
+        again = _read_again(plan.flow)
         mixtures = {step: found for step, found in mixtures.items() if step in again}
     for step, sharders in mixtures.items():
         if stop := next((stops[each] for each in sharders.values() if each in stops), None):
@@ -152,7 +150,7 @@ def _read_again(flow: Flow) -> dict[Step, Step]:
     return repeated
 
 
-def _own_disorder(step: Step, scene: Scene) -> _Disorder | None:
+def _own_disorder(step: Step, plan: Plan) -> _Disorder | None:
     if step.role is Role.SPLIT and seed_of(step.pipe) is None and len(step.setting("keys")) > 1:
         return _Disorder(_BOTH, "random_split has seed=None", "give it a seed: random_split(..., seed=0)")
     if step.is_a(iter_pipes.SampleMultiplexer) and len(step.inputs) > 1:
@@ -165,18 +163,7 @@ def _own_disorder(step: Step, scene: Scene) -> _Disorder | None:
         cause = f"{step.label} has non_deterministic=True"
         return _Disorder(Axis.RANKS, cause, "leave that argument out", "all ranks list files in one order")
     if is_ordered_by_salted_hash(vars(step.members[0].pipe).get("iterable")):
-        axes = _BOTH if scene.topology.start_method == "spawn" else Axis.RANKS
+        axes = _BOTH if plan.topology.start_method == "spawn" else Axis.RANKS
         cause = f"{step.label} reads a set of strings, which every interpreter orders in its own way"
         return _Disorder(axes, cause, "pass sorted(...) in place of the set")
     return None
-
-
-def is_ordered_by_salted_hash(items: Any) -> bool:
-    if (
-        type(items) not in (set, frozenset)
-        or len(items) < 2
-        or os.environ.get("PYTHONHASHSEED", "").isdigit()
-    ):
-        return False
-    parts = (part for item in islice(items, 64) for part in (item if type(item) is tuple else (item,)))
-    return any(issubclass(type(part), str | bytes | os.PathLike) for part in parts)

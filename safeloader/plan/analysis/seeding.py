@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import random
 from functools import cache
+from itertools import islice
+from typing import Any
 
 _WORDS = 624
 _MASK = 0xFFFFFFFF
@@ -34,3 +37,14 @@ def _initial_state() -> list[int]:
     for i in range(1, _WORDS):
         state.append((_spread(state[-1], 1812433253) + i) & _MASK)
     return state
+
+
+def is_ordered_by_salted_hash(items: Any) -> bool:
+    if (
+        type(items) not in (set, frozenset)
+        or len(items) < 2
+        or os.environ.get("PYTHONHASHSEED", "").isdigit()
+    ):
+        return False
+    parts = (part for item in islice(items, 64) for part in (item if type(item) is tuple else (item,)))
+    return any(issubclass(type(part), str | bytes | os.PathLike) for part in parts)

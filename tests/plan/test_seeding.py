@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from safeloader.linting.analysis.seeding import was_seeded
+from safeloader.plan.analysis.seeding import was_seeded
 
 
 @pytest.mark.parametrize("seed", [0, 1, -7, 2**32, 2**200, 0.5, "a name", b"bytes"])

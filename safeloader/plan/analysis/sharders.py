@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from safeloader.linting.analysis.order import keeps_order
-from safeloader.linting.analysis.sharding import Axis
-from safeloader.linting.scene import Scene
+from safeloader.plan.analysis.order import keeps_order
 from safeloader.plan.flow import Step
+from safeloader.plan.plan import Plan
+from safeloader.plan.sharding import Axis
 from safeloader.stages import Role
 from safeloader.upstream.api import iter_pipes
 
 
-def sharders_after(scene: Scene) -> dict[Axis, dict[Step, Step]]:
+def sharders_after(plan: Plan) -> dict[Axis, dict[Step, Step]]:
     """Along each axis, the sharder that each step's order reaches."""
-    divides = scene.sharding.divides
+    divides = plan.sharding.divides
     return {
-        axis: scene.flow.nearest_after(
+        axis: plan.flow.nearest_after(
             lambda step, axis=axis: step.role is Role.SHARD and axis in divides.get(step, Axis.NONE),  # type: ignore[misc]
             through=keeps_order,
         )
@@ -22,12 +22,12 @@ def sharders_after(scene: Scene) -> dict[Axis, dict[Step, Step]]:
     }
 
 
-def sharded_mixtures(scene: Scene) -> dict[Step, dict[Axis, Step]]:
+def sharded_mixtures(plan: Plan) -> dict[Step, dict[Axis, Step]]:
     """Each SampleMultiplexer whose copies must agree, with its sharder along each axis where they must."""
     found: dict[Step, dict[Axis, Step]] = {}
-    for axis, sharders in sharders_after(scene).items():
+    for axis, sharders in sharders_after(plan).items():
         for step, sharder in sharders.items():
             mixes = step.is_a(iter_pipes.SampleMultiplexer) and len(step.inputs) > 1
-            if mixes and axis in scene.sharding.replicated[step]:
+            if mixes and axis in plan.sharding.replicated[step]:
                 found.setdefault(step, {})[axis] = sharder
     return found

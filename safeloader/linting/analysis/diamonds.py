@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from safeloader.linting.analysis.order import is_filled_cache, is_shuffle, may_unpack, reads_again
+from safeloader.plan.analysis.order import is_filled_cache, is_shuffle, may_unpack, reads_again
 from safeloader.plan.flow import Flow, Step
 from safeloader.stages import Role
 from safeloader.upstream.api import IterDataPipe, iter_pipes
@@ -26,7 +26,7 @@ class Path:
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Diamond:
     origin: Step
     join: Step
     first: Path  # The one that the join reads first.
@@ -37,9 +37,9 @@ class Meeting:
         return self.join.role in (Role.ZIP, Role.INTERLEAVE, Role.LOOKUP)
 
 
-def meetings_in(flow: Flow) -> list[Meeting]:
+def diamonds_in(flow: Flow) -> list[Diamond]:
     """An origin is followed only until all its readers have met, which keeps stacked diamonds linear."""
-    meetings = []
+    diamonds = []
     leaving: dict[Step, dict[Step, Path]] = {}
     for step in flow.steps:
         paths: dict[Step, Path] = {}
@@ -50,7 +50,7 @@ def meetings_in(flow: Flow) -> list[Meeting]:
             for origin, path in arriving.items():
                 earlier = paths.setdefault(origin, path)
                 if earlier.references != path.references:
-                    meetings.append(Meeting(origin, step, earlier, path))
+                    diamonds.append(Diamond(origin, step, earlier, path))
                     paths[origin] = replace(earlier, references=earlier.references | path.references)
         replays = is_filled_cache(step) or (step.role is Role.INDEX and is_loaded_map(step.pipe))
         leaving[step] = {
@@ -58,7 +58,7 @@ def meetings_in(flow: Flow) -> list[Meeting]:
             for origin, path in paths.items()
             if len(path.references) < len(origin.readers) and not replays
         }
-    return meetings
+    return diamonds
 
 
 def _extended(path: Path, step: Step) -> Path:

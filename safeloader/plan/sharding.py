@@ -8,19 +8,26 @@ from enum import Flag, auto
 from safeloader.plan.callables import names_in, reachable_functions
 from safeloader.plan.flow import Flow, Step
 from safeloader.plan.placement import Process
-from safeloader.services.topology import Topology
+from safeloader.plan.topology import Topology
 from safeloader.stages import Role
-from safeloader.upstream.api import SHARDING_PRIORITIES, iter_pipes
+from safeloader.upstream.api import SHARDING_PRIORITIES
 
 
 class Axis(Flag):
+    """The two ways in which a pipeline is replicated."""
+
     NONE = 0
     WORKERS = auto()
     RANKS = auto()
 
 
+GROUPS = {Axis.RANKS: SHARDING_PRIORITIES.DISTRIBUTED, Axis.WORKERS: SHARDING_PRIORITIES.MULTIPROCESSING}
+
+
 @dataclass(frozen=True)
 class Sharding:
+    """Each step's replicas, and the sharders that make them differ."""
+
     topology: Topology
     told: dict[Step, Axis]  # For each sharder, the axes for which the service calls its apply_sharding.
     divides: dict[Step, Axis]  # The steps that really divide their items, the dispatch point among them.
@@ -31,6 +38,18 @@ class Sharding:
     def count(self, axes: Axis) -> int:
         workers = self.topology.workers if Axis.WORKERS in axes else 1
         return workers * (self.topology.ranks if Axis.RANKS in axes else 1)
+
+    def shard_of(self, sharder: Step, rank: int, worker: int) -> tuple[int, int]:
+        """The number of shares that a `sharding_filter` makes, and the one that this replica keeps."""
+        given = {Axis.RANKS: (self.topology.ranks, rank), Axis.WORKERS: (self.topology.workers or 1, worker)}
+        groups = sharder.setting("groups") | {
+            GROUPS[axis]: given[axis] for axis in given if axis in self.told[sharder]
+        }
+        shards, shard = 1, 0
+        for group, (count, index) in sorted(groups.items()):
+            if obeys(sharder, group):
+                shards, shard = shards * count, shard * count + index
+        return shards, shard
 
     def describe(self, axes: Axis) -> str:
         """Such as "4 workers"."""
@@ -55,7 +74,7 @@ def sharding_of(flow: Flow, topology: Topology, dispatch: Step | None, *, classi
             in_reach = not topology.workers or (step.process is Process.WORKER and step not in dispatched)
             told[step] = Axis.RANKS if topology.shards_ranks else Axis.NONE
             told[step] |= Axis.WORKERS if topology.shards_workers and in_reach else Axis.NONE
-            own |= told[step] & _obeyed(step, classic) & replicated[step]
+            own |= told[step] & _obeyed_axes(step, classic) & replicated[step]
         if own:
             divides[step] = own
         arriving = Axis.NONE
@@ -65,16 +84,17 @@ def sharding_of(flow: Flow, topology: Topology, dispatch: Step | None, *, classi
     return Sharding(topology, told, divides, replicated, divided, flow.nearest_before(divides.__contains__))
 
 
-def _obeyed(sharder: Step, classic: bool) -> Axis:
-    group = sharder.setting("sharding_group_filter") if sharder.is_a(iter_pipes.ShardingFilter) else None
-    # torch's DataLoader shards once, for all its workers on all ranks, in the DEFAULT group.
-    if group is None or (classic and group == SHARDING_PRIORITIES.DEFAULT):
-        return Axis.WORKERS | Axis.RANKS
-    by_group = {
-        SHARDING_PRIORITIES.DISTRIBUTED: Axis.RANKS,
-        SHARDING_PRIORITIES.MULTIPROCESSING: Axis.WORKERS,
-    }
-    return Axis.NONE if classic else by_group.get(group, Axis.NONE)
+def obeys(sharder: Step, group: SHARDING_PRIORITIES) -> bool:
+    """False if the sharder was limited to another group, as by `sharding_filter(DISTRIBUTED)`."""
+    return not sharder.spec.has_shard_groups or sharder.setting("sharding_group_filter") in (None, group)
+
+
+def _obeyed_axes(sharder: Step, classic: bool) -> Axis:
+    axes = Axis.NONE
+    for axis, group in GROUPS.items():
+        # torch's DataLoader shards once, for all its workers on all ranks, in the DEFAULT group.
+        axes |= axis if obeys(sharder, SHARDING_PRIORITIES.DEFAULT if classic else group) else Axis.NONE
+    return axes
 
 
 def asks_about(step: Step) -> Axis:

@@ -1,0 +1,1 @@
+"""Facts about a plan that the lint, the audit and the loader all ask for."""
