@@ -2,7 +2,16 @@ import pytest
 
 from safeloader.storage import retries
 
+from tests.storage.server import serving
+
 
 @pytest.fixture
 def short_waits(monkeypatch):
     monkeypatch.setattr(retries, "FIRST_WAIT", 0.001)
+
+
+@pytest.fixture
+def server(short_waits, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with serving() as running:
+        yield running

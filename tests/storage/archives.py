@@ -1,0 +1,30 @@
+"""Archives for tests."""
+
+import io
+import tarfile
+
+
+def tar_bytes(members, mode="w", format=tarfile.USTAR_FORMAT, **settings):
+    """`members` are (name, data), or (TarInfo, data)."""
+    file = io.BytesIO()
+    with tarfile.open(fileobj=file, mode=mode, format=format, **settings) as archive:
+        for name, data in members:
+            info = tarfile.TarInfo(name) if isinstance(name, str) else name
+            info.size = len(data)
+            archive.addfile(info, io.BytesIO(data))
+    return file.getvalue()
+
+
+def samples(keys):
+    """Two members for each key, which take 2,048 bytes together."""
+    return [(f"{key:04}.{suffix}", f"{suffix}{key}".encode()) for key in keys for suffix in ("cls", "txt")]
+
+
+class Forward(io.RawIOBase):
+    """A stream that cannot seek."""
+
+    def __init__(self, data):
+        self.read = io.BytesIO(data).read
+
+    def readable(self):
+        return True
