@@ -14,7 +14,7 @@ from typing import Any
 from torch.utils.data.graph import traverse_dps
 
 from safeloader.auditing import engine
-from safeloader.auditing.evaluation import as_iterable, compare
+from safeloader.auditing.evaluation import compare
 from safeloader.auditing.passes import Passes
 from safeloader.auditing.processes import RankProcesses
 from safeloader.auditing.records import Parallelism, PassConfig, PassFailed, Pipeline
@@ -28,7 +28,7 @@ from safeloader.plan.flow import Step, has_role
 from safeloader.services.arguments import shared_from
 from safeloader.services.checks import check_seconds
 from safeloader.stages import Role
-from safeloader.upstream.api import DataPipe, MultiProcessingReadingService, iter_pipes
+from safeloader.upstream.api import DataPipe, MapDataPipe, MultiProcessingReadingService, iter_pipes
 
 __all__ = ["assert_loadable"]
 
@@ -74,9 +74,9 @@ def assert_loadable(
         passes = passes.for_pipeline(variant)
         outcome = _outcome(passes, run, must_end=limit is None)
         if not outcome.ok:
-            later = outcome.epochs and not outcome.epochs[0].faults
+            later = _has_faults(outcome) and not outcome.epochs[0].faults
             check = f"{'second epoch' if later else 'same samples'} in {name}"
-            stage = outcome.failed_stage or _first_that(_has_faults, passes, run).label
+            stage = outcome.failed_stage or outcome.stage or _first_that(_has_faults, passes, run).label
             raise _failure(check, stage, str(outcome))
         if _is_empty(outcome):
             raise _failure("any samples", _first_that(_is_empty, passes, run).label, str(outcome))
@@ -158,7 +158,9 @@ def _first_that(fails: Callable[[AuditReport], bool], passes: Passes, run: PassC
             continue
         pipe = step.members[-1].pipe
         if step in sharded_later:
-            pipe = iter_pipes.ShardingFilter(as_iterable(pipe))
+            pipe = iter_pipes.ShardingFilter(
+                pipe.to_iter_datapipe() if isinstance(pipe, MapDataPipe) else pipe
+            )
         part = Passes(replace(pipeline, pipe=pipe), deadline=passes.deadline)
         outcome = _outcome(part, run)
         if time.monotonic() > passes.deadline:

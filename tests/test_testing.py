@@ -51,7 +51,7 @@ def test_torchvision_transforms_pass():
 
 
 FAILURES = {
-    "traverse": ("Holds", lambda: Holds(sharded(6), [threading.Lock()])),
+    "traverse": ("Holds", lambda: Holds(sharded(6), [CopiesButDoesNotPickle()])),
     "deep copy": ("Holds", lambda: Holds(sharded(6), threading.Lock())),
     "pickle": ("Holds", lambda: Holds(sharded(6), CopiesButDoesNotPickle())),
     "lint": ("IterableWrapper", lambda: W(6)),

@@ -14,24 +14,12 @@ from typing import Any
 
 from torch.utils.data import DataChunk
 
+from safeloader.plan.callables import names_in, reachable_functions
 from safeloader.plan.flow import Flow, Step, has_role
 from safeloader.stages import Role
 from safeloader.upstream.api import iter_pipes
 
-_FUNCTIONS = {iter_pipes.Mapper: "fn", iter_pipes.Collator: "fn", iter_pipes.Filter: "filter_fn"}
-_BLIND_ROLES = (Role.LIMIT, Role.SHARD, Role.DISPATCH, Role.CYCLE, Role.CACHE, Role.CONCAT, Role.INTERLEAVE)
-_BLIND_STAGES = (
-    iter_pipes.Batcher,
-    iter_pipes.Enumerator,
-    iter_pipes.FullSync,
-    iter_pipes.LengthSetter,
-    iter_pipes.PinMemory,
-    iter_pipes.Prefetcher,
-    iter_pipes.Repeater,
-    iter_pipes.Shuffler,
-    iter_pipes.Zipper,
-    iter_pipes.ZipperLongest,
-)
+_ONE_CALL_FOR_EACH_ITEM = (iter_pipes.Mapper, iter_pipes.Collator, iter_pipes.Filter)
 
 
 @dataclass(frozen=True)
@@ -74,8 +62,8 @@ def keep_samples(flow: Flow, *, forgiving: bool) -> None:
     """Edit the stages in place. `forgiving`: a function may fail, as on a short batch that it never sees."""
     inspected = flow.nearest_after(_looks_inside)
     for step in flow.steps:
-        attribute = _FUNCTIONS.get(type(step.pipe))
-        if attribute is None or step in inspected or len(step.members) > 1:
+        attribute = step.spec.function if type(step.pipe) in _ONE_CALL_FOR_EACH_ITEM else None
+        if attribute is None or step in inspected or _looks_inside(step) or len(step.members) > 1:
             continue
         split = splitter_for(flow, step.inputs[0])
         if step.role is Role.COLLATE:
@@ -98,16 +86,20 @@ def unreadable_batches(flow: Flow) -> list[Step]:
     ]
 
 
+def asks_for_its_place(step: Step) -> bool:
+    """Whether the user's code in a step looks up its worker or its rank."""
+    return any({"get_worker_info", "get_rank"} & names_in(each) for each in reachable_functions(step.pipe))
+
+
 def _makes_plain_lists(batcher: Step) -> bool:
     return batcher.setting("wrapper_class") is not DataChunk
 
 
 def _looks_inside(step: Step) -> bool:
     """Whether a step might notice that its items have samples beside them."""
-    if type(step.pipe) in _FUNCTIONS:
-        return False
-    blind = step.role in _BLIND_ROLES or step.is_a(*_BLIND_STAGES) or step.name == "fork"
-    return step.opaque or len(step.members) > 1 or not blind
+    if type(step.pipe) in _ONE_CALL_FOR_EACH_ITEM:  # Its result matters only if workers may differ.
+        return asks_for_its_place(step)
+    return step.opaque or len(step.members) > 1 or not step.spec.ignores_content
 
 
 def _samples_in(item: Any) -> list[Any] | None:

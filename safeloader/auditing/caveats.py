@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from torch import Tensor
 
 from safeloader.auditing.digests import digest_of
 from safeloader.auditing.records import PassConfig, Pipeline
 from safeloader.auditing.reference import Reference
-from safeloader.auditing.report import EpochReport
+from safeloader.auditing.regrouping import Verdict
 from safeloader.errors import ConfigError
-from safeloader.plan.flow import Flow, has_role
-from safeloader.stages import Role
 
 
 def check_key_results(serial: Tensor, pipeline: Pipeline) -> None:
@@ -53,16 +51,19 @@ def for_the_limit(reference: Reference, reached: bool, run: PassConfig) -> Itera
         yield "whether samples are duplicated. A serial pass repeats some too, and the limit hides how often"
 
 
-def hints(epochs: Sequence[EpochReport], flow: Flow) -> Iterator[str]:
-    first, *later = epochs
+def hints(verdict: Verdict) -> Iterator[str]:
+    first, *later = verdict.comparison.epochs
     if not first.faults and any(epoch.faults for epoch in later):
         yield "the first epoch is right and a later one is not: look for a stage that keeps state"
-    sharded = flow.nearest_before(has_role(Role.SHARD, Role.DISPATCH))
-    combining = [
-        step.label for step in flow.steps if step in sharded and (step.opaque or step.role is Role.GROUP)
-    ]
-    if first.missing and first.unexpected and combining:
+    if verdict.stage is None or not verdict.comparison.has_faults:
+        return
+    label = verdict.stage.label
+    if verdict.comparison.config.taps and any(epoch.examples for epoch in (first, *later)):
+        yield f"the samples that are read for {label} are wrong: look at that stage and those before it"
+    else:
+        yield f"every sample goes into {label} as it should, and what comes out differs: look at that stage"
+    if first.missing and first.unexpected and not verdict.unchecked:
         yield (
-            f"if {' or '.join(combining)} batches or packs samples, each share gets other batches than a "
-            "serial pass, which is no fault: audit the pipe before that stage, or add .unbatch() after it"
+            f"if {label} batches or packs samples, each share gets other batches than a serial pass, "
+            "which is no fault: audit the pipe before that stage, or add .unbatch() after it"
         )

@@ -1,21 +1,78 @@
-"""Judge one epoch against the reference."""
+"""Judge a pass against serial ones, epoch by epoch."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 
 from safeloader.auditing.multisets import Counts, as_tensor, capped, count_both, digests_in
-from safeloader.auditing.records import MAIN_PROCESS, Epoch
-from safeloader.auditing.reference import Reference
+from safeloader.auditing.passes import Passes
+from safeloader.auditing.records import MAIN_PROCESS, Epoch, Parallelism, PassConfig, Pipeline
+from safeloader.auditing.reference import Reference, reference_for, serial_config
 from safeloader.auditing.report import EpochReport, Example, Fault, Share
+from safeloader.plan.analysis.sharders import sharded_mixtures
+from safeloader.plan.plan import Plan
 
 _EXAMPLES = 3
 _NAMED_SUPPLIERS = 8
 _SPREADS = 3  # How far a count may lie outside those of the serial passes, where they differ.
+# Two serial passes over a few samples can agree by chance, so more are made before a fault is reported.
+_FEW_SAMPLES = 1000
+_TRIALS_FOR_FEW, _TRIALS_FOR_MANY = 12, 3
+_MOST_ALTERED_BY_CHANCE = 3  # A rare augmentation, which none of those passes happened to show.
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A pass, what it should have brought, and how each of its epochs differs from that."""
+
+    config: PassConfig
+    reference: Reference
+    epochs: list[EpochReport]
+
+    @property
+    def has_faults(self) -> bool:
+        return any(epoch.faults for epoch in self.epochs)
+
+    def without_faults(self) -> Comparison:
+        """Only the numbers of samples, for items that cannot be compared."""
+        epochs = [EpochReport(epoch.samples, None) for epoch in self.epochs]
+        return Comparison(self.config, replace(self.reference, random=False), epochs)
+
+
+def compare_with_serial(passes: Passes, run: PassConfig) -> Comparison:
+    def against(reference: Reference) -> Comparison:
+        epochs = [judge(*numbered, reference) for numbered in enumerate(passes.run(run).epochs)]
+        return Comparison(run, reference, epochs)
+
+    found = against(reference_for(run, passes, 1))
+    serial = passes.run(serial_config(run)).epochs[0][0]
+    if found.has_faults and (serial.random or found.reference.random):
+        trials = _TRIALS_FOR_FEW if len(serial.digests) < _FEW_SAMPLES else _TRIALS_FOR_MANY
+        found = against(reference := reference_for(run, passes, trials))
+        if _mixture_may_have_moved_on(found, passes.pipeline):
+            return against(reference_for(run, passes, trials, may_use_one_worker=False))
+        if passes.pipeline.key is None and reference.epochs and _few_are_altered(found):
+            return against(Reference(reference.source, None, tuple(map(len, reference.epochs)), random=True))
+    return found
+
+
+def _mixture_may_have_moved_on(found: Comparison, pipeline: Pipeline) -> bool:
+    """Its draws depend on where the last epoch stopped it, and one worker stops elsewhere than many."""
+    only_later = found.has_faults and not found.epochs[0].faults
+    one_worker = found.reference.source.parallelism is Parallelism.ONE_WORKER
+    return one_worker and only_later and bool(sharded_mixtures(Plan(pipeline.pipe, pipeline.topology)))
+
+
+def _few_are_altered(found: Comparison) -> bool:
+    return found.has_faults and all(
+        not epoch.duplicated
+        and epoch.missing == epoch.unexpected <= min(_MOST_ALTERED_BY_CHANCE, epoch.samples / 4)
+        for epoch in found.epochs
+    )
 
 
 def judge(number: int, epoch: Epoch, reference: Reference) -> EpochReport:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import copyreg
 import ctypes
 import io
 import reprlib
 from collections.abc import Callable, Mapping, Set
+from dataclasses import dataclass
 from hashlib import blake2b
 from types import FunctionType, ModuleType
 from typing import Any
@@ -14,11 +16,46 @@ from typing import Any
 import torch
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
+from safeloader.errors import ConfigError
 from safeloader.isolation.arrays import is_array
 
 _BY_REPR = frozenset({type(None), bool, float, complex, str, range})
 _SHOWN_VALUES = 4
 _LABEL_LENGTH = 120
+_LABELLED = 128  # The first samples are described, in case they turn out to be examples.
+
+
+@dataclass
+class Digester:
+    """Gives the digests of the samples in an item, and descriptions of a few."""
+
+    split: Callable[[Any], list[Any]]
+    key: Callable[[Any], Any] | None
+    key_may_fail: bool  # The samples may have another form here than the one that the key was written for.
+    wanted: set[int]  # To be described. Each is taken out when it has been.
+    count: int = 0
+
+    def __call__(self, item: Any) -> tuple[list[int], dict[int, str]]:
+        digests, labels = [], {}
+        for identity in map(self._identify, self.split(item)):
+            digests.append(digest := digest_of(identity))
+            self.count += 1
+            if self.count <= _LABELLED or digest in self.wanted:
+                self.wanted.discard(digest)
+                with contextlib.suppress(Exception):  # An example is not worth failing for.
+                    labels[digest] = label_of(identity)
+        return digests, labels
+
+    def _identify(self, sample: Any) -> Any:
+        try:
+            return sample if self.key is None else self.key(sample)
+        except Exception as error:
+            if self.key_may_fail:
+                return sample
+            raise ConfigError(
+                f"key= raised {type(error).__name__} for the sample {label_of(sample)}. It gets one sample, "
+                "as it is before any batch or collate."
+            ) from error
 
 
 def digest_of(sample: object) -> int:

@@ -20,7 +20,7 @@ from safeloader.plan.callables import callables_of
 from safeloader.plan.flow import Step, has_role
 from safeloader.plan.plan import Plan
 from safeloader.stages import Role
-from safeloader.upstream.api import DataPipe, IterDataPipe, WorkerInfo, iter_pipes
+from safeloader.upstream.api import DataPipe, IterDataPipe, WorkerInfo
 
 _LOOK_AFTER = frozenset({1, 2, 4, 8, 16, 32, 64})  # Items of the first epoch.
 
@@ -29,7 +29,7 @@ def generators_of(steps: Iterable[Step]) -> dict[str, Any]:
     """The generators that these steps and their functions hold, by the path to each."""
     found: dict[str, Any] = {}
     for step in steps:
-        if step.opaque or callables_of(step.pipe) or step.is_a(iter_pipes.SampleMultiplexer):
+        if step.opaque or callables_of(step.pipe) or step.spec.mixes_at_random:
             skip = {*global_generators(), *map(id, found.values())}
             for held in step.parts(into_functions=True, skip=skip):
                 if is_generator(held.value):

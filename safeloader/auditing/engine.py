@@ -62,11 +62,11 @@ def audit(
         progress = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
     elif not isinstance(progress, bool):
         raise ConfigError(f"progress must be True, False or None, not {progress!r}.")
-    pipeline = Pipeline(
-        datapipe, reading_service, int(world_size), key, timeout, uneven_ranks, arguments.shared_from(share)
-    )
-    arguments.check_options(Options(uneven_ranks=uneven_ranks), pipeline.topology)
-    arguments.check_against_graph(pipeline.flow.graph, Options(uneven_ranks=uneven_ranks), pipeline.topology)
+    options = Options(uneven_ranks=uneven_ranks)
+    shared = arguments.shared_from(share)
+    pipeline = Pipeline(datapipe, reading_service, int(world_size), key, timeout, options, shared)
+    arguments.check_options(options, pipeline.topology)
+    arguments.check_against_graph(pipeline.flow.graph, options, pipeline.topology)
     run = PassConfig(
         Parallelism.FULL, arguments.check_seed(seed), limit_for(pipeline, limit), int(epochs), observed=True
     )

@@ -6,27 +6,15 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any
 
 from safeloader.auditing import caveats
-from safeloader.auditing.batches import unreadable_batches
-from safeloader.auditing.comparison import judge, shares_of, surplus_of
-from safeloader.auditing.multisets import digests_in, same_samples
+from safeloader.auditing.comparison import Comparison, compare_with_serial, judge, shares_of, surplus_of
+from safeloader.auditing.multisets import count_both, digests_in
 from safeloader.auditing.passes import Passes
-from safeloader.auditing.preparation import dropping_steps
-from safeloader.auditing.records import Epoch, Parallelism, PassConfig, PassFailed, Pipeline
-from safeloader.auditing.reference import Reference, reference_for, serial_config
+from safeloader.auditing.records import Epoch, PassConfig, PassFailed
+from safeloader.auditing.reference import serial_config
+from safeloader.auditing.regrouping import Verdict, verdict_on
 from safeloader.auditing.report import AuditReport, EpochReport
-from safeloader.plan.analysis.order import constant_steps, endless_steps
-from safeloader.plan.analysis.sharders import sharded_mixtures
-from safeloader.plan.flow import Step
-from safeloader.plan.plan import Plan
-from safeloader.upstream.api import MapDataPipe, iter_pipes
-
-# Two serial passes over a few samples can agree by chance, so more are made before a fault is reported.
-_FEW_SAMPLES = 1000
-_TRIALS_FOR_FEW, _TRIALS_FOR_MANY = 12, 3
-_MOST_ALTERED_BY_CHANCE = 3  # A rare augmentation, which none of those passes happened to show.
 
 
 def as_written(run: PassConfig) -> PassConfig:
@@ -36,17 +24,20 @@ def as_written(run: PassConfig) -> PassConfig:
 
 def evaluate(passes: Passes, run: PassConfig) -> AuditReport:
     """Raises PassFailed if the pipeline crashes or hangs."""
-    again, record = passes.run(as_written(run)), passes.run(run)
-    report = _delivery_report(passes, run)
-    filled = [epoch for epoch in record.epochs if len(digests_in(epoch))]
-    changes = [_orders(before) != _orders(after) for before, after in pairwise(filled)]
+    first, record = passes.run(as_written(run)).epochs[0], passes.run(run)
+    verdict = verdict_on(passes, run)
+    report = _held_to_first_pass(_report_of(verdict, passes, run), verdict, passes, run)
+    filled = [[each.digests for each in epoch] for epoch in record.epochs if len(digests_in(epoch))]
+    changes = [before != after for before, after in pairwise(filled)]
+    if passes.pipeline.options.uneven_ranks == "balance":  # Items move between the ranks.
+        repeats = not count_both(digests_in(record.epochs[0]), digests_in(first)).unexpected.any()
+    else:
+        pairs = zip(record.epochs[0], first, strict=True)
+        repeats = all(whole.digests[: len(part.digests)] == part.digests for whole, part in pairs)
     return replace(
         report,
         order_changes=any(changes) if changes and not report.needs_key else None,
-        seed_repeats=all(
-            whole.digests[: len(part.digests)] == part.digests
-            for whole, part in zip(record.epochs[0], again.epochs[0], strict=True)
-        ),
+        seed_repeats=repeats,
         same_draws=record.drawn_alike,
     )
 
@@ -54,110 +45,68 @@ def evaluate(passes: Passes, run: PassConfig) -> AuditReport:
 def compare(passes: Passes, run: PassConfig) -> AuditReport:
     """Only what arrives, and without the rest of `evaluate`."""
     passes.run(run)
-    return _delivery_report(passes, run)
+    return _report_of(verdict_on(passes, run), passes, run)
 
 
-def _delivery_report(passes: Passes, run: PassConfig) -> AuditReport:
-    flow = passes.pipeline.flow
-    whole = replace(run, whole_batches=True, observed=False) if dropping_steps(flow) else run
-    hidden = unreadable_batches(flow)
-    try:
-        reference, epochs = _judged(passes, whole)
-    except PassFailed:
-        if hidden and whole is not run:  # A stage that takes only full batches.
-            return _up_to(hidden, passes, run)
-        raise
-    if hidden and any(epoch.faults for epoch in epochs) and _edges_matter(passes, whole):
-        return _up_to(hidden, passes, run)
-    delivered = passes.run(run).epochs
-    serial = digests_in(passes.run(serial_config(whole)).epochs[0])
-    caveats.check_key_results(serial, passes.pipeline)
+def _report_of(verdict: Verdict, passes: Passes, run: PassConfig) -> AuditReport:
+    pipeline, comparison = passes.pipeline, verdict.comparison
+    serial = passes.digests(serial_config(comparison.config))
+    caveats.check_key_results(serial, pipeline)
+    epochs = enumerate(_described(comparison, passes))
     return AuditReport(
-        tuple(
-            _with_shares(report, epoch, passes.pipeline)
-            for report, epoch in zip(_described(epochs, passes, whole, reference), delivered, strict=True)
-        ),
-        needs_key=reference.random,
+        tuple(_with_shares(report, number, comparison.config, passes, run) for number, report in epochs),
+        needs_key=comparison.reference.random,
         unchecked=(
-            *caveats.for_lack_of_variety(serial, passes.pipeline),
-            *caveats.for_randomness(reference, passes.pipeline),
-            *caveats.for_the_limit(reference, _was_limited(delivered), run),
+            *caveats.for_lack_of_variety(serial, pipeline),
+            *caveats.for_randomness(comparison.reference, pipeline),
+            *caveats.for_the_limit(comparison.reference, _was_limited(*passes.run(run).epochs), run),
+            *filter(None, [verdict.unchecked]),
         ),
-        hints=tuple(caveats.hints(epochs, flow)),
+        hints=tuple(caveats.hints(verdict)),
+        conclusive=verdict.conclusive,
+        stage=verdict.stage.label if verdict.stage else None,
     )
 
 
-def _judged(passes: Passes, run: PassConfig) -> tuple[Reference, list[EpochReport]]:
-    def against(reference: Reference) -> tuple[Reference, list[EpochReport]]:
-        return reference, [judge(*numbered, reference) for numbered in enumerate(passes.run(run).epochs)]
-
-    reference, epochs = against(reference_for(run, passes, 1))
-    serial = passes.run(serial_config(run)).epochs[0][0]
-    if any(epoch.faults for epoch in epochs) and (serial.random or reference.random):
-        trials = _TRIALS_FOR_FEW if len(serial.digests) < _FEW_SAMPLES else _TRIALS_FOR_MANY
-        reference, epochs = against(reference_for(run, passes, trials))
-        if _mixture_may_have_moved_on(reference, epochs, passes.pipeline):
-            return against(reference_for(run, passes, trials, may_use_one_worker=False))
-        if passes.pipeline.key is None and reference.epochs and _few_are_altered(epochs):
-            return against(Reference(reference.source, None, tuple(map(len, reference.epochs)), random=True))
-    return reference, epochs
-
-
-def _mixture_may_have_moved_on(reference: Reference, epochs: list[EpochReport], pipeline: Pipeline) -> bool:
-    """Its draws depend on where the last epoch stopped it, and one worker stops elsewhere than many."""
-    first, *later = epochs
-    only_later = not first.faults and any(epoch.faults for epoch in later)
-    one_worker = reference.source.parallelism is Parallelism.ONE_WORKER
-    return one_worker and only_later and bool(sharded_mixtures(Plan(pipeline.pipe, pipeline.topology)))
-
-
-def _few_are_altered(epochs: list[EpochReport]) -> bool:
-    return any(epoch.faults for epoch in epochs) and all(
-        not epoch.duplicated
-        and epoch.missing == epoch.unexpected <= min(_MOST_ALTERED_BY_CHANCE, epoch.samples / 4)
-        for epoch in epochs
+def _held_to_first_pass(
+    report: AuditReport, verdict: Verdict, passes: Passes, run: PassConfig
+) -> AuditReport:
+    """The compared passes keep short batches and uneven ranks, and find caches full. The first does not."""
+    first, comparison = passes.run(as_written(run)).epochs[0], verdict.comparison
+    if not report.ok or _was_limited(first, *passes.run(run).epochs):
+        return report
+    epoch = report.epochs[0]
+    dropped = epoch.dropped_by_drop_last + epoch.dropped_by_uneven_ranks
+    if verdict.unchecked:  # The items were regrouped, so only their number can be compared.
+        lost = len(passes.digests(run)) - len(digests_in(first))
+        if 0 <= lost <= epoch.dropped_by_uneven_ranks or report.needs_key:
+            return report
+    else:
+        found = judge(0, first, comparison.reference)
+        if not (found.duplicated or found.unexpected or (found.expected and found.missing > dropped)):
+            return report
+        if not dropped:
+            [found] = _described(replace(comparison, epochs=[found]), passes)
+            found = replace(found, shares=shares_of(first, passes.pipeline.topology.workers))
+            hint = "only the first run went wrong: look for a cache or a file that it left behind"
+            return replace(report, epochs=(found, *report.epochs[1:]), hints=(hint,))
+        if comparison.config.whole_batches:  # `drop_last` may change which samples a later stage picks.
+            exact = compare_with_serial(passes, run)
+            found = judge(0, first, exact.reference)
+            if not exact.has_faults and found.faults <= min(found.missing, epoch.dropped_by_uneven_ranks):
+                return report
+    why = (
+        "the pipeline exactly as it is written. Its first run gave other samples than the runs that were "
+        "compared, which keep short batches and uneven ranks, and find any cache filled"
     )
+    return replace(report, unchecked=(*report.unchecked, why), conclusive=False)
 
 
-def _edges_matter(passes: Passes, run: PassConfig) -> bool:
-    serial = serial_config(run)
-    try:
-        moved = passes.run(replace(serial, moved_edges=True))
-    except PassFailed:
-        return True
-    return not same_samples(digests_in(passes.run(serial).epochs[0]), digests_in(moved.epochs[0]))
-
-
-def _up_to(hidden: list[Step], passes: Passes, run: PassConfig) -> AuditReport:
-    """Compare the batches, and the branches that join them, before the stages that act on their edges."""
-    pipeline, flow = passes.pipeline, passes.pipeline.flow
-    behind = flow.nearest_before(hidden.__contains__)
-    left_out = {*behind, *constant_steps(flow), *endless_steps(flow)} - set(hidden[:1])
-    feeds = dict.fromkeys(feed for step in behind for feed in step.feeds if feed not in left_out)
-    first, *others = (as_iterable(step.members[-1].pipe) for step in feeds)
-    shorter = replace(pipeline, pipe=iter_pipes.Concater(first, *others) if others else first)
-    why = f"what the stages after {hidden[0].label} make of it, which depends on where each batch ends"
-    try:
-        report = compare(Passes(shorter, progress=passes.progress, deadline=passes.deadline), run)
-    except PassFailed:  # Such as the children of a fork, which have to be read together.
-        epochs = (
-            _with_shares(EpochReport(len(digests_in(epoch)), None), epoch, pipeline)
-            for epoch in passes.run(run).epochs
-        )
-        return AuditReport(tuple(epochs), unchecked=(f"any sample. Audit a pipe that leaves out {why}",))
-    return replace(report, unchecked=(*report.unchecked, why))
-
-
-def as_iterable(pipe: Any) -> Any:
-    return pipe.to_iter_datapipe() if isinstance(pipe, MapDataPipe) else pipe
-
-
-def _described(
-    epochs: list[EpochReport], passes: Passes, run: PassConfig, reference: Reference
-) -> Iterator[EpochReport]:
+def _described(comparison: Comparison, passes: Passes) -> Iterator[EpochReport]:
     """Only digests were kept, so most examples have to be read again."""
-    examples = [example for epoch in epochs for example in epoch.examples]
-    for config, arrived_only in (reference.source, False), (replace(run, observed=False), True):
+    examples = [example for epoch in comparison.epochs for example in epoch.examples]
+    arrivals = replace(comparison.config, observed=False)
+    for config, arrived_only in (comparison.reference.source, False), (arrivals, True):
         labels = passes.labels()
         wanted = frozenset(
             each.digest for each in examples if each.digest not in labels and (arrived_only or each.expected)
@@ -167,27 +116,33 @@ def _described(
             if wanted:
                 passes.run(replace(config, wanted=wanted))
     labels = passes.labels()
-    for epoch in epochs:
+    for epoch in comparison.epochs:
         described = (replace(each, sample=labels.get(each.digest, "a sample")) for each in epoch.examples)
         yield replace(epoch, examples=tuple(described))
 
 
-def _with_shares(report: EpochReport, epoch: Epoch, pipeline: Pipeline) -> EpochReport:
-    report = replace(report, shares=shares_of(epoch, pipeline.topology.workers))
-    if _was_limited([epoch]):
+def _with_shares(
+    report: EpochReport, number: int, compared: PassConfig, passes: Passes, run: PassConfig
+) -> EpochReport:
+    pipeline, output = passes.pipeline, passes.run(run).epochs[number]
+    seen = passes.run(replace(compared, whole_batches=False)).epochs[number] if compared.taps else output
+    report = replace(report, shares=shares_of(seen, pipeline.topology.workers))
+    if _was_limited(output):
         return report
-    synced = any(step.is_a(iter_pipes.FullSync) for step in pipeline.flow.steps)
-    cut = synced or (pipeline.topology.shards_ranks and pipeline.uneven_ranks != "keep")
+    uneven = pipeline.options.uneven_ranks if pipeline.topology.shards_ranks else "keep"
+    if uneven == "balance":
+        surplus = max(len(passes.digests(run)) - len(passes.digests(as_written(run))), 0)
+    elif uneven != "keep" or any(step.spec.syncs_ranks for step in pipeline.flow.steps):
+        one_to_one = [len(each.sizes) for each in seen] == [len(each.sizes) for each in output]
+        surplus = surplus_of(seen if one_to_one else output)
+    else:
+        surplus = 0
     return replace(
         report,
         dropped_by_drop_last=max(report.samples - sum(share.samples for share in report.shares), 0),
-        dropped_by_uneven_ranks=surplus_of(epoch) if cut else 0,
+        dropped_by_uneven_ranks=surplus,
     )
 
 
-def _was_limited(epochs: list[Epoch]) -> bool:
+def _was_limited(*epochs: Epoch) -> bool:
     return any(delivery.limited for epoch in epochs for delivery in epoch)
-
-
-def _orders(epoch: Epoch) -> list[object]:
-    return [delivery.digests for delivery in epoch]

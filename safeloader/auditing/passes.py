@@ -9,14 +9,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from torch import Tensor
 from tqdm import tqdm
 
+from safeloader.auditing.batches import asks_for_its_place
 from safeloader.auditing.draws import drawn_alike
+from safeloader.auditing.multisets import digests_in
 from safeloader.auditing.processes import RankProcesses
 from safeloader.auditing.reading import Reader, ranks_in
 from safeloader.auditing.records import Delivery, Parallelism, PassConfig, PassFailed, Pipeline, Record
 from safeloader.auditing.traces import step_named_in, without_internals
-from safeloader.plan.sharding import Axis, asks_about
 
 # With workers the loader's own timeout should come first, since it knows their stacks.
 _GRACE_SECONDS = {None: 0.2, "fork": 5}
@@ -24,6 +26,8 @@ _GRACE_FOR_IMPORTS = 120
 
 
 class Passes:
+    """Runs the passes over one pipeline, and keeps what each found."""
+
     def __init__(self, pipeline: Pipeline, *, progress: bool = False, deadline: float = math.inf) -> None:
         self.pipeline = pipeline
         self.progress, self.deadline = progress, deadline
@@ -47,6 +51,10 @@ class Passes:
                 self._records[config] = self.run(replace(config, as_worker=True))
         return self._records[config]
 
+    def digests(self, config: PassConfig) -> Tensor:
+        """The samples of a pass's first epoch."""
+        return digests_in(self.run(config).epochs[0])
+
     def for_pipeline(self, pipeline: Pipeline) -> Passes:
         """For the same pipe under another loader, which has the same serial passes."""
         passes = Passes(pipeline, progress=self.progress, deadline=self.deadline)
@@ -69,7 +77,7 @@ class Passes:
     def _asks_for_worker(self) -> bool:
         """Code that only ever runs in workers may take `get_worker_info()` for granted."""
         steps = self.pipeline.flow.steps if self.pipeline.topology.workers else ()
-        return any(Axis.WORKERS in asks_about(step) for step in steps)
+        return any(map(asks_for_its_place, steps))
 
     def _run(self, config: PassConfig, folder: Path, bar: _Bar | None) -> Record:
         pipeline, ranks = self.pipeline, ranks_in(self.pipeline, config)

@@ -11,7 +11,9 @@ from typing import Any
 import torch
 
 from safeloader.auditing import batches, draws
+from safeloader.auditing.digests import Digester
 from safeloader.auditing.records import Parallelism, PassConfig, Pipeline
+from safeloader.auditing.taps import insert_tap
 from safeloader.plan.analysis.seeding import is_ordered_by_salted_hash, was_seeded
 from safeloader.plan.flow import Flow, Step, has_role
 from safeloader.plan.plan import Plan
@@ -20,7 +22,7 @@ from safeloader.stages import Role, has_method
 from safeloader.upstream.api import DataPipe, IterDataPipe, iter_pipes
 from safeloader.upstream.forks import set_workers
 
-_INDIFFERENT_TO_ORDER = {
+INDIFFERENT_TO_ORDER = {
     *(Role.PASS, Role.TRANSFORM, Role.SHUFFLE, Role.SHARD, Role.DISPATCH, Role.CYCLE, Role.CACHE),
     *(Role.BATCH, Role.UNBATCH, Role.COLLATE, Role.CONCAT),
 }
@@ -38,7 +40,7 @@ class PassThrough(IterDataPipe[Any]):
         yield from self.source_datapipe
 
 
-def prepare_pipe(pipeline: Pipeline, config: PassConfig, rank: int) -> None:
+def prepare_pipe(pipeline: Pipeline, config: PassConfig, rank: int, tap_folder: Path) -> None:
     flow = pipeline.flow
     shared = shared_steps(flow)
     for generator in draws.generators_of(shared).values():
@@ -47,16 +49,26 @@ def prepare_pipe(pipeline: Pipeline, config: PassConfig, rank: int) -> None:
         draws.advance(generator, config.noise)
     if rank:
         _as_if_built_again(flow, random.Random(f"{config.seed} {rank}"))
-    for step in batches.unreadable_batches(flow) if config.moved_edges else ():
-        step.pipe.batch_size = 2 if step.pipe.batch_size == 1 else 1
-    for step in dropping_steps(flow) if config.whole_batches else ():
+    for step in batches.unreadable_batches(flow) if config.single_batches else ():
+        step.pipe.batch_size = 1
+    digesters = {
+        step: Digester(batches.splitter_for(flow, step), pipeline.key, True, {*config.wanted})
+        for step in flow.steps
+        if step.index in config.taps
+    }
+    after_taps = flow.nearest_before(digesters.__contains__)
+    dropping = [step for step in dropping_steps(flow) if config.whole_batches and step not in after_taps]
+    for step in dropping:
         step.pipe.drop_last = False
     batches.keep_samples(flow, forgiving=config.whole_batches)
     for step in flow.steps:
         # CUDA does not survive a fork, and pinning changes no sample.
-        if step.is_a(iter_pipes.PinMemory) or (step.is_a(iter_pipes.FullSync) and not config.lockstep):
+        if step.is_a(iter_pipes.PinMemory) or (step.spec.syncs_ranks and not config.lockstep):
             step.pipe.__dict__ = {"source_datapipe": step.inputs[0].members[-1].pipe}
             step.pipe.__class__ = PassThrough
+    for step, digester in digesters.items():
+        full_size = step.setting("batch_size") if step in dropping else 0
+        insert_tap(step.members[-1].pipe, digester, tap_folder, full_size or 0)
 
 
 def prepare_service(pipeline: Pipeline, config: PassConfig, rank: int, folder: Path) -> Any:
@@ -102,7 +114,7 @@ def chance_may_pick(flow: Flow) -> bool:
     seeded = {step for step in flow.steps if any(has_method(each.pipe, "set_seed") for each in step.members)}
     behind = flow.nearest_before(seeded.__contains__)
     return bool(draws.generators_of(flow.steps)) or any(
-        step.opaque or step.role not in _INDIFFERENT_TO_ORDER for step in (*seeded, *behind)
+        step.opaque or step.role not in INDIFFERENT_TO_ORDER for step in (*seeded, *behind)
     )
 
 

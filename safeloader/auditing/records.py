@@ -9,6 +9,7 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import Any
 
+from safeloader.options import Options
 from safeloader.plan.flow import Flow
 from safeloader.plan.plan import Plan
 from safeloader.services.topology import Topology, topology_of
@@ -19,12 +20,14 @@ MAIN_PROCESS = -1  # In place of a worker's number.
 
 @dataclass(frozen=True, eq=False)
 class Pipeline:
+    """A pipe, how it will be run, and how its samples are told apart."""
+
     pipe: DataPipe
     service: Any
     world_size: int
     key: Callable[[Any], Any] | None
     timeout: float
-    uneven_ranks: str = "drop"
+    options: Options = field(default_factory=Options)  # As the loader will be given them.
     share: tuple[object, ...] = ()
     classic_workers: int | None = None  # If set, torch's DataLoader runs the pipe.
 
@@ -32,12 +35,19 @@ class Pipeline:
     def topology(self) -> Topology:
         return topology_of(self.service, self.world_size)
 
+    @property
+    def replicas(self) -> int:
+        """How many copies of a stage run."""
+        return max(self.classic_workers or self.topology.workers, 1) * self.world_size
+
     @cached_property
     def flow(self) -> Flow:
         return Plan(self.pipe, self.topology).flow
 
 
 class Parallelism(Enum):
+    """How many processes read in a pass."""
+
     SERIAL = auto()  # One process reads everything.
     ONE_WORKER = auto()  # One rank and at most one worker, which get the shared seeds that many would.
     FULL = auto()
@@ -45,6 +55,8 @@ class Parallelism(Enum):
 
 @dataclass(frozen=True)
 class PassConfig:
+    """One way of reading the pipeline. Equal values give equal results, so each is run once."""
+
     parallelism: Parallelism
     seed: int
     limit: int  # Samples in an epoch, on all ranks together.
@@ -54,7 +66,8 @@ class PassConfig:
     same_shuffles: bool = False  # `noise` leaves alone the stages that the loader seeds.
     lockstep: bool = False  # Uneven ranks are cut short, and `fullsync` runs.
     whole_batches: bool = False  # No batch drops its last samples.
-    moved_edges: bool = False  # The batches whose samples cannot be followed get another size.
+    single_batches: bool = False  # The batches whose samples cannot be followed hold one sample.
+    taps: frozenset[int] = frozenset()  # Record what these steps yield, in place of what the loader does.
     as_worker: bool = False  # `get_worker_info()` answers in a serial pass.
     observed: bool = False  # The workers write down what they draw.
     wanted: frozenset[int] = frozenset()  # Describe these samples, and stop once all have been seen.
@@ -71,6 +84,13 @@ class Delivery:
     limited: bool = False  # The limit ended it.
     random: bool = False  # Chance may have decided which samples it has.
 
+    def add(self, digests: list[int], labels: dict[int, str], worker: int) -> None:
+        """Note one item."""
+        self.digests.extend(digests)
+        self.sizes.append(len(digests))
+        self.workers.append(worker)
+        self.labels.update(labels)
+
     def extend(self, more: Delivery) -> None:
         self.digests += more.digests
         self.sizes += more.sizes
@@ -84,6 +104,8 @@ Epoch = list[Delivery]  # One for each rank.
 
 @dataclass(frozen=True)
 class Record:
+    """What one pass found."""
+
     epochs: list[Epoch]
     drawn_alike: tuple[str, ...]
 

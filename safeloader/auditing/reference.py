@@ -13,6 +13,8 @@ from safeloader.auditing.records import Parallelism, PassConfig
 
 @dataclass(frozen=True)
 class Reference:
+    """What each epoch should bring."""
+
     source: PassConfig  # The pass that it comes from.
     epochs: list[Tensor] | None  # The samples of each epoch, if they are certain.
     counts: tuple[int, ...] = ()  # If they are not: their number in each serial pass.
@@ -23,7 +25,14 @@ class Reference:
 
 def serial_config(run: PassConfig) -> PassConfig:
     # Reading further than the run shows whether the data begins to repeat itself near the limit.
-    return PassConfig(Parallelism.SERIAL, run.seed, 2 * run.limit, whole_batches=run.whole_batches)
+    return PassConfig(
+        Parallelism.SERIAL,
+        run.seed,
+        2 * run.limit,
+        whole_batches=run.whole_batches,
+        single_batches=run.single_batches,
+        taps=run.taps,
+    )
 
 
 def reference_for(

@@ -10,10 +10,21 @@ from typing import Literal
 from safeloader.plan.drawing import printable
 
 Fault = Literal["duplicated", "missing", "unexpected"]
+Outcome = Literal["passed", "partial", "inconclusive", "failed"]
+_TOTALS = (
+    "duplicated",
+    "missing",
+    "unexpected",
+    "dropped_by_drop_last",
+    "dropped_by_uneven_ranks",
+    "left_over",
+)
 
 
 @dataclass(frozen=True)
 class Example:
+    """One sample that arrived more or less often than it should."""
+
     fault: Fault
     sample: str  # A short description of it, or of its key.
     expected: int
@@ -31,6 +42,8 @@ class Example:
 
 @dataclass(frozen=True)
 class Share:
+    """What one worker of one rank delivered in an epoch."""
+
     rank: int
     worker: int | None  # None without workers, or where a stage in the main process mixes their items.
     samples: int
@@ -50,6 +63,7 @@ class EpochReport:
     shares: tuple[Share, ...] = ()
     dropped_by_drop_last: int = 0
     dropped_by_uneven_ranks: int = 0
+    left_over: int = 0  # Items that a packer makes in a serial pass from what its workers each have left.
 
     @property
     def faults(self) -> int:
@@ -69,11 +83,22 @@ class AuditReport:
     needs_key: bool = False  # The content is random, so the samples could at most be counted.
     unchecked: tuple[str, ...] = ()  # What could not be checked, and why.
     hints: tuple[str, ...] = ()  # Where to look for the cause of a fault.
+    conclusive: bool = True  # False if a stage may lose or repeat samples where the audit cannot see it.
+    stage: str | None = None  # Where the samples begin to differ from a serial pass's, if that is known.
 
     @property
     def ok(self) -> bool:
-        """It ran, and no sample was found duplicated, missing or unexpected."""
-        return self.failure is None and not any(epoch.faults for epoch in self.epochs)
+        """The pipeline was checked, and no sample was found duplicated, missing or unexpected."""
+        return self.outcome in ("passed", "partial")
+
+    @property
+    def outcome(self) -> Outcome:
+        """With "partial" and "inconclusive" no fault was found, and `unchecked` says what is left open."""
+        if self.failure is not None or any(epoch.faults for epoch in self.epochs):
+            return "failed"
+        if not self.conclusive:
+            return "inconclusive"
+        return "partial" if self.unchecked else "passed"
 
     @property
     def duplicated(self) -> int:
@@ -96,10 +121,18 @@ class AuditReport:
         return self._worst("dropped_by_uneven_ranks")
 
     @property
+    def left_over(self) -> int:
+        return self._worst("left_over")
+
+    @property
     def summary(self) -> str:
         if self.failure is not None:
             where = f"stopped in {printable(self.failed_stage)}" if self.failed_stage else "did not finish"
             return f"audit failed: the pipeline {where}"
+        if self.outcome == "inconclusive":
+            return (
+                f"audit inconclusive: it could not check {printable(self.stage or 'the pipeline as written')}"
+            )
         if not self.ok:
             return f"audit failed: {_faults_in(self)}"
         if self.unchecked:
@@ -110,8 +143,10 @@ class AuditReport:
         return "\n".join([self.summary, *self._lines()])
 
     def to_json(self) -> str:
-        totals = ("duplicated", "missing", "unexpected", "dropped_by_drop_last", "dropped_by_uneven_ranks")
-        content = {**{name: getattr(self, name) for name in ("ok", "summary", *totals)}, **asdict(self)}
+        content = {
+            **{name: getattr(self, name) for name in ("ok", "outcome", "summary", *_TOTALS)},
+            **asdict(self),
+        }
         for epoch in content["epochs"]:
             for example in epoch["examples"]:
                 del example["digest"]
@@ -141,22 +176,43 @@ class AuditReport:
                     unit = "batch" if share.items == 1 else "batches"
                     batches = f" in {share.items:,} {unit}" if share.items != share.samples else ""
                     yield f"  {_place(share.rank, share.worker)}: {share.samples:,} samples{batches}"
-        yield from map(printable, self.hints)
+        yield from (f"hint: {printable(each)}" for each in self.hints)
+        yield from map(printable, self._notes())
+        yield from (f"not checked: {printable(each)}" for each in self.unchecked)
+
+    def _notes(self) -> Iterator[str]:
+        """Each begins with "fine", or with "check" and then says when it matters and what to do."""
         if self.dropped_by_drop_last:
-            yield f"drop_last leaves out {self.dropped_by_drop_last:,} of an epoch's samples"
+            yield f"fine: drop_last leaves out {self.dropped_by_drop_last:,} of an epoch's samples, as asked"
+        if self.left_over:
+            yield (
+                f"fine: {self.stage} makes {self.left_over:,} fewer than in a serial pass, because each "
+                "worker has a leftover of its own"
+            )
         if self.dropped_by_uneven_ranks:
             yield (
-                f"uneven ranks leave out {self.dropped_by_uneven_ranks:,} of an epoch's samples; "
-                'uneven_ranks="keep" delivers them'
+                f"check: uneven ranks leave out {self.dropped_by_uneven_ranks:,} of an epoch's samples. That "
+                'is fine for training. For evaluation, uneven_ranks="keep" delivers them'
             )
-        if self.order_changes is not None:
-            yield f"the order {'changes' if self.order_changes else 'does not change'} between epochs"
-        if self.seed_repeats is not None:
-            yield f"the same seed {'repeats' if self.seed_repeats else 'does not repeat'} the epoch"
-        yield from (
-            f"workers draw the same random numbers from {printable(each)}" for each in self.same_draws
-        )
-        yield from (f"not checked: {printable(each)}" for each in self.unchecked)
+        if self.order_changes:
+            yield "fine: the order changes between epochs"
+        elif self.order_changes is not None:
+            yield (
+                "check: the order does not change between epochs. That is fine for evaluation. For training, "
+                "add .shuffle() before the sharder"
+            )
+        if self.seed_repeats:
+            yield "fine: the same seed repeats the epoch"
+        elif self.seed_repeats is not None:
+            yield (
+                "check: the same seed does not repeat the epoch, so a resume cannot be exact. Look for an "
+                "unseeded generator, or an order that depends on timing"
+            )
+        for each in self.same_draws:
+            yield (
+                f"check: workers draw the same random numbers from {each}, so their augmentations are alike. "
+                "Seed it for each worker, in a worker_reset_fn"
+            )
 
 
 def _faults_in(report: AuditReport | EpochReport) -> str:

@@ -15,6 +15,7 @@ _INTERNAL = (f"{Path(__file__).parents[1]}{os.sep}", f"{os.sep}_hook_iterator.py
 _EMPTIED = re.compile(r"^Traceback \(most recent call last\):\n(?!  File )", re.MULTILINE)
 _CALLERS_FRAMES = re.compile(r"^  File .* in _rank_main\n?(?:  File .*\n?)*", re.MULTILINE)
 _WATCHDOG = re.compile(r"^Thread .*\n(?:  File .*\n)*?  File .* in watch\n(?:  File .*\n?)*\n?", re.MULTILINE)
+_LOADERS_ADVICE = re.compile(r" [A-Z][^.\n]*\bmax_restarts=[^.\n]*\.")  # The audit has no such argument.
 
 
 def without_internals(text: str) -> str:
@@ -22,7 +23,7 @@ def without_internals(text: str) -> str:
     if "most recent call first" in text:
         text = _WATCHDOG.sub("", _CALLERS_FRAMES.sub("", text))
     text = _FRAME.sub(lambda frame: "" if any(map(frame["path"].count, _INTERNAL)) else frame[0], text)
-    return _EMPTIED.sub("", text).strip()
+    return _LOADERS_ADVICE.sub("", _EMPTIED.sub("", text)).strip()
 
 
 def step_named_in(text: str, flow: Flow) -> Step | None:

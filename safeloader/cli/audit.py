@@ -18,6 +18,7 @@ from safeloader.upstream.api import DATAPIPE_TYPES, DataLoader2
 from safeloader.upstream.internals import unsharded_pipe
 
 _DEFAULTS = {name: each.default for name, each in inspect.signature(audit).parameters.items()}
+_NOT_CHECKED = 3  # The exit status when no fault was found, but one could have been missed.
 
 
 def register(commands: Any) -> argparse.ArgumentParser:
@@ -37,6 +38,9 @@ def register(commands: Any) -> argparse.ArgumentParser:
         parser.add_argument(f"--{name}", type=kind, metavar=metavar, default=_DEFAULTS[name], help=meaning)
     parser.add_argument(
         "--uneven-ranks", choices=("drop", "keep", "error"), help="(default: the loader's, or drop)"
+    )
+    parser.add_argument(
+        "--strict", action="store_true", help="exit with 3 if anything at all could not be checked"
     )
     parser.add_argument("--format", choices=("text", "json"), default="text")
     return parser
@@ -69,7 +73,9 @@ def run(arguments: argparse.Namespace) -> int:
             share=vars(target).get("_share", ()) if is_loader else (),
         )
     print(report.to_json() if arguments.format == "json" else report)
-    return int(not report.ok)
+    if report.outcome == "failed":
+        return 1
+    return 0 if report.outcome == "passed" or (report.ok and not arguments.strict) else _NOT_CHECKED
 
 
 @contextlib.contextmanager

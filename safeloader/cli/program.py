@@ -14,7 +14,7 @@ _WRONG_CALL = 2
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """0 for a clean pipeline, 1 for a refused one, 2 for a wrong call or a target that cannot be loaded."""
+    """0 for a clean pipeline, 1 for a faulty one, 2 for a wrong call, 3 for an audit that could not tell."""
     parser = argparse.ArgumentParser(prog="safeloader", description="Lint, audit and draw pipelines.")
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
     for command in _COMMANDS:

@@ -20,6 +20,7 @@ SOURCE = """
 
     unsharded = IterableWrapper(range(5)).map(noisy)
     sharded = IterableWrapper(range(5)).sharding_filter()
+    unclear = sharded.batch(2).filter(bool).enumerate()
     classic = torch.utils.data.DataLoader(sharded)
 
     def loader():
@@ -47,6 +48,20 @@ def test_a_fault_exits_with_1_and_the_json_holds_nothing_else(run):
     content = json.loads(output)
     assert (code, content["duplicated"], content["needs_key"]) == (1, 5, False)
     assert "decoding" in errors
+
+
+@pytest.mark.parametrize(
+    ("line", "code", "outcome"),
+    [
+        ("audited.py:unclear --workers 2", 3, "inconclusive"),
+        ("audited.py:sharded --limit 2", 0, "partial"),
+        ("audited.py:sharded --limit 2 --strict", 3, "partial"),
+        ("audited.py:sharded --strict", 0, "passed"),
+    ],
+)
+def test_what_could_not_be_checked_has_an_exit_status_of_its_own(run, line, code, outcome):
+    status, output, _ = run(f"{line} --epochs 1 --format json")
+    assert (status, json.loads(output)["outcome"]) == (code, outcome)
 
 
 def test_a_loader_is_run_with_its_own_service(run):

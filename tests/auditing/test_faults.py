@@ -59,7 +59,7 @@ def test_state_kept_across_epochs_shows_in_the_second():
     report = audit(Unseen(sharded(10)), TWO)
     assert [epoch.missing for epoch in report.epochs] == [0, 10]
     assert "keeps state" in str(report)
-    assert report.order_changes is None
+    assert (report.order_changes, report.stage) == (None, "Unseen")
     assert counts(audit(CountsEpochs(W(10)))) == (0, 10, 10)
     assert audit(Unseen(W(10)), epochs=1).ok
 
@@ -166,7 +166,10 @@ def test_workers_cannot_be_told_apart_behind_a_stage_in_the_main_process():
 def test_it_says_whether_the_order_changes_and_the_seed_repeats_it():
     report = audit(W(50).shuffle().sharding_filter(), TWO)
     assert (report.order_changes, report.seed_repeats, report.same_draws) == (True, True, ())
-    assert audit(W(50)).order_changes is False
+    assert "\nfine: the order changes between epochs\nfine: the same seed repeats" in str(report)
+    unshuffled = audit(W(50))
+    assert (unshuffled.order_changes, unshuffled.outcome) == (False, "passed")
+    assert "\ncheck: the order does not change between epochs. That is fine for evaluation" in str(unshuffled)
     assert audit(W(50), epochs=1).order_changes is None
     by_the_system = W(50).batch(50).flatmap(lambda batch: random.SystemRandom().sample(batch, 50))
     assert audit(by_the_system).seed_repeats is False

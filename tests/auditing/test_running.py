@@ -47,6 +47,7 @@ def test_a_crash_is_reported_with_its_stage(service, ranks, leaves_nothing):
 def test_a_death_is_reported(service, leaves_nothing):
     report = audit(sharded(8).map(lambda item: os.kill(os.getpid(), signal.SIGKILL)), service)
     assert "SIGKILL" in report.failure
+    assert "max_restarts" not in report.failure
 
 
 @pytest.mark.parametrize("service", [None, MP(2, "fork")])
