@@ -156,10 +156,13 @@ class ResumingReader(io.BufferedIOBase):
 
 
 class Buffered(io.BufferedReader):
-    """A `ResumingReader` with fast lines, and the attributes of the file that it stands for."""
+    """A `ResumingReader` with fast lines, and the attributes of the file that it stands for.
 
-    def __init__(self, reader: ResumingReader, original: Any) -> None:
-        super().__init__(_Raw(reader), 1 << 16)
+    With `jumps` it is seekable even where each seek takes a new connection.
+    """
+
+    def __init__(self, reader: ResumingReader, original: Any, *, jumps: bool = False) -> None:
+        super().__init__(_Raw(reader, jumps), 1 << 16)
         self.reader = reader
         self.original = original
 
@@ -170,17 +173,21 @@ class Buffered(io.BufferedReader):
 
 
 class _Raw(io.RawIOBase):
-    def __init__(self, reader: ResumingReader) -> None:
+    def __init__(self, reader: ResumingReader, jumps: bool) -> None:
         self._reader = reader
+        self._jumps = jumps
         self.name = reader.name
 
     def readable(self) -> bool:
         return True
 
     def seekable(self) -> bool:
-        return self._reader.seekable()
+        return self._jumps or self._reader.seekable()
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if self._jumps and whence == io.SEEK_SET:
+            self._reader.jump(offset)
+            return offset
         return self._reader.seek(offset, whence)
 
     def tell(self) -> int:

@@ -23,6 +23,10 @@ def unwrapped(stream: Any) -> Any:
     return stream
 
 
+def is_decompressor(file: Any) -> bool:
+    return type(file).__module__.partition(".")[0] in _DECOMPRESSORS
+
+
 def is_local(file: Any) -> bool:
     """Whether `file` is a plain binary file that the system can read at any offset."""
     return type(file) is io.BufferedReader and type(file.raw) is io.FileIO and file.seekable()
@@ -41,8 +45,7 @@ class Window:
         self._jump = getattr(file, "jump", None)
         self._origin = file.tell() if self.is_seekable or self._jump else 0
         # `read1` gives what came before a failure, which `read` loses.
-        partial = self._jump or isinstance(file, Buffered)
-        partial = partial or type(file).__module__.partition(".")[0] in _DECOMPRESSORS
+        partial = self._jump or isinstance(file, Buffered) or is_decompressor(file)
         self._read = file.read1 if partial else file.read
         self._buffer = b""
         self._start = 0

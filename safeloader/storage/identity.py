@@ -1,0 +1,63 @@
+"""Tell whether an open file is still the one that a saved position points into."""
+
+from __future__ import annotations
+
+import io
+import os
+import stat
+import zlib
+from typing import Any, NamedTuple
+
+from safeloader.storage.remote import HttpBody, describe_fsspec
+from safeloader.storage.resuming import Buffered
+from safeloader.storage.window import unwrapped
+
+_BLOCK = 1 << 14
+_BLOCKS = 64
+
+
+class Identity(NamedTuple):
+    """A copy elsewhere has the same `size` and `content`. A server's `version` holds only at one `place`."""
+
+    size: int | None = None
+    content: int | None = None
+    place: int | None = None
+    version: int | None = None
+
+    def differs_from(self, other: Identity) -> bool:
+        pairs = [(self.size, other.size), (self.content, other.content)]
+        if self.place == other.place:
+            pairs.append((self.version, other.version))
+        return any(None not in pair and pair[0] != pair[1] for pair in pairs)
+
+
+def identify(name: str, stream: Any) -> Identity:
+    """Without moving the stream. A local file over 1 MiB is sampled, so that the cost stays flat."""
+    file = unwrapped(stream)
+    if isinstance(file, io.TextIOWrapper):
+        file = file.buffer
+    if isinstance(file, HttpBody | Buffered):
+        first = file.reader.opened()
+        size, version = first.size, first.version
+    elif isinstance(file, io.BytesIO):
+        return Identity(len(file.getvalue()), zlib.crc32(file.getvalue()[: _BLOCK * _BLOCKS]))
+    elif isinstance(local := getattr(getattr(file, "f", file), "raw", None), io.FileIO):  # `f` is fsspec's.
+        return _of_descriptor(local.fileno())
+    else:
+        size, version = describe_fsspec(file)
+    return Identity(size, None, _checksum(name), None if version is None else _checksum(version))
+
+
+def _of_descriptor(descriptor: int) -> Identity:
+    status = os.fstat(descriptor)
+    if not stat.S_ISREG(status.st_mode):
+        return Identity()
+    size, checksum = status.st_size, 0
+    step = max(_BLOCK, (size - _BLOCK) // (_BLOCKS - 1))
+    for offset in range(0, size, step):
+        checksum = zlib.crc32(os.pread(descriptor, _BLOCK, offset), checksum)
+    return Identity(size, checksum)
+
+
+def _checksum(text: str) -> int:
+    return zlib.crc32(text.encode(errors="surrogatepass"))
