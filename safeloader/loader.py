@@ -25,6 +25,7 @@ from safeloader.resume.schedule import Schedule
 from safeloader.runtime.iterator import SafeIterator
 from safeloader.runtime.run import Run
 from safeloader.services import arguments, checks
+from safeloader.services.groups import checked_group
 from safeloader.services.topology import has_process_group, restores_itself, topology_of
 from safeloader.template import Template
 from safeloader.upstream.api import (
@@ -95,16 +96,20 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
             uneven_ranks,
             optimize,
             resume,
-            process_group,
+            checked_group(process_group),
             max_skipped,
             retries,
             epoch_length,
         )
-        arguments.check_options(self._options, topology_of(reading_service))
+        arguments.check_options(
+            self._options, topology_of(reading_service, group=self._options.process_group)
+        )
         self._share = arguments.shared_from(share)
 
         service = isolate(reading_service, self._share).value
-        self._lint = Lint(service, strictness=strictness, rules=rules)
+        self._lint = Lint(
+            service, strictness=strictness, rules=rules, process_group=self._options.process_group
+        )
         self._adapt = partial(arguments.apply_adapters, adapters) if adapters else None
         template = (
             None
@@ -149,7 +154,7 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
         self._current_template()
         self._invalidate_iterator()
         self._state_dict = None
-        run = self._run if self._run and not self._run.is_inherited else self._start()
+        run = self._run if self._run and self._run.is_usable else self._start()
         if self._is_paused:
             self._resume()
         if self._reset_iter:  # Otherwise nothing has been read since the last iter(), so its epoch stands.
@@ -293,6 +298,7 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
             lockstep=setup.lockstep,
             service_restores=self.reading_service_state is not None and restores_itself(self.reading_service),
             has_mixtures=has_mixtures,
+            agree_on_seeds=partial(template.agree_on_seeds, run.ranks),
         )
         self._adapted, self._loaded = True, None
         self.datapipe = self._own_datapipe = run.output

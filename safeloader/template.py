@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from safeloader.execution.mixtures import Mark, mark
 from safeloader.isolation.copying import isolate
 from safeloader.linting import Lint
 from safeloader.options import Options
-from safeloader.plan.analysis.sharders import sharded_mixtures
+from safeloader.plan.analysis.sharders import sharded_mixtures, unshared_shuffles
 from safeloader.plan.depth import check_depth
 from safeloader.plan.model import build_graph
 from safeloader.plan.placement import Process, place
 from safeloader.plan.plan import Plan
 from safeloader.plan.sharding import Axis
+from safeloader.ranks.group import Ranks
+from safeloader.ranks.parallel import Start, agree_with_parallel_groups, compare_unshared_seeds
 from safeloader.resume.fingerprint import fingerprint_of
 from safeloader.resume.pipes import Adapt
 from safeloader.resume.state import Setup
 from safeloader.services import arguments
+from safeloader.services.groups import has_process_group, rank_in
 from safeloader.services.length import epoch_length
-from safeloader.services.topology import current_rank, has_process_group, topology_of
+from safeloader.services.topology import Topology, topology_of
 from safeloader.upstream.api import DataPipe, MapDataPipe, iter_pipes
 from safeloader.upstream.stages import SELF_SEEDING
 
@@ -33,7 +38,12 @@ class Template:
     ) -> None:
         """`like` gives the reading service, the strictness and the rules."""
         check_depth(build_graph(original))
-        self.lint = Lint(like.reading_service, strictness=like.strictness, rules=like.rules)
+        self.lint = Lint(
+            like.reading_service,
+            strictness=like.strictness,
+            rules=like.rules,
+            process_group=options.process_group,
+        )
         self.lint.inspect_original(original, share)
         copy = isolate(original, share)
         pipe = copy.value.to_iter_datapipe() if isinstance(copy.value, MapDataPipe) else copy.value
@@ -53,11 +63,14 @@ class Template:
             for stage, process in placed.items()
         )
 
+    def topology(self) -> Topology:
+        return topology_of(self.lint.reading_service, group=self._options.process_group)
+
     def working_copy(self) -> DataPipe:
         return isolate(self.pipe, self._shared).value
 
     def check_again_if_group_changed(self) -> None:
-        if topology_of(self.lint.reading_service) != self._topology:
+        if self.topology() != self._topology:
             self._check()
 
     def mark_mixtures(self, working_copy: DataPipe) -> bool:
@@ -67,8 +80,16 @@ class Template:
             mark(step.members[0].pipe, Mark(number, Axis.WORKERS in axes, Axis.RANKS in axes))
         return bool(found)
 
+    def agree_on_seeds(self, ranks: Ranks | None, start: Start) -> Any:
+        """The epoch's seeds, once they have been compared with those of ranks outside the lockstep."""
+        if ranks:
+            return agree_with_parallel_groups(ranks, self.fingerprint.shape, start)
+        if self._topology.group_size > 1 and unshared_shuffles(Plan(self.pipe, self._topology)):
+            compare_unshared_seeds(self.fingerprint.shape, start)
+        return start.seeds
+
     def setup(self, ranks_alike: bool = True) -> Setup:
-        topology = topology_of(self.lint.reading_service)
+        topology = self.topology()
         return Setup(
             self.fingerprint,
             self.adapted,
@@ -76,7 +97,7 @@ class Template:
             topology.ranks,
             topology.shards_ranks,
             lockstep=topology.ranks > 1 and self._options.uneven_ranks != "keep",
-            rank=current_rank(),
+            rank=rank_in(self._options.process_group),
             ranks_alike=ranks_alike,
         )
 
@@ -88,9 +109,15 @@ class Template:
             )
         key = (setup.world_size, setup.rank if setup.distributed else 0)
         if key not in self._lengths:
-            topology = topology_of(self.lint.reading_service)
+            topology = self.topology()
             try:
-                self._lengths[key] = epoch_length(self._graph, topology, key[1], lockstep=setup.lockstep)
+                self._lengths[key] = epoch_length(
+                    self._graph,
+                    topology,
+                    key[1],
+                    lockstep=setup.lockstep,
+                    balanced=self._options.uneven_ranks == "balance",
+                )
             except TypeError as error:
                 self._lengths[key] = str(error)
         length = self._lengths[key]
@@ -99,7 +126,7 @@ class Template:
         return length
 
     def _check(self) -> None:
-        topology = topology_of(self.lint.reading_service)
+        topology = self.topology()
         arguments.check_options(self._options, topology)
         arguments.check_against_graph(self._graph, self._options, topology)
         self.lint(self.pipe)

@@ -37,7 +37,9 @@ def register(commands: Any) -> argparse.ArgumentParser:
     ):
         parser.add_argument(f"--{name}", type=kind, metavar=metavar, default=_DEFAULTS[name], help=meaning)
     parser.add_argument(
-        "--uneven-ranks", choices=("drop", "keep", "error"), help="(default: the loader's, or drop)"
+        "--uneven-ranks",
+        choices=("drop", "balance", "keep", "error"),
+        help="(default: the loader's, or drop)",
     )
     parser.add_argument(
         "--strict", action="store_true", help="exit with 3 if anything at all could not be checked"

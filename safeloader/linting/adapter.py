@@ -13,6 +13,7 @@ from safeloader.linting.findings import Finding, Report, Severity
 from safeloader.linting.strictness import Strictness, check_strictness, checked_rules, refuses, shown
 from safeloader.plan.plan import Loader, Plan
 from safeloader.services.checks import check_service
+from safeloader.services.groups import checked_group
 from safeloader.services.topology import topology_of
 from safeloader.upstream.api import DATAPIPE_TYPES, Adapter, DataPipe
 
@@ -26,6 +27,7 @@ class Lint(Adapter):  # type: ignore[misc]
         reading_service: The service that the loader is given.
         strictness: "strict", "standard", "lenient" or "off".
         rules: A severity, or "off", for each rule that should not have its own.
+        process_group: The data-parallel ranks, if they are not the whole job.
     """
 
     def __init__(
@@ -34,12 +36,14 @@ class Lint(Adapter):  # type: ignore[misc]
         *,
         strictness: Strictness = "standard",
         rules: Mapping[str, str] | None = None,
+        process_group: Any = None,
     ) -> None:
         check_service(reading_service)
         check_strictness(strictness)
         self.reading_service = reading_service
         self.strictness = strictness
         self.rules = checked_rules(rules)
+        self.process_group = checked_group(process_group)
         self.report = Report()
         self.share: tuple[object, ...] = ()
         self._of_original: list[Finding] | None = None
@@ -57,7 +61,7 @@ class Lint(Adapter):  # type: ignore[misc]
         if self.strictness == "off":
             return datapipe
         loader = Loader.UPSTREAM if self._of_original is None else Loader.SAFE
-        plan = Plan(datapipe, topology_of(self.reading_service), loader, self.share)
+        plan = Plan(datapipe, topology_of(self.reading_service, group=self.process_group), loader, self.share)
         self.report = self.examine(plan, self.rules)
         findings = shown(self.strictness, self.report)
         if refuses(self.strictness, self.report):

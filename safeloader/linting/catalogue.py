@@ -40,6 +40,7 @@ from safeloader.linting.rules import (
     unpicklable_stage,
     unreachable_child,
     unseeded_generator,
+    unshared_shuffle,
     unsupported_placement,
     unsynced_randomness,
 )
@@ -51,6 +52,7 @@ _TOPICS = {
         double_sharding,
         unsynced_randomness,
         ranks_not_sharded,
+        unshared_shuffle,
         per_shard_operation,
         per_shard_drop_last,
         too_few_shards,

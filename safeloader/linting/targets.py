@@ -14,6 +14,7 @@ from safeloader.linting.findings import Report
 from safeloader.linting.strictness import checked_rules
 from safeloader.plan.plan import Loader, Plan
 from safeloader.services.checks import check_count, check_service
+from safeloader.services.groups import size_of
 from safeloader.services.topology import topology_of
 from safeloader.upstream.api import DATAPIPE_TYPES, DataLoader2
 from safeloader.upstream.internals import unsharded_pipe
@@ -25,6 +26,7 @@ def lint(
     *,
     world_size: int | None = None,
     rules: Mapping[str, str] | None = None,
+    process_group: Any = None,
 ) -> Report:
     """Check a pipeline without reading or changing it. Findings are returned, never raised.
 
@@ -33,7 +35,9 @@ def lint(
         reading_service: The service that will run it. A DataLoader2's own is the default.
         world_size: The ranks to assume. The default is the process group's size, or 1.
         rules: A severity, or "off", for each rule that should not have its own.
+        process_group: The data-parallel ranks, in place of `world_size`. A loader's own is the default.
     """
+    world_size = size_of(process_group, world_size)
     return examine(target, reading_service, world_size, rules)[1]
 
 
@@ -60,7 +64,8 @@ def _plan_of(target: Any, service: Any, world_size: int | None, own: Lint | None
         pipe = unsharded_pipe(target)
         if pipe is None:
             return "this loader has no DataPipe until a state is loaded"
-        topology = topology_of(target.reading_service if service is None else service, world_size)
+        service = target.reading_service if service is None else service
+        topology = topology_of(service, world_size, own.process_group if own else None)
         return Plan(pipe, topology, Loader.SAFE, own.share) if own else Plan(pipe, topology, Loader.UPSTREAM)
     if not isinstance(target, DataLoader):
         raise ConfigError(

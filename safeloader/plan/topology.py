@@ -10,7 +10,7 @@ class Topology:
     """What a reading service will do to a pipeline. `services.topology.topology_of` reads it off one."""
 
     workers: int = 0  # Worker processes on each rank.
-    group_size: int = 1  # Ranks in the job, whether or not the service shards for them.
+    group_size: int = 1  # Data-parallel ranks, whether or not the service shards for them.
     shards_ranks: bool = False  # A DistributedReadingService takes part.
     shards_workers: bool = False  # Sharders get a MULTIPROCESSING share, if only 1 of 1.
     start_method: str | None = None  # None without workers.

@@ -1,4 +1,4 @@
-"""Messages among the ranks, on the service's own gloo group.
+"""Messages among the ranks, on the loader's own gloo group.
 
 Every exchange starts with the same collective, whatever it is about. So a rank that has fallen out of step
 is noticed and named, where a mismatch of collectives would hang.
@@ -9,65 +9,110 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import json
+import os
+import weakref
 from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from time import monotonic
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
 from safeloader.errors import RankError
-from safeloader.ranks.collective import AllGather
+from safeloader.ranks.collective import AllGather, AllToAll, Collective
+from safeloader.ranks.rendezvous import connect
+from safeloader.ranks.store import named
+
+C = TypeVar("C", bound=Collective)
 
 _HEADER_BYTES = 64
 _FAILURE = -1  # In place of a length. A rank that failed does not stay to agree on the second round's.
 _ERROR_BYTES = 640
 _FAREWELL_SECONDS = 0.3
+_QUIET_SECONDS = 5  # A rank that has waited this long says so in the store, where the absent ones do not.
 
 EPOCH, SEED, ITEMS, FAILED = "began a new epoch", "seeded an epoch", "was reading an epoch", "failed"
-MARKS = "was sharing its position"
+MARKS, PASSING = "was sharing its position", "was passing items to other ranks"
 
 
 class Ranks:
-    """This rank's connection to the other data-parallel ranks."""
+    """This rank's connection to the other data-parallel ranks. Making it waits for them.
 
-    def __init__(self, group: Any, timeout: float) -> None:
-        self.rank: int = group.rank()
-        self.size: int = group.size()
-        self._group = group
+    Args:
+        members: Their ranks in the job.
+        timeout: Seconds to wait for them in an exchange.
+        first_timeout: Seconds to wait for them now, if that is less.
+    """
+
+    def __init__(self, members: Sequence[int], timeout: float, first_timeout: float | None = None) -> None:
+        self.rank = members.index(dist.get_rank())
+        self.size = len(members)
+        self.has_outsiders = self.size < dist.get_world_size()
+        self.group: Any = None
+        self._members = members
         self._timeout = timeout
-        self._recent: deque[AllGather] = deque(maxlen=4)  # gloo's threads may still hold their tensors.
+        self._world = weakref.ref(dist.group.WORLD)
+        self._recent: deque[Collective] = deque(maxlen=3)  # gloo's threads may still hold their tensors.
+        self._posted = 0
         self._unfinished: tuple[AllGather, bytes | None] | None = None  # And the text for a second round.
         self._broken: str | None = None
+        self._pid = os.getpid()
+        if self.size > 1:
+            # gloo's own timeout comes after ours, which can say who is missing.
+            self.group, self._store = connect(members, min(first_timeout or timeout, timeout), timeout + 5)
+
+    def __del__(self) -> None:
+        if self.group is not None:
+            self.close()
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether the job's process group has been destroyed since, and maybe made again."""
+        return not dist.is_initialized() or self._world() is not dist.group.WORLD
+
+    def named(self, ranks: Iterable[int]) -> str:
+        """These ranks of the group, by their numbers in the job."""
+        return named(self._members[rank] for rank in ranks)
 
     def exchange(self, activity: str, content: Any) -> list[Any]:
         """Give `content`, which is JSON of any size, to every rank, and return what each of them gave."""
         if self.size == 1:
             return [content]
-        if self._broken:
-            raise RankError(self._broken)
         text = json.dumps([activity, content], separators=(",", ":")).encode()
-        try:
+        with self._in_touch(activity):
             if self._unfinished:  # Ctrl-C ended the wait, and the other ranks still count on this one.
                 self._finish()
             header = text if len(text) <= _HEADER_BYTES else b"%d" % len(text)
-            self._unfinished = self._post(header, _HEADER_BYTES), text
+            self._unfinished = self._post(AllGather(self.group, header, _HEADER_BYTES)), text
             messages = self._finish()
-        except (RuntimeError, ValueError, TimeoutError) as error:
-            self._broken = (
-                f"Rank {self.rank} {activity} and lost touch with the other ranks. One of them has died, "
-                f"stalled, or left the loop alone: {error}"
-            )
-            raise RankError(self._broken) from error
         for rank, message in enumerate(messages):
             if message and message[0] == FAILED:
-                raise RankError(f"The loader on rank {rank} raised {message[1]}")
+                raise RankError(f"The loader on {self.named([rank])} raised {message[1]}")
         for rank, (theirs, _) in enumerate(messages):
             if theirs != activity:
                 raise RankError(
-                    f"The ranks are out of step: rank {rank} {theirs} while rank {self.rank} {activity}. "
-                    "Every rank must leave the loop at the same item, and call iter() as often."
+                    f"The ranks are out of step: {self.named([rank])} {theirs} while "
+                    f"{self.named([self.rank])} {activity}. Every rank must leave the loop at the same item, "
+                    "and call iter() as often."
                 )
         return [what for _, what in messages]
+
+    def pass_around(self, parcels: Sequence[bytes]) -> list[bytes]:
+        """Give each rank its parcel, and return the one that each had for this rank."""
+        if self.size == 1:
+            return list(parcels)
+        try:
+            self.exchange(PASSING, None)
+            with self._in_touch(PASSING):
+                sizes = [len(parcel).to_bytes(8, "little") for parcel in parcels]
+                sizes = self._await(self._post(AllToAll(self.group, sizes, [8] * self.size)))
+                coming = [int.from_bytes(size, "little") for size in sizes]
+                return self._await(self._post(AllToAll(self.group, parcels, coming)))
+        except RankError:
+            raise
+        except BaseException:
+            self._broken = f"This loader was interrupted while it {PASSING}. Make a new one on every rank."
+            raise
 
     def announce(self, error: BaseException) -> None:
         """Take this rank's part in the next exchange, to say that it has failed. It hardly waits."""
@@ -78,48 +123,82 @@ class Ranks:
             text = f"{text[:100]} ... {text[-min(len(text) // 2, 400) :]}" if len(text) > 250 else text[:45]
         deadline = monotonic() + _FAREWELL_SECONDS
         with contextlib.suppress(RuntimeError, ValueError):
-            self._post(b"%d" % _FAILURE, _HEADER_BYTES, listens=False)
-            last = self._post(json.dumps([FAILED, text]).encode(), _ERROR_BYTES, listens=False)
+            self._post(AllGather(self.group, b"%d" % _FAILURE, _HEADER_BYTES, listens=False))
+            message = json.dumps([FAILED, text]).encode()
+            last = self._post(AllGather(self.group, message, _ERROR_BYTES, listens=False))
             while not last.wait() and monotonic() < deadline:
                 pass
 
     def close(self) -> None:
-        group, self._group = self._group, None
+        group, self.group = self.group, None
         self._broken = "The loader has been shut down."
         for collective in self._recent:
             collective.abandon()
-        if any(collective.is_running for collective in self._recent):
-            # Freeing the group would wait for that exchange, which a peer may never join.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
-        destroy_group(group)
+        if self._pid != os.getpid() or any(collective.is_running for collective in self._recent):
+            # Freeing the group would wait for threads that a fork left behind, or for an exchange that a
+            # peer may never join.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object((group, self._store) if group else None))
         # In this order. Freeing the group joins its threads while holding the GIL, and a thread that was
         # left with the last reference to a tensor would need the GIL to free it.
         del group
         self._recent.clear()
         self._unfinished = None
 
-    def _post(self, data: bytes, width: int, *, listens: bool = True) -> AllGather:
-        self._recent.append(AllGather(self._group, data, width, listens=listens))
-        return self._recent[-1]
+    @contextlib.contextmanager
+    def _in_touch(self, activity: str) -> Iterator[None]:
+        if self._broken:
+            raise RankError(self._broken)
+        try:
+            yield
+        except (RuntimeError, ValueError, _Late) as error:
+            self._broken = (
+                f"{self.named([self.rank]).capitalize()} {activity} and lost touch with the other ranks. "
+                f"One of them has died, stalled, or left the loop alone: {error}"
+            )
+            raise RankError(self._broken) from error
+
+    def _post(self, collective: C) -> C:
+        self._recent.append(collective)
+        self._posted += 1
+        return collective
 
     def _finish(self) -> list[Any]:
         """A header is the message itself, or else its length, and then a second round carries it."""
-        deadline = monotonic() + self._timeout
         messages: list[Any] = []
         while self._unfinished:
             collective, text = self._unfinished
-            while not collective.wait():
-                if monotonic() > deadline:
-                    raise TimeoutError(f"no answer within the service's timeout of {self._timeout} seconds")
-            messages = json.loads(b"[%b]" % b",".join(row.strip() or b"null" for row in collective.result()))
+            messages = json.loads(b"[%b]" % b",".join(row.strip() or b"0" for row in self._await(collective)))
             lengths = [message for message in messages if isinstance(message, int)]
             if text is None or not lengths:
                 self._unfinished = None
             elif _FAILURE in lengths:
-                self._unfinished = self._post(b"", _ERROR_BYTES), None
+                self._unfinished = self._post(AllGather(self.group, b"", _ERROR_BYTES)), None
             else:
-                self._unfinished = self._post(text, max(lengths)), None
+                self._unfinished = self._post(AllGather(self.group, text, max(lengths))), None
         return messages
+
+    def _await(self, collective: Collective) -> list[bytes]:
+        start, has_said = monotonic(), False
+        while not collective.wait():
+            waited = monotonic() - start
+            if not has_said and waited > min(_QUIET_SECONDS, self._timeout / 4):
+                has_said = True
+                with contextlib.suppress(RuntimeError, ValueError):
+                    self._store.set(f"waits/{self.rank}", str(self._posted))
+            if waited > self._timeout:
+                raise _Late(f"no answer{self._absent()} within the timeout of {self._timeout:g} seconds")
+        return collective.result()
+
+    def _absent(self) -> str:
+        with contextlib.suppress(RuntimeError, ValueError):  # The store may have gone with rank 0.
+            ranks = range(self.size)
+            if missing := [rank for rank in ranks if self._store.read(f"waits/{rank}") != str(self._posted)]:
+                return f" from {self.named(missing)}"
+        return ""
+
+
+class _Late(TimeoutError):
+    """Unlike a TimeoutError from the user's signal handler, it breaks the group."""
 
 
 def destroy_group(group: Any) -> None:

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-from collections import deque
+import contextlib
 from collections.abc import Iterator
-from time import monotonic
+from contextlib import AbstractContextManager
 from typing import Any
 
 from safeloader.errors import RankError, warn_user
 from safeloader.execution.hooks import OwnIteration
-from safeloader.isolation.generators import drawn_since, global_states
-from safeloader.plan.model import build_graph
-from safeloader.ranks.group import ITEMS, Ranks
+from safeloader.ranks import dealing
+from safeloader.ranks.dealer import Dealer
+from safeloader.ranks.group import Ranks
+from safeloader.ranks.parallel import StageGenerators
+from safeloader.ranks.read_ahead import ReadAhead
 from safeloader.ranks.sharing import Shared, Sharing
-from safeloader.upstream.api import DataPipe, IterDataPipe, iter_pipes
+from safeloader.upstream.api import DataPipe, IterDataPipe
 from safeloader.workers.merge import Merge
 
-_BLOCK_ITEMS = 1024
-_BLOCK_SECONDS = 0.01
+_COUNTING_SECONDS = 0.2
+_COUNTING = "was counting its surplus"
 
 
 class Lockstep(OwnIteration, IterDataPipe[Any]):
@@ -26,111 +28,88 @@ class Lockstep(OwnIteration, IterDataPipe[Any]):
     def __init__(self, datapipe: DataPipe, ranks: Ranks, uneven: str) -> None:
         self.datapipe = datapipe
         self.ranks = ranks
-        self.skipped = 0  # Items of this epoch that were dropped before they got here.
         self.shared: Shared | None = None
         self._sharing = Sharing(ranks)
         self._uneven = uneven
         self._warned = False
+        self.begin_epoch(None)
 
     def is_replicable(self) -> bool:
         return False
 
+    def begin_epoch(self, generators: StageGenerators | None) -> None:
+        self.skipped = 0  # Steps of this epoch that were delivered before a resume.
+        self.lengths: list[int | None] = [None] * self.ranks.size  # Of the ranks that have run out.
+        self._generators = generators
+
     def taken(self, steps: int) -> int:
         """How many items of this rank's own stream the epoch's first `steps` steps used up."""
-        return steps
+        if self._uneven != "balance":
+            return steps
+        return dealing.taken(steps * self.ranks.size, self.lengths)[self.ranks.rank]
+
+    def reading(self) -> AbstractContextManager[object]:
+        """To be entered by whatever runs the stages in this process."""
+        if self._generators is None or isinstance(self.datapipe, Merge):
+            return contextlib.nullcontext()
+        return self._generators.in_use()
 
     def items(self) -> Iterator[Any]:
-        if self.ranks.size == 1 or self._uneven == "keep":
-            return iter(self.datapipe)
-        return self._in_step()
+        if self.ranks.size > 1 and self._uneven != "keep":
+            return self._in_step()
+        return iter(self.datapipe) if self._generators is None else self._alone()
+
+    def _alone(self) -> Iterator[Any]:
+        source = ReadAhead(self.datapipe)
+        while not source.ended:
+            with self.reading():
+                source.fill(1)
+            while source.items:
+                yield source.items.popleft()
+            if source.error is not None:
+                raise source.take_error()
 
     def _in_step(self) -> Iterator[Any]:
-        source = _ReadAhead(self.datapipe)
-        delivered = self.skipped
-        while True:
-            source.fill()
-            if source.error is not None and not source.items:
-                self.ranks.announce(source.error)
-                raise source.take_error()
-            answers = self.ranks.exchange(ITEMS, [len(source.items), self._sharing.vote(self.shared)])
-            counts = [count for count, _ in answers]
-            self._sharing.share(self.shared, [vote for _, vote in answers], at_end=not min(counts))
-            if not min(counts):
-                self._judge(counts, delivered)
-                return
-            delivered += min(counts)
-            for _ in range(min(counts)):
-                yield source.items.popleft()
+        ranks, source = self.ranks, ReadAhead(self.datapipe)
+        dealer = Dealer(
+            ranks,
+            {ranks.rank: source},
+            self.lengths,
+            self.skipped * ranks.size,
+            balanced=self._uneven == "balance",
+            reading=self.reading,
+        )
+        yield from dealer.items(self._sharing, self.shared)
+        if any(dealer.surplus):
+            self._judge(dealer.surplus, dealer.position // ranks.size, source)
 
-    def _judge(self, left: list[int], delivered: int) -> None:
-        longer = _named([rank for rank, count in enumerate(left) if count])
-        shorter = _named([rank for rank, count in enumerate(left) if not count])
-        if not any(left):
-            return
-        if not delivered:
+    def _judge(self, surplus: list[int], steps: int, source: ReadAhead) -> None:
+        longer = self.ranks.named(rank for rank, count in enumerate(surplus) if count)
+        shorter = self.ranks.named(rank for rank, count in enumerate(surplus) if not count)
+        if not steps:
             raise RankError(
                 f"There is no data for {shorter}, though there is for {longer}, so the epoch would be empty "
                 "on every rank. Make more shards, or put the sharder where there are more items."
             )
-        problem = f"After {delivered} items {shorter} ran out while {longer} had more"
+        problem = f"After {steps} items {shorter} ran out while {longer} had more"
         if self._uneven == "error":
             raise RankError(
-                f'{problem}, and uneven_ranks="error". Even out the shards, or pass "drop" or "keep".'
+                f'{problem}, and uneven_ranks="error". Even out the shards, or pass "balance", "drop" or '
+                '"keep".'
             )
-        if not self._warned:
+        if self._uneven == "drop" and not self._warned:
             self._warned = True
-            warn_user(f'{problem}, which were dropped. To evaluate on every item, pass uneven_ranks="keep".')
+            warn_user(
+                f"{problem}, which were dropped: {self._amount(steps, source)}. To train on them, pass "
+                'uneven_ranks="balance". To evaluate on every item, pass uneven_ranks="keep".'
+            )
 
-
-class _ReadAhead:
-    def __init__(self, pipe: DataPipe) -> None:
-        self.items: deque[Any] = deque()
-        self.error: Exception | None = None
-        self._pipe = pipe
-        self._source: Iterator[Any] | None = None
-        self._ended = False
-        self._level = _BLOCK_ITEMS
-        # A `fullsync` in the pipeline has a collective for each item, which must keep in step with ours.
-        self._one_at_a_time = any(
-            isinstance(each.pipe, iter_pipes.FullSync) for each in build_graph(pipe).stages
-        )
-
-    def take_error(self) -> Exception:
-        error, self.error = self.error, None
-        assert error is not None
-        return error
-
-    def fill(self) -> None:
-        if self._ended:
-            return
-        # Topping up only to the last level keeps a fast rank from hoarding while a slow one sets the pace.
-        was_empty = not self.items
-        try:
-            self._source = self._source or iter(self._pipe)
-            self._read(self._source, _BLOCK_ITEMS if was_empty else self._level)
-        except StopIteration:
-            self._ended = True
-        except Exception as error:
-            self._ended, self.error = True, error
-        if was_empty:
-            self._level = len(self.items)
-
-    def _read(self, source: Iterator[Any], level: int) -> None:
-        items = self.items
-        merge = self._pipe if isinstance(self._pipe, Merge) else None
-        generators = None if merge is not None else global_states()
-        if not items:
-            items.append(next(source))
-        if merge is not None:
-            merge.pool.collect()
-        # Reading ahead by the clock would make the draws of the stages and of the training loop race.
-        elif self._one_at_a_time or (generators and drawn_since(generators)):
-            self._one_at_a_time = True
-            return
-        deadline = monotonic() + _BLOCK_SECONDS
-        while len(items) < level and monotonic() < deadline and (merge is None or merge.pool.has_next()):
-            items.append(next(source))
-
-
-def _named(ranks: list[int]) -> str:
-    return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks))}"
+    def _amount(self, steps: int, source: ReadAhead) -> str:
+        with self.reading():
+            rest = source.count_rest(_COUNTING_SECONDS)
+        answers = self.ranks.exchange(_COUNTING, [rest, source.ended])
+        dropped = sum(count for count, _ in answers)
+        total = dropped + steps * self.ranks.size
+        if all(ended for _, ended in answers):
+            return f"{dropped:,} of the epoch's {total:,} items ({dropped / total:.1%})"
+        return f"at least {dropped:,} of the epoch's items ({dropped / total:.1%}), and maybe many more"

@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from safeloader.errors import RankError, StateError, warn_user
 from safeloader.isolation.generators import generators_untouched
+from safeloader.ranks.parallel import Start
 from safeloader.resume.draws import Reshuffles
 from safeloader.resume.schedule import Epoch, Schedule
 from safeloader.upstream.randomness import for_epoch, to_numbers
@@ -31,13 +32,21 @@ class Running(Protocol):
 
 class Epochs:
     def __init__(
-        self, run: Running, *, has_service: bool, lockstep: bool, service_restores: bool, has_mixtures: bool
+        self,
+        run: Running,
+        *,
+        has_service: bool,
+        lockstep: bool,
+        service_restores: bool,
+        has_mixtures: bool,
+        agree_on_seeds: Callable[[Start], Any],
     ) -> None:
         self.reshuffles = Reshuffles()
         self.reshuffles.attach(run.local_stages)
         self.ranks_alike = True  # Every rank has the same pipeline, arguments and all.
         self.has_read = False
         self._run = run
+        self._agree_on_seeds = agree_on_seeds
         self._has_service = has_service
         self._lockstep = lockstep
         self._service_restores = service_restores
@@ -57,6 +66,9 @@ class Epochs:
         epoch = schedule.plan(self._has_service)
         replay = [] if self.has_read or self._service_restores else list(schedule.history)
         self._agree(epoch, len(replay), digest)
+        seeded, own = epoch.seed is not None, [epoch.generator, epoch.repeat]
+        start = Start(own, epoch.delivered, digest, schedule.resuming, seeded, self._has_service)
+        epoch.generator, epoch.repeat = self._agree_on_seeds(start)
         if replay:
             self._replay(schedule, replay, epoch)
         self._to_skip = 0 if self._service_restores else epoch.delivered

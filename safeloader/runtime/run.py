@@ -55,6 +55,11 @@ class Run:
         return self._pid != os.getpid()
 
     @property
+    def is_usable(self) -> bool:
+        """False in a forked process, and once the process group that it began under has been destroyed."""
+        return not (self.is_inherited or (self.ranks and self.ranks.is_outdated))
+
+    @property
     def pool(self) -> Pool | None:
         return next(
             (

@@ -18,7 +18,7 @@ from safeloader.ranks.lockstep import Lockstep
 from safeloader.ranks.service import Distributed
 from safeloader.runtime.in_process import InProcessEnd
 from safeloader.services.layer import Layer
-from safeloader.services.topology import INIT_HOOKS, RESET_HOOKS, all_services
+from safeloader.services.topology import INIT_HOOKS, RESET_HOOKS, all_services, workers_of
 from safeloader.upstream.api import (
     DataPipe,
     InProcessReadingService,
@@ -148,6 +148,7 @@ def supervise(service: object, options: Options) -> None:
                 if not isinstance(part, layer):
                     part.__class__ = _layered(part.__class__, layer)
                 part.safe_options, part.safe_pid = options, os.getpid()
+                part.safe_has_workers = any(map(workers_of, all_services(service)))
 
 
 @functools.lru_cache(maxsize=128)

@@ -17,7 +17,7 @@ from safeloader.services.checks import check_count, check_seconds, is_service
 from safeloader.upstream import stages
 from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe, iter_pipes
 
-_UNEVEN_RANKS = ("drop", "keep", "error")
+_UNEVEN_RANKS = ("drop", "balance", "keep", "error")
 
 
 def check_datapipe(value: Any) -> None:
@@ -98,17 +98,23 @@ def check_options(options: Options, topology: Topology) -> None:
     _check_executor(options)
     if timeout is not None:
         check_seconds("timeout", timeout)
-        if not topology.workers:
+        if not (topology.workers or topology.shards_ranks):
             raise ConfigError(
-                "timeout limits the wait for worker processes, and this loader has none. Leave it out, or "
-                "pass reading_service=MultiProcessingReadingService(num_workers=1)."
+                "timeout limits the wait for worker processes or other ranks, and this loader has none. "
+                "Leave it out, or pass reading_service=MultiProcessingReadingService(num_workers=1)."
             )
     if not isinstance(uneven_ranks, str) or uneven_ranks not in _UNEVEN_RANKS:
-        raise ConfigError(f'uneven_ranks must be "drop", "keep" or "error", not {uneven_ranks!r}.')
-    if uneven_ranks == "error" and topology.group_size > 1 and not topology.shards_ranks:
+        raise ConfigError(f'uneven_ranks must be "balance", "drop", "keep" or "error", not {uneven_ranks!r}.')
+    if uneven_ranks in ("error", "balance") and topology.group_size > 1 and not topology.shards_ranks:
         raise ConfigError(
-            'uneven_ranks="error" compares the ranks, which takes a DistributedReadingService. Add one, or '
-            "leave the argument out."
+            f'uneven_ranks="{uneven_ranks}" compares the ranks, which takes a DistributedReadingService. '
+            "Add one, or leave the argument out."
+        )
+    if options.process_group is not None and not topology.shards_ranks:
+        raise ConfigError(
+            "process_group says which ranks a DistributedReadingService divides the data among, and this "
+            "loader has none. Pass reading_service=DistributedReadingService(), or put one first in a "
+            "SequentialReadingService."
         )
 
 
@@ -131,6 +137,16 @@ def _check_executor(options: Options) -> None:
 
 def check_against_graph(graph: Graph, options: Options, topology: Topology) -> None:
     max_restarts, uneven_ranks = options.max_restarts, options.uneven_ranks
+    group = options.process_group
+    beyond_group = group is not None and len(group.members) < group.world_size
+    for stage in graph.stages[:-1]:  # The loader takes the place of one at the end.
+        if stage.spec.syncs_ranks and beyond_group:
+            raise ConfigError(
+                "fullsync waits for every rank of the job, and not only for those of process_group. Remove "
+                "it: the loader keeps the group's ranks in step."
+            )
+        if stage.spec.syncs_ranks and uneven_ranks == "balance" and topology.ranks > 1:
+            raise ConfigError('fullsync drops the items that uneven_ranks="balance" deals out. Remove it.')
     for stage in graph.stages:
         if uneven_ranks == "keep" and topology.ranks > 1 and isinstance(stage.pipe, iter_pipes.FullSync):
             raise ConfigError(

@@ -15,6 +15,7 @@ class Layer(ServiceAttributes):
     safe_base: Any
     safe_options: Options
     safe_pid: int
+    safe_has_workers = False  # Whether any service in its chain starts some.
 
     def __del__(self) -> None:
         if self.safe_pid == os.getpid():  # A forked process must not stop its parent's workers or group.

@@ -11,7 +11,9 @@ from safeloader.plan.topology import Topology
 from safeloader.stages.spec import ENDLESS, Role, share_of
 
 
-def epoch_length(graph: Graph, topology: Topology, rank: int, *, lockstep: bool) -> int:
+def epoch_length(
+    graph: Graph, topology: Topology, rank: int, *, lockstep: bool, balanced: bool = False
+) -> int:
     """Raises a TypeError, as `len` expects, where the number is not certain."""
     for name in (*topology.hooks, *topology.custom_services):
         raise TypeError(f"The loader has no length: {name} may change the pipeline.")
@@ -28,10 +30,11 @@ def epoch_length(graph: Graph, topology: Topology, rank: int, *, lockstep: bool)
         raise TypeError(
             "The loader has no length: no sharder divides the ranks, so each may have its own data."
         )
-    shortest = min(length for length in lengths if not isinstance(length, Hidden))
-    if shortest == ENDLESS:
+    known = [length for length in lengths if not isinstance(length, Hidden)]
+    total = sum(known) if balanced else min(known)
+    if total == ENDLESS:
         raise TypeError("The loader has no length: cycle never ends.")
-    return int(shortest)
+    return int(total) // (len(known) if balanced else 1)
 
 
 class _Counter:

@@ -6,9 +6,9 @@ import multiprocessing
 from collections.abc import Iterator
 from typing import Any
 
-import torch.distributed as dist
-
 from safeloader.plan.topology import Topology as Topology
+from safeloader.services.groups import RankGroup, members_of
+from safeloader.services.groups import has_process_group as has_process_group
 from safeloader.upstream.api import (
     DistributedReadingService,
     InProcessReadingService,
@@ -22,13 +22,13 @@ INIT_HOOKS = ("worker_init_fn", "init_fn")
 RESET_HOOKS = ("worker_reset_fn", "reset_fn")
 
 
-def topology_of(service: object, world_size: int | None = None) -> Topology:
+def topology_of(service: object, world_size: int | None = None, group: RankGroup | None = None) -> Topology:
     """`world_size` stands in for the process group, so that a laptop can check a cluster's setup."""
     parts = list(leaves(service))
     pools = [arguments_of(part) for part in parts if workers_of(part)]
     return Topology(
         workers=pools[0]["num_workers"] if pools else 0,
-        group_size=world_size or (dist.get_world_size() if has_process_group() else 1),
+        group_size=world_size or len(members_of(group)),
         shards_ranks=any(isinstance(part, DistributedReadingService) for part in parts),
         shards_workers=any(
             isinstance(part, MultiProcessingReadingService | InProcessReadingService) for part in parts
@@ -71,14 +71,6 @@ def overrides(service: object, method: str) -> bool:
 def restores_itself(service: object) -> bool:
     """Whether a service of the user's saves and restores the position."""
     return any(overrides(part, "checkpoint") and overrides(part, "restore") for part in all_services(service))
-
-
-def has_process_group() -> bool:
-    return dist.is_available() and dist.is_initialized()
-
-
-def current_rank() -> int:
-    return dist.get_rank() if has_process_group() else 0
 
 
 def default_start_method() -> str:

@@ -11,6 +11,7 @@ import threading
 import numpy
 import pytest
 import torch
+from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 
 from safeloader import Shuffle
 from safeloader.linting.catalogue import RULES
@@ -115,6 +116,12 @@ def read_only(array):
 
 def mixture(**arguments):
     return SampleMultiplexer({W(12): 0.5, W(9): 0.5}, **arguments)
+
+
+def by_hand(pipe):
+    pipe = pipe.sharding_filter()
+    pipe.apply_sharding(2, 0, SHARDING_PRIORITIES.DISTRIBUTED)
+    return pipe
 
 
 def zipped(left, right):
@@ -233,6 +240,9 @@ CAUGHT = {
         ),
     ],
     "ranks-not-sharded": [(WARN, "workers in a group", lambda: sharded(24), None)],
+    "unshared-shuffle": [
+        (A, "workers in a group", lambda: by_hand(W(24).shuffle()), None),
+    ],
     "per-shard-operation": [
         (WARN, "workers", lambda: sharded(24).map(same).header(8), lambda: W(24).header(8).sharding_filter()),
         (
@@ -628,6 +638,10 @@ PASSED = {
         ("workers", lambda: forked(W(24).shuffle(), zipped).sharding_filter()),
     ],
     "ranks-not-sharded": [("both", lambda: sharded(24)), ("workers", lambda: sharded(24))],
+    "unshared-shuffle": [
+        ("workers", lambda: by_hand(W(24).shuffle())),
+        ("both", lambda: W(24).shuffle().sharding_filter()),
+    ],
     "per-shard-operation": [
         ("one worker", lambda: sharded(24).header(8)),
         ("workers", lambda: sharded(24).groupby(parity, group_size=4, guaranteed_group_size=1)),
@@ -740,7 +754,7 @@ def salted_hashes(monkeypatch):
 
 def test_every_rule_has_cases():
     assert set(CAUGHT) == set(PASSED) == set(RULES)
-    assert len(RULES) == 33
+    assert len(RULES) == 34
 
 
 @pytest.mark.filterwarnings("ignore:Unlimited buffer size")

@@ -12,7 +12,7 @@ from tests.support import FORK, W, on_ranks
 
 
 def connect():
-    return Ranks(dist.new_group(backend="gloo"), 30)
+    return Ranks(range(dist.get_world_size()), 30)
 
 
 @pytest.mark.parametrize("size", [2, RING_RANKS + 1], ids=["ring", "tree"])

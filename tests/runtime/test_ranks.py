@@ -203,7 +203,9 @@ def test_ranks_agree_on_blocks_of_items_not_on_each():
     def count_exchanges(rank):
         with SafeDataLoader2(sharded(20_000), reading_service=SEQ(DI(), MP(1))) as loader:
             assert len(list(loader)) == 10_000
-            return loader.reading_service.reading_services[0]._pg._get_sequence_number_for_group()
+            return loader.reading_service.reading_services[
+                0
+            ].safe_ranks.group._get_sequence_number_for_group()
 
     assert all(0 < exchanges < 1000 for exchanges in on_ranks(count_exchanges))
 
@@ -257,7 +259,7 @@ def test_arguments_that_contradict_the_ranks_are_refused():
     on_ranks(check)
 
 
-@pytest.mark.parametrize("policy", ["drop", "keep", "error"])
+@pytest.mark.parametrize("policy", ["drop", "balance", "keep", "error"])
 def test_one_rank_meets_any_policy(policy):
     assert list(SafeDataLoader2(sharded(3), uneven_ranks=policy, max_restarts=1)) == [0, 1, 2]
     assert on_ranks(lambda rank: list(SafeDataLoader2(sharded(3), None, DI(), uneven_ranks=policy)), 1) == [

@@ -62,7 +62,7 @@ REFUSED = [
     (lambda: {"share": [W(2)]}, "Share the data"),
     *(
         (lambda service=service: {"timeout": 5, "reading_service": service()}, "has none")
-        for service in (lambda: None, IP, DI, lambda: MP(0))
+        for service in (lambda: None, IP, lambda: MP(0))
     ),
     *(
         (lambda seconds=seconds: {"timeout": seconds, "reading_service": MP(2)}, "timeout=60")

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from safeloader.plan.analysis.order import keeps_order
+from safeloader.plan.analysis.order import keeps_order, reordering_steps
 from safeloader.plan.flow import Step
 from safeloader.plan.plan import Plan
-from safeloader.plan.sharding import Axis
+from safeloader.plan.sharding import Axis, asks_about
 from safeloader.stages import Role
 from safeloader.upstream.api import iter_pipes
 
@@ -31,3 +31,19 @@ def sharded_mixtures(plan: Plan) -> dict[Step, dict[Axis, Step]]:
             if mixes and axis in plan.sharding.replicated[step]:
                 found.setdefault(step, {})[axis] = sharder
     return found
+
+
+def shards_by_hand(step: Step) -> bool:
+    """Whether the user has given a step this rank's share, or it looks its rank up."""
+    has_share = step.spec.has_shard_groups and step.setting("num_of_instances") != 1
+    return has_share or Axis.RANKS in asks_about(step)
+
+
+def unshared_shuffles(plan: Plan) -> dict[Step, Step]:
+    """The shuffles that each rank seeds for itself, and the step that then takes the rank's share by hand."""
+    if plan.topology.group_size < 2 or plan.topology.shards_ranks:
+        return {}
+    by_hand = plan.flow.nearest_after(shards_by_hand, through=keeps_order)
+    divided = plan.flow.nearest_before(shards_by_hand)
+    shuffles = reordering_steps(plan.flow)
+    return {step: by_hand[step] for step in by_hand if step in shuffles and step not in divided}

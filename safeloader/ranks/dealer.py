@@ -1,0 +1,114 @@
+"""One rank's part in an epoch: read its streams, agree on a block of steps, and pass items where needed."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+from safeloader.ranks.dealing import Deal, host_of, taken
+from safeloader.ranks.group import ITEMS, Ranks
+from safeloader.ranks.read_ahead import ReadAhead
+from safeloader.ranks.sharing import Shared, Sharing
+from safeloader.ranks.snapshots import pack, unpack
+
+_MOST_MOVED = 2048  # Items in one block, on all ranks together.
+
+
+class Dealer:
+    """Deals the global sequence from item `position` on.
+
+    Args:
+        streams: Those that this rank reads, by their numbers, each at its share of `position`.
+        lengths: Of all streams. The dealer fills them in as they run out, alike on every rank.
+        reading: Is entered while the streams are read.
+    """
+
+    def __init__(
+        self,
+        ranks: Ranks,
+        streams: Mapping[int, ReadAhead],
+        lengths: list[int | None],
+        position: int,
+        *,
+        balanced: bool,
+        reading: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext,
+    ) -> None:
+        self.position = position  # After the block that is being delivered.
+        self.surplus: list[int] = []  # At the end, what each stream has read beyond the position.
+        self._ranks = ranks
+        self._streams = streams
+        self._lengths = lengths
+        self._deal = Deal(ranks.size, balanced)
+        self._reading = reading
+
+    def items(self, sharing: Sharing, shared: Shared | None) -> Iterator[Any]:
+        while True:
+            before = taken(self.position, self._lengths)
+            self._read(before)
+            counts = [~len(each.items) if each.ended else len(each.items) for each in self._streams.values()]
+            answers = self._ranks.exchange(ITEMS, [sharing.vote(shared), *counts])
+            waiting = self._note(answers, before)
+            read = [used + more for used, more in zip(before, waiting, strict=True)]
+            block = self._deal.block(self.position, read, self._lengths, _MOST_MOVED)
+            sharing.share(shared, [answer[0] for answer in answers], at_end=block.ends)
+            if block.ends:
+                self.surplus = waiting
+                return
+            if not block.steps:  # A stream has run out, so the others must supply more.
+                continue
+            mine = self._pass_around(block.steps) if block.moves else self._streams[self._ranks.rank].items
+            self.position += block.steps * self._ranks.size
+            for _ in range(block.steps):
+                yield mine.popleft()
+
+    def _read(self, before: list[int]) -> None:
+        needed = self._deal.needed(self.position, self._lengths)
+        with self._reading():
+            for number, stream in self._streams.items():
+                stream.fill(needed[number] - before[number])
+        for number, stream in self._streams.items():
+            if stream.error is not None and len(stream.items) < needed[number] - before[number]:
+                self._ranks.announce(stream.error)
+                raise stream.take_error()
+
+    def _note(self, answers: list[list[int]], before: list[int]) -> list[int]:
+        """Each stream's waiting items. A count is inverted if nothing follows them."""
+        waiting = []
+        for number in range(len(self._lengths)):
+            place, host = divmod(number, self._ranks.size)
+            count = answers[host][1 + place]
+            waiting.append(~count if count < 0 else count)
+            if count < 0:
+                self._lengths[number] = before[number] + ~count
+        return waiting
+
+    def _pass_around(self, steps: int) -> deque[Any]:
+        me, size = self._ranks.rank, self._ranks.size
+        outgoing: list[list[Any]] = [[] for _ in range(size)]
+        senders = []
+        for stream, rank in self._deal.routes(self.position, steps, self._lengths):
+            if stream in self._streams:
+                outgoing[rank].append(self._streams[stream].items.popleft())
+            if rank == me:
+                senders.append(host_of(stream, size))
+        own, outgoing[me] = outgoing[me], []
+        with self._announcing_errors():
+            # One by one, so that items which share a part here do not share it there.
+            parcels = [pickle.dumps(list(map(pack, items))) if items else b"" for items in outgoing]
+        parcels = self._ranks.pass_around(parcels)
+        with self._announcing_errors():
+            arrived = [deque(map(unpack, pickle.loads(each) if each else ())) for each in parcels]
+        arrived[me].extend(own)
+        return deque(arrived[sender].popleft() for sender in senders)
+
+    @contextlib.contextmanager
+    def _announcing_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._ranks.announce(error)
+            raise

@@ -1,0 +1,159 @@
+"""Give the same batches to ranks at the same place in parallel groups, such as tensor-parallel peers.
+
+Ranks outside a loader's group may have no loader at all, so no group can wait for another. They agree
+through the job's store: the first group to begin an epoch leaves its seed there, and the others take it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import random
+import secrets
+import socket
+import sys
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from safeloader.errors import RankError, warn_user
+from safeloader.isolation.generators import global_states
+from safeloader.ranks.group import Ranks
+from safeloader.ranks.store import JobStore
+
+_AGREEING = "was agreeing with parallel groups"
+
+
+@dataclass(frozen=True)
+class Start:
+    """How one group means to begin an epoch."""
+
+    seeds: Any  # As JSON.
+    delivered: int
+    digest: str  # Of the pipeline and its arguments.
+    resumed: bool
+    seeded: bool  # By `loader.seed`.
+    has_service: bool
+
+
+def agree_with_parallel_groups(ranks: Ranks, shape: str, start: Start) -> Any:
+    """The seeds to use. Groups are parallel if they are of one size, and their pipelines of one `shape`."""
+    if not ranks.has_outsiders:
+        return start.seeds
+    attempt = _attempt()
+    kind = f"{ranks.size}/{shape}"
+    attempt.epochs[kind] += 1
+    both = None
+    if ranks.rank == 0:
+        proposal = json.dumps([dist.get_rank(), vars(start)])
+        both = proposal, attempt.store.claim(f"{kind}/{attempt.epochs[kind]}", proposal)
+    (_, own), (leader, first) = map(json.loads, ranks.exchange(_AGREEING, both)[0])
+    ours, theirs = Start(**own), Start(**first)
+    if (theirs.seeds, theirs.delivered) == (ours.seeds, ours.delivered):
+        return start.seeds
+    if theirs.digest == ours.digest and (ours.resumed or theirs.delivered != ours.delivered):
+        raise RankError(
+            f"Rank {dist.get_rank()} and rank {leader} are in parallel groups with the same pipeline, but "
+            "they start this epoch from different states, so their batches would differ. Load the same "
+            "state on every rank."
+        )
+    if ours.resumed:
+        return start.seeds
+    if ours.seeded and ranks.rank == 0:
+        warn_user(
+            f"Rank {leader}, in a parallel group, began this epoch first and with another seed, which rank "
+            f"{dist.get_rank()} has taken so that their batches are the same. To make the run repeatable, "
+            "give loader.seed() the same number on every rank."
+        )
+    return theirs.seeds
+
+
+def compare_unshared_seeds(shape: str, start: Start) -> None:
+    """For a pipeline that shuffles and then shards by hand. The ranks that come later do the comparing."""
+    attempt = _attempt()
+    kind = f"by hand/{shape}"
+    attempt.epochs[kind] += 1
+    # Without a seed or a service, shufflers draw from torch's generator.
+    drawn_from = (
+        None if start.seeded or start.resumed or start.has_service else torch.get_rng_state().tolist()
+    )
+    ours = hashlib.sha256(repr((start.seeds, drawn_from)).encode()).hexdigest()
+    first, theirs = attempt.store.claim(f"{kind}/{attempt.epochs[kind]}", f"{dist.get_rank()} {ours}").split()
+    if theirs != ours:
+        warn_user(
+            f"Ranks {first} and {dist.get_rank()} shuffle with different seeds, and then each takes its "
+            "share by hand, so some samples will arrive twice and as many never. Let a "
+            "DistributedReadingService shard, or call loader.seed() with the same number on every rank."
+        )
+
+
+class StageGenerators:
+    """The states of the global generators while stages run in this process, as a worker would have its own.
+
+    The script's own states are no use to the stages: they differ between tensor-parallel peers.
+    """
+
+    def __init__(self, seed: str) -> None:
+        numbers, numpy = random.Random(seed), sys.modules.get("numpy.random")
+        self._states: tuple[Any, torch.Tensor, Any] = (
+            random.Random(numbers.getrandbits(64)).getstate(),
+            torch.Generator().manual_seed(numbers.getrandbits(63)).get_state(),
+            numpy and numpy.RandomState(numbers.getrandbits(32)).get_state(),
+        )
+        self._in_use = False
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        if self._in_use:
+            yield
+            return
+        scripts = global_states()
+        try:
+            self._in_use = True
+            _set_states(self._states)
+            yield
+        finally:
+            self._states, self._in_use = global_states(), False
+            _set_states(scripts)
+
+
+def _set_states(states: tuple[Any, torch.Tensor, Any]) -> None:
+    random.setstate(states[0])
+    torch.set_rng_state(states[1])
+    if states[2]:
+        sys.modules["numpy.random"].set_state(states[2])
+
+
+@dataclass
+class _Attempt:
+    """The part of the store that belongs to one `init_process_group`. torchrun keeps it over a restart."""
+
+    store: JobStore
+    epochs: Counter[str] = field(default_factory=Counter)  # Begun by this process, by kind of loader.
+
+
+_attempts: weakref.WeakKeyDictionary[Any, _Attempt] = weakref.WeakKeyDictionary()
+
+
+def _attempt() -> _Attempt:
+    """An attempt is an old one if another process has been this rank in it, or torchrun has restarted."""
+    world = dist.group.WORLD
+    if world in _attempts:
+        return _attempts[world]
+    store = JobStore(f"safeloader/parallel/{dist.get_world_size()}/")
+    agent = f"{socket.gethostname()}/{os.environ.get('GROUP_RANK')}"
+    claims = {
+        f"agent/{agent}": os.environ.get("TORCHELASTIC_RESTART_COUNT") or "0",
+        f"rank/{dist.get_rank()}": secrets.token_hex(8),
+    }
+    number = store.claim("attempt", "0")
+    while any(store.claim(f"{number}/{key}", value) != value for key, value in claims.items()):
+        number = store.replace("attempt", number, str(int(number) + 1))
+    return _attempts.setdefault(world, _Attempt(JobStore(f"{store.prefix}{number}/")))
