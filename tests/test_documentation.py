@@ -44,6 +44,15 @@ def test_a_pages_snippets_hold_their_assertions(page):
     in_processes(lambda: exec(snippets(page), {"__name__": "snippet"}))
 
 
+@pytest.mark.soak
+def test_the_guide_to_several_gpus_runs_under_torchrun(tmp_path):
+    (tmp_path / "train.py").write_text(snippets("distributed.md"))
+    torchrun = "from torch.distributed.run import main; main()"
+    local = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
+    result = run_script(tmp_path, torchrun, *local, "--nproc-per-node=2", "train.py")
+    assert result.returncode == 0, result.stderr
+
+
 def test_the_signature_its_docstring_and_the_docs_agree():
     parameters = inspect.signature(SafeDataLoader2).parameters
     documented = {quoted(name)[0]: quoted(default) for name, default, _ in table("moving.md", "Arguments")}

@@ -15,6 +15,7 @@ from safeloader.errors import ConfigError
 from safeloader.options import Options, UnevenRanks
 from safeloader.plan.analysis.order import endless_steps
 from safeloader.services import arguments, checks
+from safeloader.services.groups import size_of
 from safeloader.upstream.api import DataLoader2, DataPipe, ReadingServiceInterface
 
 MOST_WITHOUT_LIMIT = 2_000_000
@@ -33,6 +34,7 @@ def audit(
     uneven_ranks: UnevenRanks = "drop",
     share: Iterable[object] = (),
     progress: bool | None = None,
+    process_group: Any = None,
 ) -> AuditReport:
     """Run a pipeline with real workers and ranks, and compare what arrives with a plain serial pass.
 
@@ -50,11 +52,13 @@ def audit(
         uneven_ranks: As the loader will be given it.
         share: As the loader will be given it.
         progress: Whether to show a bar. By default, in a terminal or a notebook.
+        process_group: The data-parallel ranks, in place of `world_size`. As many are started.
     """
     check_pipe(datapipe)
     checks.check_service(reading_service)
     checks.check_unused(reading_service)
     checks.check_count("world_size", world_size, least=1)
+    world_size = size_of(process_group, None if world_size == 1 else world_size) or 1
     checks.check_count("epochs", epochs, least=1)
     checks.check_seconds("timeout", timeout)
     check_key(key)

@@ -72,6 +72,7 @@ def run(arguments: argparse.Namespace) -> int:
             timeout=arguments.timeout,
             seed=arguments.seed,
             uneven_ranks=arguments.uneven_ranks or getattr(options, "uneven_ranks", "drop"),
+            process_group=None if arguments.world_size else getattr(options, "process_group", None),
             share=vars(target).get("_share", ()) if is_loader else (),
         )
     print(report.to_json() if arguments.format == "json" else report)

@@ -22,7 +22,7 @@ class Dealer:
     """Deals the global sequence from item `position` on.
 
     Args:
-        streams: Those that this rank reads, by their numbers, each at its share of `position`.
+        streams: Those that this rank reads, in order and by their numbers, each at its share of `position`.
         lengths: Of all streams. The dealer fills them in as they run out, alike on every rank.
         reading: Is entered while the streams are read.
     """
@@ -78,9 +78,7 @@ class Dealer:
     def _note(self, answers: list[list[int]], before: list[int]) -> list[int]:
         """Each stream's waiting items. A count is inverted if nothing follows them."""
         waiting = []
-        for number in range(len(self._lengths)):
-            place, host = divmod(number, self._ranks.size)
-            count = answers[host][1 + place]
+        for number, count in enumerate(count for _, *counts in answers for count in counts):
             waiting.append(~count if count < 0 else count)
             if count < 0:
                 self._lengths[number] = before[number] + ~count
@@ -94,7 +92,7 @@ class Dealer:
             if stream in self._streams:
                 outgoing[rank].append(self._streams[stream].items.popleft())
             if rank == me:
-                senders.append(host_of(stream, size))
+                senders.append(host_of(stream, len(self._lengths), size))
         own, outgoing[me] = outgoing[me], []
         with self._announcing_errors():
             # One by one, so that items which share a part here do not share it there.

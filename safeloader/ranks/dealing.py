@@ -36,9 +36,9 @@ def suppliers(start: int, lengths: Lengths) -> Iterator[int]:
         yield from (stream for stream in live if before[stream] <= turn)
 
 
-def host_of(stream: int, ranks: int) -> int:
-    """The rank that reads a stream."""
-    return stream % ranks
+def host_of(stream: int, streams: int, ranks: int) -> int:
+    """The rank that reads a stream. Ranks with one stream more than others are spread over the machines."""
+    return stream * ranks // streams
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
-from safeloader import ConfigError, LoaderWarning, RankError, SafeDataLoader2, lint
+from safeloader import ConfigError, LoaderWarning, RankError, SafeDataLoader2, audit, lint
 
 from tests.support import DI, FORK, MP, RANK_SERVICES, SEQ, W, in_processes, on_ranks, sharded, within
 
@@ -118,6 +118,16 @@ def test_the_lint_knows_the_group_and_what_cannot_work_is_refused():
                 SafeDataLoader2(pipe, None, service, process_group=group)
 
     on_ranks(check, 4)
+
+
+def test_the_audit_starts_as_many_ranks_as_the_group_has():
+    def check(rank):
+        group = dist.new_group([0, 2])
+        report = audit(W(12).shuffle().sharding_filter(), DI(), process_group=group) if rank == 0 else None
+        dist.barrier()
+        return report and (report.ok, [share.samples for share in report.epochs[0].shares])
+
+    assert on_ranks(check, 3)[0] == (True, [6, 6])
 
 
 def test_sharding_by_hand_after_a_shuffle_is_warned_about_only_if_the_seeds_differ():
