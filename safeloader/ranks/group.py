@@ -21,7 +21,7 @@ import torch.distributed as dist
 from safeloader.errors import RankError
 from safeloader.ranks.collective import AllGather, AllToAll, Collective
 from safeloader.ranks.rendezvous import connect
-from safeloader.ranks.store import named
+from safeloader.ranks.store import Absence, named
 
 C = TypeVar("C", bound=Collective)
 
@@ -29,7 +29,7 @@ _HEADER_BYTES = 64
 _FAILURE = -1  # In place of a length. A rank that failed does not stay to agree on the second round's.
 _ERROR_BYTES = 640
 _FAREWELL_SECONDS = 0.3
-_QUIET_SECONDS = 5  # A rank that has waited this long says so in the store, where the absent ones do not.
+_LOOK_UP_SECONDS = 1
 
 EPOCH, SEED, ITEMS, FAILED = "began a new epoch", "seeded an epoch", "was reading an epoch", "failed"
 MARKS, PASSING = "was sharing its position", "was passing items to other ranks"
@@ -60,6 +60,7 @@ class Ranks:
         if self.size > 1:
             # gloo's own timeout comes after ours, which can say who is missing.
             self.group, self._store = connect(members, min(first_timeout or timeout, timeout), timeout + 5)
+            self._absence = Absence(self._store, self.rank)
 
     def __del__(self) -> None:
         if self.group is not None:
@@ -155,6 +156,7 @@ class Ranks:
                 f"{self.named([self.rank]).capitalize()} {activity} and lost touch with the other ranks. "
                 f"One of them has died, stalled, or left the loop alone: {error}"
             )
+            self._absence.give_up(f"{error} (as {self.named([self.rank])} found)")
             raise RankError(self._broken) from error
 
     def _post(self, collective: C) -> C:
@@ -178,23 +180,18 @@ class Ranks:
         return messages
 
     def _await(self, collective: Collective) -> list[bytes]:
-        start, has_said = monotonic(), False
+        start, looked = monotonic(), 0.0
         while not collective.wait():
             waited = monotonic() - start
-            if not has_said and waited > min(_QUIET_SECONDS, self._timeout / 4):
-                has_said = True
-                with contextlib.suppress(RuntimeError, ValueError):
-                    self._store.set(f"waits/{self.rank}", str(self._posted))
             if waited > self._timeout:
-                raise _Late(f"no answer{self._absent()} within the timeout of {self._timeout:g} seconds")
+                missing = self._absence.missing(self._posted, self.size)
+                absent = f" from {self.named(missing)}" if missing else ""
+                raise _Late(f"no answer{absent} within the timeout of {self._timeout:g} seconds")
+            if waited > looked + min(_LOOK_UP_SECONDS, self._timeout / 4):
+                looked = waited
+                if reason := self._absence.keep_waiting(self._posted):
+                    raise _Late(reason)
         return collective.result()
-
-    def _absent(self) -> str:
-        with contextlib.suppress(RuntimeError, ValueError):  # The store may have gone with rank 0.
-            ranks = range(self.size)
-            if missing := [rank for rank in ranks if self._store.read(f"waits/{rank}") != str(self._posted)]:
-                return f" from {self.named(missing)}"
-        return ""
 
 
 class _Late(TimeoutError):

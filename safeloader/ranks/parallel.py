@@ -17,7 +17,7 @@ import sys
 import weakref
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -36,6 +36,7 @@ class Start:
     """How one group means to begin an epoch."""
 
     seeds: Any  # As JSON.
+    number: int
     delivered: int
     digest: str  # Of the pipeline and its arguments.
     resumed: bool
@@ -44,29 +45,30 @@ class Start:
 
 
 def agree_with_parallel_groups(ranks: Ranks, shape: str, start: Start) -> Any:
-    """The seeds to use. Groups are parallel if they are of one size, and their pipelines of one `shape`."""
+    """The seeds to use. Groups are parallel if they are of one size, and read one pipeline.
+
+    Without a seed, the pipelines need only have the same `shape`, since any seed will do for them.
+    """
     if not ranks.has_outsiders:
         return start.seeds
-    attempt = _attempt()
-    kind = f"{ranks.size}/{shape}"
-    attempt.epochs[kind] += 1
-    both = None
+    attempt, both = _attempt(), None
+    epoch, occasion = attempt.begin(f"{ranks.size}/{start.digest}", start.number)
     if ranks.rank == 0:
+        if not (start.seeded or start.resumed):
+            drawn = attempt.store.claim(f"{ranks.size}/{shape}/{epoch}", json.dumps(start.seeds))
+            start = replace(start, seeds=json.loads(drawn))
         proposal = json.dumps([dist.get_rank(), vars(start)])
-        both = proposal, attempt.store.claim(f"{kind}/{attempt.epochs[kind]}", proposal)
+        both = proposal, attempt.store.claim(occasion, proposal)
     (_, own), (leader, first) = map(json.loads, ranks.exchange(_AGREEING, both)[0])
     ours, theirs = Start(**own), Start(**first)
-    if (theirs.seeds, theirs.delivered) == (ours.seeds, ours.delivered):
-        return start.seeds
-    if theirs.digest == ours.digest and (ours.resumed or theirs.delivered != ours.delivered):
+    other_seeds = theirs.seeds != ours.seeds
+    if (theirs.number, theirs.delivered) != (ours.number, ours.delivered) or (ours.resumed and other_seeds):
         raise RankError(
             f"Rank {dist.get_rank()} and rank {leader} are in parallel groups with the same pipeline, but "
             "they start this epoch from different states, so their batches would differ. Load the same "
             "state on every rank."
         )
-    if ours.resumed:
-        return start.seeds
-    if ours.seeded and ranks.rank == 0:
+    if other_seeds and ours.seeded and ranks.rank == 0:
         warn_user(
             f"Rank {leader}, in a parallel group, began this epoch first and with another seed, which rank "
             f"{dist.get_rank()} has taken so that their batches are the same. To make the run repeatable, "
@@ -78,14 +80,13 @@ def agree_with_parallel_groups(ranks: Ranks, shape: str, start: Start) -> Any:
 def compare_unshared_seeds(shape: str, start: Start) -> None:
     """For a pipeline that shuffles and then shards by hand. The ranks that come later do the comparing."""
     attempt = _attempt()
-    kind = f"by hand/{shape}"
-    attempt.epochs[kind] += 1
+    _, occasion = attempt.begin(f"by hand/{shape}", start.number)
     # Without a seed or a service, shufflers draw from torch's generator.
     drawn_from = (
         None if start.seeded or start.resumed or start.has_service else torch.get_rng_state().tolist()
     )
     ours = hashlib.sha256(repr((start.seeds, drawn_from)).encode()).hexdigest()
-    first, theirs = attempt.store.claim(f"{kind}/{attempt.epochs[kind]}", f"{dist.get_rank()} {ours}").split()
+    first, theirs = attempt.store.claim(occasion, f"{dist.get_rank()} {ours}").split()
     if theirs != ours:
         warn_user(
             f"Ranks {first} and {dist.get_rank()} shuffle with different seeds, and then each takes its "
@@ -136,7 +137,16 @@ class _Attempt:
     """The part of the store that belongs to one `init_process_group`. torchrun keeps it over a restart."""
 
     store: JobStore
-    epochs: Counter[str] = field(default_factory=Counter)  # Begun by this process, by kind of loader.
+    begun: Counter[str] = field(default_factory=Counter)  # By this process.
+
+    def begin(self, pipeline: str, number: int) -> tuple[str, str]:
+        """Names for this epoch, alone and with its pipeline, that an extra loader on some ranks leaves alone.
+
+        A pipeline's first epoch has one name whatever its number, so that different states meet.
+        """
+        self.begun.update([pipeline, f"{pipeline}/{number}"])
+        epoch = f"{number}/{self.begun[f'{pipeline}/{number}']}"
+        return epoch, f"{pipeline}/{'first' if self.begun[pipeline] == 1 else epoch}"
 
 
 _attempts: weakref.WeakKeyDictionary[Any, _Attempt] = weakref.WeakKeyDictionary()

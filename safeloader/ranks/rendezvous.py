@@ -104,7 +104,8 @@ class _Rendezvous:
 
 def _make_group(store: JobStore, members: Sequence[int], wait: float, timeout: float) -> Any:
     """In a thread, because gloo's constructor sees neither a deadline nor Ctrl-C."""
-    rank, made = members.index(dist.get_rank()), []
+    rank = members.index(dist.get_rank())
+    made: list[Any] = []
 
     def construct() -> None:
         try:

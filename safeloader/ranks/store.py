@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 from torch.distributed.distributed_c10d import _get_default_store
 
 _MOST_NAMED = 16
 
 
-class JobStore(dist.Store):
+class JobStore(Store):
     """The keys under `prefix` in the default process group's store.
 
     It holds no reference to that store. One that outlived `destroy_process_group()` would keep the old
@@ -52,6 +53,46 @@ class JobStore(dist.Store):
     def claim(self, key: str, value: str) -> str:
         """The value of the first rank to claim this key."""
         return self.replace(key, "", value)
+
+
+class Absence:
+    """What ranks that wait long in a collective tell one another, since gloo says nothing.
+
+    Only a rank's neighbours in the collective see its connections close, and none sees who is late.
+    """
+
+    def __init__(self, store: JobStore, rank: int) -> None:
+        self._store: JobStore | None = store  # None once it has gone, with the rank that served it.
+        self._rank = rank
+        self._said = -1
+
+    def keep_waiting(self, collective: int) -> str | None:
+        """Say that this rank has come to that collective. Returns why another has given up, if one has."""
+        with self._reachable():
+            if self._store and self._said != collective:
+                self._said = collective
+                self._store.set(f"waits/{self._rank}", str(collective))
+            return self._store and self._store.read("given up")
+        return None
+
+    def missing(self, collective: int, size: int) -> list[int]:
+        with self._reachable():
+            if store := self._store:
+                others = (rank for rank in range(size) if rank != self._rank)
+                return [rank for rank in others if store.read(f"waits/{rank}") != str(collective)]
+        return []
+
+    def give_up(self, reason: str) -> None:
+        with self._reachable():
+            if self._store:
+                self._store.claim("given up", reason)
+
+    @contextlib.contextmanager
+    def _reachable(self) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, ValueError):
+            self._store = None
 
 
 def polling(longest: float = 0.05) -> Iterator[None]:

@@ -67,7 +67,9 @@ class Epochs:
         replay = [] if self.has_read or self._service_restores else list(schedule.history)
         self._agree(epoch, len(replay), digest)
         seeded, own = epoch.seed is not None, [epoch.generator, epoch.repeat]
-        start = Start(own, epoch.delivered, digest, schedule.resuming, seeded, self._has_service)
+        start = Start(
+            own, epoch.number, epoch.delivered, digest, schedule.resuming, seeded, self._has_service
+        )
         epoch.generator, epoch.repeat = self._agree_on_seeds(start)
         if replay:
             self._replay(schedule, replay, epoch)

@@ -1,3 +1,4 @@
+import os
 import random
 import signal
 import socket
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 from safeloader import ConfigError, LoaderWarning, RankError, SafeDataLoader2, audit, lint
+from safeloader.ranks.collective import RING_RANKS
 
 from tests.support import DI, FORK, MP, RANK_SERVICES, SEQ, W, in_processes, on_ranks, sharded, within
 
@@ -76,6 +78,25 @@ def test_parallel_groups_with_other_seeds_agree_and_with_other_states_are_refuse
                 iter(loader)
                 dist.barrier()
         return items
+
+    first, second = on_ranks(read)
+    assert first == second
+
+
+def test_a_loader_that_only_one_of_the_parallel_groups_reads_leaves_their_agreement_alone():
+    def read(rank):
+        seed_script(rank)
+        group = [dist.new_group([each]) for each in range(2)][rank]
+        train, validate = (
+            SafeDataLoader2(W(size).shuffle(), None, DI(), process_group=group) for size in (30, 9)
+        )
+        validate.seed(1)
+        epochs = []
+        for _ in range(3):
+            assert rank or len(list(validate)) == 9
+            epochs.append(list(train))
+        dist.barrier()
+        return epochs
 
     first, second = on_ranks(read)
     assert first == second
@@ -175,6 +196,23 @@ def test_a_rank_that_does_not_come_to_a_later_epoch_is_named():
             dist.barrier()
 
     on_ranks(read, 3)
+
+
+def test_a_death_in_a_large_group_reaches_the_ranks_that_have_no_connection_to_it_in_use():
+    noticed = FORK.Barrier(RING_RANKS + 1)
+
+    def read(rank):
+        loader = SafeDataLoader2(W(9).cycle().sharding_filter(), None, DI())
+        iterator = iter(loader)
+        next(iterator)
+        if rank == RING_RANKS + 1:
+            os._exit(1)
+        with within(10), pytest.raises(RankError, match="died"):
+            all(True for _ in iterator)
+        noticed.wait(20)
+        loader.shutdown()
+
+    on_ranks(read, RING_RANKS + 2)
 
 
 def test_ctrl_c_ends_the_wait_for_ranks_that_never_come():
