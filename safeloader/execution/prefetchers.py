@@ -1,4 +1,4 @@
-"""Keep torchdata's `prefetch` and `pin_memory` stages, which read in a thread, from hanging."""
+"""Keep the stages that run torchdata's own prefetching thread, such as `pin_memory`, from hanging."""
 
 from __future__ import annotations
 
@@ -8,6 +8,15 @@ from typing import Any
 from safeloader.errors import WorkerError
 from safeloader.execution.hooks import OwnIteration
 from safeloader.upstream.api import IterDataPipe, iter_pipes
+
+
+def cannot_leave_thread(error: BaseException) -> WorkerError:
+    problem = WorkerError(
+        f"{error!r} was raised in a prefetching thread, which it cannot leave. To end the epoch, "
+        "return from __iter__; to fail it, raise an Exception."
+    )
+    problem.__cause__ = error
+    return problem
 
 
 class Shield(OwnIteration, IterDataPipe[Any]):
@@ -22,13 +31,27 @@ class Shield(OwnIteration, IterDataPipe[Any]):
         except (Exception, GeneratorExit):
             raise
         except BaseException as error:
-            raise WorkerError(
-                f"{error!r} was raised in a prefetching thread, which it cannot leave. To end the epoch, "
-                "return from __iter__; to fail it, raise an Exception."
-            ) from error
+            raise cannot_leave_thread(error) from error
 
     def __len__(self) -> int:
         return len(self.datapipe)
+
+
+def shield(prefetcher: Any) -> None:
+    prefetcher.source_datapipe = Shield(prefetcher.source_datapipe)
+
+
+def stop(prefetcher: Any, seconds: float | None) -> None:
+    """Its thread would go on reading an abandoned pass while the next one is seeded."""
+    if (thread := prefetcher.thread) is not None:
+        prefetcher.thread = None  # So that `shutdown` only tells it to stop, and does not wait for ever.
+        prefetcher.shutdown()
+        thread.join(seconds)
+
+
+def unshield(prefetcher: Any) -> None:
+    """A stage of ours in the graph would change the order in which upstream hands out seeds."""
+    prefetcher.source_datapipe = prefetcher.source_datapipe.datapipe
 
 
 def shield_prefetchers(pipes: Iterable[object]) -> None:

@@ -14,14 +14,14 @@ def batches(pipe: Any, inputs: Sequence[Any]) -> Any:
 
 
 SPECS = (
-    Spec(iter_pipes.Batcher, "batch", Role.BATCH, batches, ignores_content=True),
+    Spec(iter_pipes.Batcher, "batch", Role.BATCH, batches, ignores_content=True, node="batch"),
     Spec(map_pipes.Batcher, "batch", Role.BATCH, batches),
     Spec(iter_pipes.BucketBatcher, "bucketbatch", Role.BATCH),
     Spec(iter_pipes.MaxTokenBucketizer, "max_token_bucketize", Role.BATCH),
     Spec(iter_pipes.DataFrameMaker, "dataframe", Role.BATCH),
-    Spec(iter_pipes.UnBatcher, "unbatch", Role.UNBATCH),
-    Spec(iter_pipes.Collator, "collate", Role.COLLATE, same, function="fn"),
-    Spec(iter_pipes.Rows2Columnar, "rows2columnar", Role.COLLATE, same),
+    Spec(iter_pipes.UnBatcher, "unbatch", Role.UNBATCH, node="unbatch"),
+    Spec(iter_pipes.Collator, "collate", Role.COLLATE, same, function="fn", node="map"),
+    Spec(iter_pipes.Rows2Columnar, "rows2columnar", Role.COLLATE, same, node="plain"),
     Spec(iter_pipes.ParagraphAggregator, "lines_to_paragraphs", Role.GROUP),
     Spec(iter_pipes.WebDataset, "webdataset", Role.GROUP, wraps_items=True),
     Spec(

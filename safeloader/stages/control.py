@@ -23,13 +23,43 @@ def _cycled(pipe: Any, inputs: Sequence[Any]) -> Any:
 
 
 SPECS = (
-    _spec(iter_pipes.ShardingFilter, "sharding_filter", Role.SHARD, _share, has_shard_groups=True),
-    _spec(iter_pipes.ShardingRoundRobinDispatcher, "sharding_round_robin_dispatch", Role.DISPATCH, same),
-    _spec(iter_pipes.Header, "header", Role.LIMIT, _limited),
-    _spec(iter_pipes.Cycler, "cycle", Role.CYCLE, _cycled),
-    _spec(iter_pipes.Repeater, "repeat", Role.EXPAND, lambda pipe, n: n[0] * pipe.times, wraps_items=True),
-    _spec(iter_pipes.LengthSetter, "set_length", Role.PASS, same, stated_length=lambda pipe: pipe.length),
-    _spec(iter_pipes.Prefetcher, "prefetch", Role.PASS, same, reads_in_thread=True, read_ahead="buffer_size"),
+    _spec(
+        iter_pipes.ShardingFilter, "sharding_filter", Role.SHARD, _share, has_shard_groups=True, node="shard"
+    ),
+    _spec(
+        iter_pipes.ShardingRoundRobinDispatcher,
+        "sharding_round_robin_dispatch",
+        Role.DISPATCH,
+        same,
+        node="plain",
+    ),
+    _spec(iter_pipes.Header, "header", Role.LIMIT, _limited, node="header"),
+    _spec(iter_pipes.Cycler, "cycle", Role.CYCLE, _cycled, node="cycle"),
+    _spec(
+        iter_pipes.Repeater,
+        "repeat",
+        Role.EXPAND,
+        lambda pipe, n: n[0] * pipe.times,
+        wraps_items=True,
+        node="repeat",
+    ),
+    _spec(
+        iter_pipes.LengthSetter,
+        "set_length",
+        Role.PASS,
+        same,
+        stated_length=lambda pipe: pipe.length,
+        node="plain",
+    ),
+    _spec(
+        iter_pipes.Prefetcher,
+        "prefetch",
+        Role.PASS,
+        same,
+        reads_in_thread=True,
+        read_ahead="buffer_size",
+        node="prefetch",
+    ),
     _spec(
         iter_pipes.PinMemory, "pin_memory", Role.PASS, same, reads_in_thread=True, read_ahead="buffer_size"
     ),

@@ -9,13 +9,18 @@ from safeloader.upstream.api import iter_pipes, map_pipes
 _join = partial(Spec, ignores_content=True)
 
 SPECS = (
-    _join(iter_pipes.Concater, "concat", Role.CONCAT, lambda _, n: sum(n)),
+    _join(iter_pipes.Concater, "concat", Role.CONCAT, lambda _, n: sum(n), node="concat"),
     _join(map_pipes.Concater, "concat", Role.CONCAT, lambda _, n: sum(n)),
-    _join(iter_pipes.Zipper, "zip", Role.ZIP, lambda _, n: min(n), ends_with_shortest=True),
+    _join(iter_pipes.Zipper, "zip", Role.ZIP, lambda _, n: min(n), ends_with_shortest=True, node="zip"),
     Spec(map_pipes.Zipper, "zip", Role.ZIP, lambda _, n: min(n)),
     _join(iter_pipes.ZipperLongest, "zip_longest", Role.ZIP, lambda _, n: max(n)),
     _join(
-        iter_pipes.Multiplexer, "mux", Role.INTERLEAVE, lambda _, n: min(n) * len(n), ends_with_shortest=True
+        iter_pipes.Multiplexer,
+        "mux",
+        Role.INTERLEAVE,
+        lambda _, n: min(n) * len(n),
+        ends_with_shortest=True,
+        node="mux",
     ),
     _join(iter_pipes.MultiplexerLongest, "mux_longest", Role.INTERLEAVE, lambda _, n: sum(n)),
     _join(
@@ -25,6 +30,7 @@ SPECS = (
         lambda _, n: sum(n),
         mixes_at_random=True,
         renamed_arguments=lambda pipe: {"weights": [weight for _, weight in pipe.pipes_and_weights]},
+        node="mixture",
     ),
     Spec(iter_pipes.IterKeyZipper, "zip_with_iter", Role.LOOKUP, same),
     Spec(iter_pipes.MapKeyZipper, "zip_with_map", Role.LOOKUP, same),

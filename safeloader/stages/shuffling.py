@@ -12,10 +12,29 @@ _shuffler = partial(
 
 SPECS = (
     _shuffler(
-        iter_pipes.Shuffler, "shuffle", Role.SHUFFLE, same, read_ahead="buffer_size", ignores_content=True
+        iter_pipes.Shuffler,
+        "shuffle",
+        Role.SHUFFLE,
+        same,
+        read_ahead="buffer_size",
+        ignores_content=True,
+        node="shuffle",
     ),
-    _shuffler(map_pipes.Shuffler, "shuffle", Role.SHUFFLE, stated_length=lambda pipe: len(pipe.indices)),
-    _shuffler(iter_pipes.InBatchShuffler, "in_batch_shuffle", Role.SHUFFLE, same, within_batches=True),
+    _shuffler(
+        map_pipes.Shuffler,
+        "shuffle",
+        Role.SHUFFLE,
+        stated_length=lambda pipe: len(pipe.indices),
+        node="shuffled_lookup",
+    ),
+    _shuffler(
+        iter_pipes.InBatchShuffler,
+        "in_batch_shuffle",
+        Role.SHUFFLE,
+        same,
+        within_batches=True,
+        node="shuffle_within",
+    ),
     _shuffler(
         iter_pipes.ShuffledFlatMapper, "shuffled_flatmap", Role.EXPAND, unknown, read_ahead="buffer_size"
     ),

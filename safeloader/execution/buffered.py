@@ -1,0 +1,312 @@
+"""Nodes that hold items between two yields. They save an earlier checkpoint, and read those items again.
+
+Reading again runs only the stages before the node. So it gives the same random draws only if no other stage
+drew in between. That holds if the reading draws nothing, or leaves each generator as the saved run had it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from itertools import islice
+from time import monotonic
+from typing import Any, ClassVar, NamedTuple
+
+from safeloader.execution.node import OPEN, UNOPENED, CannotSeek, Node, Saved
+from safeloader.execution.state import draws
+
+_CHECKPOINT_COST_FACTOR = 100
+
+
+class Checkpoint(NamedTuple):
+    taken: int  # Items that the node had read in this pass.
+    memo: Any
+    kept: Any
+    inputs: list[Saved]
+    generators: draws.States  # Those that had been drawn from in this epoch.
+
+
+class Resumption(NamedTuple):
+    """What `start` gives a `Buffered` node. Its inputs are where they were at the checkpoint."""
+
+    taken: int  # At the checkpoint.
+    memo: Any  # At the checkpoint.
+    progress: Any  # When it was saved.
+
+
+class Buffered(Node):
+    """`items` counts what it reads in `taken`, and calls `checkpoint` before it reads anything in a new pass.
+
+    After a restore it catches up with the saved `progress`, and yields `discards` items that nobody gets.
+    """
+
+    taken = 0
+    spacing = 1  # The least number of items between two checkpoints that `save` makes.
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._history: deque[Checkpoint] = deque()
+        self._problem: str | None = None
+        self._primed: Iterator[Any] | None = None
+        self._generators: draws.States = {}  # As the reading that is being repeated began.
+
+    def oldest(self) -> int:
+        """How many items it had read before the oldest one that it still holds."""
+        raise NotImplementedError
+
+    def memo(self) -> Any:
+        """Its own state for a checkpoint, without the items that it holds."""
+
+    def progress(self) -> Any:
+        """How far it has to go on from a checkpoint."""
+        return self.taken
+
+    def discards(self, resumption: Resumption) -> int:
+        return 1
+
+    def start(self) -> Resumption | None:
+        position = super().start()
+        if position is None:
+            self.taken = 0
+            self._history.clear()
+            return None
+        self.taken = position[0]
+        return Resumption(*position[:3])
+
+    def checkpoint(self, memo: Any = None) -> None:
+        if not self.seeks:
+            return
+        try:
+            with self.executor.threads_paused(self):
+                inputs = [node.save() for node in self.inputs]
+                kept = self.all_kept()
+                self._history.append(Checkpoint(self.taken, memo, kept, inputs, self.executor.drawn()))
+        except (CannotSeek, RecursionError) as problem:
+            self._problem = str(problem)
+
+    def save_open(self) -> Saved:
+        history, oldest = self._history, self.oldest()
+        if self.spacing and (not history or self.taken >= history[-1].taken + self.spacing):
+            self.checkpoint(self.memo())
+        while len(history) > 1 and history[1].taken <= oldest:
+            history.popleft()
+        if not history or history[0].taken > oldest:
+            raise CannotSeek(self._problem or f"{self.label} has no checkpoint yet")
+        base = history[0]
+        ends = draws.digests(draws.current()), [thread.taken for thread in self.executor.threads_before(self)]
+        return OPEN, (base.taken, base.memo, self.progress(), base.generators, *ends), base.kept, base.inputs
+
+    def restore(self, saved: Saved) -> None:
+        super().restore(saved)
+        if saved[0] != OPEN:
+            return
+        taken, memo, progress, generators, digests, thread_counts = saved[1]
+        self._history = deque([Checkpoint(taken, memo, saved[2], saved[3], generators)])
+        self._generators = self.executor.first_draws | generators
+        draws.restore(self._generators)
+        self._primed, items = None, self.open()
+        count = self.discards(Resumption(taken, memo, progress))
+        if self.discard(items, count) < count:
+            raise CannotSeek(f"{self.label} has fewer items than it had")
+        for thread, its_count in zip(self.executor.threads_before(self), thread_counts, strict=True):
+            thread.read_up_to(its_count)
+        self.check_draws(digests)
+        self._primed = items
+
+    def check_draws(self, digests: dict[str, int]) -> None:
+        now = draws.current()
+        for name, digest in draws.digests(draws.changed(now, self._generators)).items():
+            if digest != digests.get(name):
+                raise CannotSeek(
+                    f"the global generator of {name} is drawn from both before {self.label} and elsewhere. "
+                    f"Move the random functions to one side of {self.label}"
+                )
+        self._generators = now
+
+    def open(self) -> Iterator[Any]:
+        primed, self._primed = self._primed, None
+        return primed or super().open()
+
+    def forget_pass(self) -> None:
+        super().forget_pass()
+        self._primed = None
+
+
+class Expanding(Buffered):
+    """Makes any number of items of each item that it reads. A subclass writes `expand`.
+
+    Errors get their origin here, and `max_skipped` leaves out the rest of the item that failed.
+    """
+
+    runs_users_code: ClassVar[bool] = False  # Then a resume may not leave out a call that drew numbers.
+    spacing = 0  # Its checkpoints are made between two input items.
+    given = 0  # Items made of the current input item.
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._due = 0.0
+        self._after_call: dict[str, int] | None = None  # If the current item follows a checkpoint.
+
+    def expand(self, item: Any, offset: Any) -> Iterable[Any]:
+        """The items that `item` gives. With an `offset`, only those after it. `given` is then set already."""
+        raise NotImplementedError
+
+    def offset(self) -> Any:
+        """Where `expand` can go on without making the earlier items again, or None."""
+
+    def pass_over(self, item: Any) -> None:
+        """Release an item that a resume does not need to expand."""
+
+    def read(self) -> Iterator[Any]:
+        return self.inputs[0].open()
+
+    @property
+    def follows_checkpoint(self) -> bool:
+        return self._after_call is not None or not self.is_suspended
+
+    def oldest(self) -> int:
+        return self.taken - 1
+
+    def progress(self) -> Any:
+        return self.taken, self.given, self.offset(), self._after_call
+
+    def items(self) -> Generator[Any, Any, None]:
+        resumption, executor = self.start(), self.executor
+        self._due = 0.0 if self.seeks else float("inf")
+        source = self.read()
+        if resumption:
+            rest = self._catch_up(source, resumption)
+            yield None
+            yield from rest
+        while True:
+            fresh = monotonic() > self._due or (executor.wants_checkpoints and self.seeks)
+            if fresh:
+                self._checkpoint_now()
+            for item in source:  # noqa: B007 (takes one item)
+                break
+            else:
+                return
+            self.taken += 1
+            self.given = 0
+            outputs = self._outputs(item, None)
+            self._after_call = draws.digests(draws.current()) if fresh else None
+            try:
+                for self.given, output in enumerate(outputs, 1):
+                    yield output
+            except Exception as error:
+                self.blame(error, item)
+                raise
+
+    def _checkpoint_now(self) -> None:
+        started = monotonic()
+        self._history.clear()
+        self.checkpoint()
+        now = monotonic()
+        self._due = now + _CHECKPOINT_COST_FACTOR * (now - started)
+
+    def _outputs(self, item: Any, offset: Any) -> Iterator[Any]:
+        self.calls += 1
+        if self.executor.skips.are_possible:
+            return self.executor.skips.expanding(self, item, lambda: self.expand(item, offset))
+        try:
+            return iter(self.expand(item, offset))
+        except Exception as error:
+            self.blame(error, item)
+            raise
+
+    def _catch_up(self, source: Iterator[Any], resumption: Resumption) -> Iterator[Any]:
+        taken, given, offset, after_call = resumption.progress
+        repeats_calls = self.runs_users_code and (self.declared or self.executor.has_drawn)
+        for self.taken, item in enumerate(islice(source, taken - self.taken), self.taken + 1):
+            self.given = 0
+            if self.taken == taken:
+                break
+            if repeats_calls:
+                deque(self._counted(self._outputs(item, None), item), maxlen=0)
+            else:
+                self.calls += 1
+                self.pass_over(item)
+        else:
+            raise CannotSeek(f"{self.label} has fewer items to read than it had")
+        self.given = 0 if offset is None else given
+        outputs = self._counted(self._outputs(item, offset), item)
+        if after_call:
+            self.check_draws(after_call)
+        self._after_call = after_call
+        self.discard(outputs, given - self.given)
+        if self.given < given:
+            raise CannotSeek(f"{self.label} makes fewer items of {self.origin_of(item)} than it did")
+        return outputs
+
+    def _counted(self, outputs: Iterator[Any], item: Any) -> Iterator[Any]:
+        try:
+            for self.given, output in enumerate(outputs, self.given + 1):
+                yield output
+        except Exception as error:
+            self.blame(error, item)
+            raise
+
+
+class Replaying(Buffered):
+    """Stands after a stage whose position may be unknown, and reaches it by reading that stage again.
+
+    As long as the stage is not opaque and its functions remember nothing, its own position is saved.
+    """
+
+    spacing = 0
+
+    def __init__(self, inner: Node, reason: str | None) -> None:
+        """`reason` says why the stage can never seek."""
+        super().__init__(inner.stage, [inner], inner.executor)
+        self.key = ~inner.key
+        self._reason = reason
+        self._begun = self._ended = 0  # Passes in this epoch.
+
+    def reset(self) -> None:
+        """The inner node resets the stage."""
+
+    def oldest(self) -> int:
+        return 0
+
+    def progress(self) -> Any:
+        return self.taken, self._begun, self._ended
+
+    def discards(self, resumption: Resumption) -> int:
+        return int(resumption.progress[0])
+
+    def all_kept(self) -> Any:
+        return (self._begun, self._ended) if self._begun else None
+
+    def load_all(self, kept: Any) -> None:
+        self._begun, self._ended = kept
+
+    def items(self) -> Generator[Any, Any, None]:
+        inner, resumption = self.inputs[0], self.start()
+        if resumption is None:
+            self.checkpoint()
+            self._begun += 1
+        elif resumption.progress:
+            for _ in range(resumption.progress[1] - self._begun - 1):
+                self.discard(inner.open(), math.inf)
+            _, self._begun, self._ended = resumption.progress
+        for self.taken, item in enumerate(inner.open(), self.taken + 1):
+            yield item
+        self._ended += 1
+
+    def save_open(self) -> Saved:
+        reason = self._reason or self.executor.change_in(self.inputs[0])
+        if reason is None:
+            return OPEN, (self.taken, None, None), self.all_kept(), [self.inputs[0].save()]
+        if not self._history:  # An earlier pass has left something, so the epoch's passes are all read again.
+            if self._ended < self._begun - 1:
+                raise CannotSeek(reason)
+            self._history.append(Checkpoint(0, None, None, [(UNOPENED, None, {}, [])], {}))
+        self.executor.slow_because = reason
+        return super().save_open()
+
+    def restore(self, saved: Saved) -> None:
+        if saved[0] == OPEN and saved[1][2] is None:
+            Node.restore(self, saved)
+        else:
+            super().restore(saved)

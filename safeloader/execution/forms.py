@@ -1,0 +1,73 @@
+"""Choose how a stage is run. A fast form is used only where it gives what the installed torch gives."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Iterable
+from types import FunctionType
+from typing import Any
+
+from safeloader.execution.node import Node
+from safeloader.execution.nodes import FORMS
+from safeloader.isolation.generators import generators_untouched
+from safeloader.plan.model import Stage
+from safeloader.stages import SPECS
+from safeloader.upstream.api import IterDataPipe
+from safeloader.upstream.stages import is_shuffling, is_upstream
+
+_HARMLESS = {"__init__", "__len__", "__getstate__", "__setstate__", "__repr__", "__str__", "__deepcopy__"}
+# Runs a pipeline with its last stage in a given form.
+Trial = Callable[[Any, type[Node]], Iterable[Any]]
+
+
+def form_of(stage: Stage, trial: Trial) -> type[Node] | None:
+    """None for a stage that has to run its own code, and whose position is not known."""
+    cls, base = stage.pipe.__class__, stage.spec.cls
+    form = FORMS.get(SPECS[base].node or "") if base in SPECS else None
+    if form is None or not isinstance(stage.pipe, IterDataPipe) or stage.spec.opaque:
+        return None
+    methods = _methods_of(base)
+    own = [vars(stage.pipe), *map(vars, cls.__mro__[: cls.__mro__.index(base)])]
+    if any(name in methods and name not in _HARMLESS for names in own for name in names):
+        return None
+    if not form.reads(stage) or not form.fits(stage.pipe):
+        is_off = SPECS[base].node == "shuffle" and not is_shuffling(stage.pipe)
+        return FORMS["plain"] if is_off and form.reads(stage) else None
+    return form if _agrees(form, tuple(methods.values()), trial) else None
+
+
+def _methods_of(base: type) -> dict[str, Any]:
+    return {
+        name: method
+        for each in reversed(base.__mro__)
+        if is_upstream(each)
+        for name, method in vars(each).items()
+        if isinstance(method, FunctionType)
+    }
+
+
+@functools.lru_cache(maxsize=256)
+def _agrees(form: type[Node], methods: tuple[FunctionType, ...], trial: Trial) -> bool:
+    """`methods` are part of the key, so that a class that is patched later is judged again."""
+    homes = (str(inspect.unwrap(each).__globals__.get("__name__")) for each in methods)
+    if not all(home.startswith(("torch.", "torchdata.")) for home in homes):
+        return False
+    with generators_untouched(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return all(
+            _outcome(theirs) == _outcome(trial(ours, form))
+            for theirs, ours in zip(form.examples(), form.examples(), strict=True)
+            if form.fits(ours)
+        )
+
+
+def _outcome(items: Iterable[Any]) -> list[Any]:
+    seen: list[Any] = []
+    try:
+        for item in items:
+            seen.append((type(item), repr(item)))
+    except Exception as error:
+        seen.append(type(error))
+    return seen

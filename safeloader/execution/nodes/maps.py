@@ -1,0 +1,108 @@
+"""Nodes that call a user's function on each item."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any
+
+from torch.utils.data.datapipes.utils.common import StreamWrapper
+
+from safeloader.execution.buffered import Expanding
+from safeloader.execution.node import Node
+from safeloader.execution.skips import SKIPPED
+from safeloader.storage.retries import retrying, retrying_items
+from safeloader.upstream.api import iter_pipes
+from safeloader.upstream.iteration import function_of, is_column, selected_rows
+
+_W = iter_pipes.IterableWrapper
+
+
+def guarded(node: Node, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """`function` under the loader's `retries` and `max_skipped`."""
+    executor = node.executor
+    function = retrying(function, executor.options.retries)
+    return executor.skips.calling(node, function) if executor.skips.are_possible else function
+
+
+def called_on_each(node: Node, function: Callable[[Any], Any], source: Iterable[Any]) -> Iterator[Any]:
+    function = guarded(node, function)
+    for item in source:
+        try:
+            result = function(item)
+        except Exception as error:
+            node.blame(error, item)
+            raise
+        if result is not SKIPPED:
+            yield result
+
+
+class Map(Node):
+    """`map` and `collate`. The built-in `map` would take a function's StopIteration for the end."""
+
+    @staticmethod
+    def examples() -> list[Any]:
+        return [_W([1, 2]).map(str), _W([(1, 2)]).map(str, 1, -1), _W([[1, 2]]).collate(sum)]
+
+    def items(self) -> Generator[Any, Any, None]:
+        self.start()
+        function, skipped = guarded(self, function_of(self.pipe, "fn")), SKIPPED
+        # The same loop as `called_on_each`, but one generator fewer for every item.
+        for item in self.inputs[0].open():
+            try:
+                result = function(item)
+            except Exception as error:
+                self.blame(error, item)
+                raise
+            if result is not skipped:
+                yield result
+
+
+class Filter(Node):
+    """`filter`."""
+
+    @staticmethod
+    def examples() -> list[Any]:
+        return [_W([0, 1, 2]).filter(bool), _W([(1, 0), (0, 1)]).filter(bool, 1), _W([1]).filter(abs)]
+
+    def items(self) -> Generator[Any, Any, None]:
+        self.start()
+        function = guarded(self, function_of(self.pipe, "filter_fn"))
+        for item in self.inputs[0].open():
+            try:
+                keeps = function(item)
+                if keeps is not True and keeps is not False and keeps is not SKIPPED:
+                    keeps, item = _select(keeps, item)
+            except Exception as error:
+                self.blame(error, item)
+                raise
+            if keeps is True:
+                yield item
+            elif type(item) is not int:
+                StreamWrapper.close_streams(item)
+
+
+def _select(condition: Any, item: Any) -> tuple[bool, Any]:
+    if not is_column(condition):
+        raise ValueError(
+            f"Boolean output is required for `filter_fn`, but it returned a {type(condition).__name__}. "
+            "Wrap its result in bool()."
+        )
+    return selected_rows(condition, item)
+
+
+class FlatMap(Expanding):
+    """`flatmap`."""
+
+    runs_users_code = True
+
+    @staticmethod
+    def examples() -> list[Any]:
+        return [_W([2, 0, 1]).flatmap(range), _W([(1, 2)]).flatmap(range, 1), _W([1]).flatmap(operator.neg)]
+
+    def read(self) -> Iterator[Any]:
+        self._function = retrying_items(function_of(self.pipe, "fn"), self.executor.options.retries)
+        return super().read()
+
+    def expand(self, item: Any, offset: Any) -> Iterable[Any]:
+        return self._function(item)

@@ -1,0 +1,109 @@
+"""Nodes that change the order at random."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Generator
+from itertools import islice
+from typing import Any
+
+from safeloader.execution.buffered import Buffered, Resumption
+from safeloader.execution.nodes.own_code import Plain
+from safeloader.upstream.api import iter_pipes
+from safeloader.upstream.iteration import generator_of
+from safeloader.upstream.stages import is_shuffling
+
+
+def words_of(generator: Any) -> bytes:
+    """The state of a `random.Random`, which takes half the room of its tuple."""
+    return array("I", generator.getstate()[1]).tobytes()
+
+
+def set_words(generator: Any, words: bytes) -> None:
+    generator.setstate((3, tuple(array("I", words)), None))
+
+
+class Shuffle(Buffered):
+    """`shuffle`, with torch's draws.
+
+    A restore starts with a buffer of placeholders, from a checkpoint that is older than every item that the
+    saved buffer held. By the saved position, the items that were read since have replaced them all.
+    """
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.spacing = self.pipe.buffer_size // 8 + 1
+        self._source = self.inputs[0].origin_source
+        self.sets_origin = self._source is not None  # type: ignore[misc]
+        self._arrivals: list[int] = []  # For each place in the buffer, `taken` as its item was read.
+
+    @classmethod
+    def fits(cls, pipe: Any) -> bool:
+        return is_shuffling(pipe) and type(pipe.buffer_size) is int
+
+    @staticmethod
+    def examples() -> list[Any]:
+        source = iter_pipes.IterableWrapper
+        return [source(range(14)).shuffle(buffer_size=size).set_seed(size) for size in (1, 4, 5, 20)]
+
+    def oldest(self) -> int:
+        return min(self._arrivals, default=self.taken + 1) - 1
+
+    def memo(self) -> Any:
+        return len(self._arrivals), words_of(generator_of(self.pipe))
+
+    def progress(self) -> Any:
+        return self.taken - len(self._arrivals)
+
+    def discards(self, resumption: Resumption) -> int:
+        return int(resumption.progress - (resumption.taken - resumption.memo[0]))
+
+    def reset_for(self, position: Any) -> None:
+        state = position[1][1]
+        self.pipe.set_seed(state if type(state) is int else 0)
+        self.reset()
+        if type(state) is bytes:
+            set_words(generator_of(self.pipe), state)
+
+    def items(self) -> Generator[Any, Any, None]:
+        resumption, size, origin_source = self.start(), self.pipe.buffer_size, self._source
+        if resumption is None:
+            self.checkpoint((0, self.executor.reshuffles.last_seed(self.stage)))
+        held = resumption.memo[0] if resumption else 0
+        buffer: list[Any] = [None] * held
+        origins: list[Any] = [None] * held
+        arrivals = self._arrivals = [0] * held
+        source = self.inputs[0].open()
+        for self.taken, item in enumerate(islice(source, size - held), self.taken + 1):
+            buffer.append(item)
+            arrivals.append(self.taken)
+            origins.append(origin_source and origin_source.origin)
+        # `randint` draws this many bits until they are in range.
+        draw, bits = generator_of(self.pipe).getrandbits, size.bit_length()
+        for taken, item in enumerate(source if len(buffer) == size else (), self.taken + 1):
+            while (index := draw(bits)) >= size:
+                pass
+            self.taken = arrivals[index] = taken
+            if origin_source:
+                self.origin, origins[index] = origins[index], origin_source.origin
+            value = buffer[index]
+            buffer[index] = item
+            yield value
+        while size := len(buffer):
+            while (index := draw(size.bit_length())) >= size:
+                pass
+            del arrivals[index]
+            self.origin = origins.pop(index)
+            yield buffer.pop(index)
+
+
+class ShuffleWithin(Plain):
+    """`in_batch_shuffle`, whose position is its generator."""
+
+    def position(self) -> Any:
+        return words_of(generator_of(self.pipe))
+
+    def reset_for(self, position: Any) -> None:
+        self.pipe.set_seed(0)
+        self.reset()
+        set_words(generator_of(self.pipe), position)

@@ -1,0 +1,84 @@
+"""The seeds of the passes that no service seeds, such as the second pass of a shuffle under `cycle`."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from safeloader.plan.model import Stage
+from safeloader.upstream.stages import is_shuffling, seed_of
+
+MAX_RECORDED = 128
+
+
+def draw_seed(generator: torch.Generator | None = None) -> int:
+    """The draw that torch's shufflers make."""
+    return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
+
+
+@dataclass
+class DrawnSeeds:
+    """What shufflers in the main process drew in one epoch. The script draws too, so it has to be saved."""
+
+    seeds: list[int] = field(default_factory=list)
+    stages: list[int] = field(default_factory=list)  # Who drew each. A version 1 state does not say.
+
+    def find(self, stage: int, number: int) -> int | None:
+        own = [seed for seed, owner in zip(self.seeds, self.stages, strict=False) if owner == stage]
+        if number < len(own):
+            return own[number]
+        if len(self.stages) == len(self.seeds):
+            return None
+        self.stages.append(stage)
+        return self.seeds[len(self.stages) - 1]
+
+
+class Reshuffles:
+    """Gives the self-seeding stages of one process their seeds, and knows the last one of each."""
+
+    def __init__(
+        self, record: DrawnSeeds | None = None, draw: Callable[[], int] = draw_seed, *, derive: bool = False
+    ) -> None:
+        """`derive`: later passes draw nothing, because what one rank draws is not in another's state."""
+        self._record, self._draw, self._derive = record, draw, derive
+        self._last: dict[int, int] = {}
+        self._drawn: dict[int, int] = {}
+
+    def reset(self, stage: Stage, shared: bool) -> None:
+        """Stands in for the stage's `reset`. `shared`: every worker and rank must get the same order."""
+        pipe: Any = stage.pipe
+        if is_shuffling(pipe):
+            if seed_of(pipe) is None:
+                pipe.set_seed(self._next_seed(stage.index, shared))
+            self._last[stage.index] = seed_of(pipe)
+        type(pipe).reset(pipe)
+
+    def last_seed(self, stage: Stage) -> int:
+        return self._last.get(stage.index, 0)
+
+    def keep(self, stage: Stage) -> Any:
+        return seed_of(stage.pipe), self._last.get(stage.index), self._drawn.get(stage.index, 0)
+
+    def load(self, stage: Stage, kept: Any) -> None:
+        waiting, last, self._drawn[stage.index] = kept
+        stage.pipe.set_seed(waiting)
+        self._last.pop(stage.index, None)
+        if last is not None:
+            self._last[stage.index] = last
+
+    def _next_seed(self, stage: int, shared: bool) -> int:
+        last, record, number = self._last.get(stage), self._record, self._drawn.get(stage, 0)
+        if last is None or not (shared or self._derive):
+            if record is None:
+                return self._draw()
+            if record.find(stage, number) is None and (last is None or len(record.seeds) < MAX_RECORDED):
+                record.seeds.append(self._draw())
+                record.stages.append(stage)
+            if (seed := record.find(stage, number)) is not None:
+                self._drawn[stage] = number + 1
+                return seed
+        return random.Random(f"after {last}").getrandbits(63)

@@ -1,0 +1,172 @@
+"""Notice what a stage remembers: within a pass, which rules out a seek, and from one pass to the next."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import inspect
+from collections.abc import Collection, Iterator
+from itertools import takewhile
+from types import FunctionType
+from typing import Any
+
+import torch
+
+from safeloader.execution.state.snapshots import (
+    CONTAINERS,
+    Fact,
+    GeneratorState,
+    Snapshot,
+    Unreadable,
+    snapshot_of,
+)
+from safeloader.isolation.arrays import is_array
+from safeloader.plan.model import Stage
+from safeloader.plan.parts import PLAIN_TYPES
+from safeloader.stages import Role
+from safeloader.upstream.stages import is_upstream, settings_of
+
+_SEED_SIZED = 1 << 20
+_REWINDS = ("seed", "manual_seed", "setstate", "set_state", "clear")
+
+
+class Watch:
+    """One stage, from just before an epoch is seeded."""
+
+    def __init__(self, stage: Stage, ignored: Collection[int], *, in_main_process: bool) -> None:
+        self.stage = stage
+        self._class = stage.pipe.__class__
+        self._ignored = ignored
+        self._in_main_process = in_main_process
+        self._unseeded = self._snapshot()
+        self.start, self.latest = dict(self._unseeded), dict(self._unseeded)
+        self.seeded: set[str] = set()  # The paths that seeding changed.
+        self._afresh: frozenset[str] = frozenset()
+        self.change: str | None = None  # The path of the first thing that has differed from `start`.
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.start and not self.stage.spec.opaque
+
+    def after_seeding(self) -> None:
+        if self.is_empty:
+            return
+        self.start = self._snapshot()
+        self.latest = dict(self.start)
+        self.seeded = set(_differences(self._unseeded, self.start, moves=False))
+        if not is_upstream(self._class):
+            self._afresh = _set_afresh(self._class, bool(self.seeded))
+
+    def look(self) -> None:
+        if self.is_empty:
+            return
+        self.latest = self._snapshot()
+        loaded = ("\0",)  # What has just been made, as a tokenizer or a file is on first use.
+        for path in list(_differences(self.start, self.latest)):
+            fact, old = self.latest.get(path), self.start.get(path)
+            if fact is None:
+                self.change = self.change or path
+                continue
+            is_part = path.startswith(loaded)
+            if is_part or ((old is None or old.value is None) and _may_be_loaded(fact)):
+                self.start[path] = self._unseeded[path] = fact
+                loaded += (f"{path}.", f"{path}[", f"{path}(")
+                if is_part or not _is_data(fact.value):  # Data may as well be the last item.
+                    continue
+            self.change = self.change or path
+
+    def carried(self) -> list[str]:
+        """The paths that the last look found changed in a way that the next pass would notice."""
+        found = []
+        for path in _differences(self._unseeded, self.latest):
+            fact = self.latest.get(path) or self._unseeded[path]
+            is_generator = isinstance(fact.summary, GeneratorState)
+            if path in self.seeded and (is_generator or _is_seed(self.start.get(path))):
+                continue
+            if path[1:].replace("[", ".").partition(".")[0] in self._afresh:
+                continue
+            # What the script holds, the script may have changed. It does not draw from a stage's generator.
+            if is_generator or not (fact.scripts and self._in_main_process and not _is_variable(fact)):
+                found.append(path)
+        return found
+
+    def differences(self) -> list[str]:
+        return list(_differences(self.start, self.latest))
+
+    def name(self, path: str) -> str:
+        return f"{self.stage.name}{path}".replace(".__self__", "").replace("()", "")
+
+    def _snapshot(self) -> Snapshot:
+        pipe, spec = self.stage.pipe, self.stage.spec
+        roots = settings_of(pipe)
+        if is_upstream(self._class):
+            # Their numbers and collections are settings and data. What can change is what the user gave them.
+            roots = {
+                name: value
+                for name, value in roots.items()
+                if type(value) not in PLAIN_TYPES and not _is_data(value) and name not in ("_rng", "reset")
+            }
+        facts = snapshot_of(pipe, roots, self._ignored) if roots or spec.opaque else {}
+        if is_cache(self.stage):
+            cache = vars(pipe)["cache"]
+            facts[".cache"] = Fact(len(cache or ()), cache, pipe, "cache", False)
+        return facts
+
+
+def is_cache(stage: Stage) -> bool:
+    return stage.spec.role in (Role.CACHE, Role.PASS) and "cache" in vars(stage.pipe)
+
+
+def _differences(before: Snapshot, after: Snapshot, moves: bool = True) -> Iterator[str]:
+    """`moves`: an iterator that does not show its place has been read in between."""
+    for path, fact in after.items():
+        old = before.get(path)
+        if isinstance(fact.summary, Unreadable):
+            if old is not None and moves == (old.summary == fact.summary):
+                yield path
+        elif old is None or old.summary != fact.summary:
+            yield path
+    yield from (path for path in before if path not in after)
+
+
+def _is_data(value: Any) -> bool:
+    return isinstance(value, (*CONTAINERS, frozenset, torch.Tensor)) or is_array(value)
+
+
+def _may_be_loaded(fact: Fact) -> bool:
+    return type(fact.value) not in PLAIN_TYPES and not isinstance(fact.summary, GeneratorState)
+
+
+def _is_seed(fact: Fact | None) -> bool:
+    return fact is not None and type(fact.value) is int and abs(fact.value) > _SEED_SIZED
+
+
+def _is_variable(fact: Fact) -> bool:
+    """Whether it is a number that a function assigns, as with `nonlocal`."""
+    return type(fact.holder) is FunctionType and type(fact.value) in PLAIN_TYPES
+
+
+@functools.lru_cache(maxsize=512)
+def _set_afresh(cls: Any, was_seeded: bool) -> frozenset[str]:
+    """The attributes that each pass overwrites or rewinds before it could have looked at them.
+
+    After a branch nothing is certain, except that a stage that has just been given a seed will use it.
+    """
+    used: set[str] = set()
+    afresh: set[str] = set()
+    for name in "reset", "__iter__":
+        method = inspect.unwrap(getattr(cls, name, len))
+        code = list(dis.get_instructions(method)) if inspect.isfunction(method) else []
+        certain = True
+        for place, instruction in enumerate(code):
+            certain &= instruction.opcode not in dis.hasjrel and instruction.opcode not in dis.hasjabs
+            attribute = instruction.argval
+            if "ATTR" not in instruction.opname or attribute in used:
+                continue
+            used.add(attribute)
+            rest = takewhile(lambda each: each.opname != "POP_TOP", code[place + 1 :])
+            statement = [each.argval for each in rest]
+            rewinds = bool(statement) and statement[0] in _REWINDS and attribute not in statement
+            if (certain and instruction.opname == "STORE_ATTR") or (rewinds and (certain or was_seeded)):
+                afresh.add(attribute)
+    return frozenset(afresh)
