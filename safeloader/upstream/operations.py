@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import threading
 import traceback
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.utils.data import graph_settings
 from torch.utils.data._utils import worker as torch_worker
 
-from safeloader.upstream.api import CacheTimeout, DataPipe, SeedGenerator, Shuffle, WorkerInfo
+from safeloader.upstream.api import CacheTimeout, DataPipe, SeedGenerator, Shuffle, WorkerInfo, iter_pipes
 from safeloader.upstream.borrowing import Borrower, Overlay
 
 from torchdata.dataloader2 import graph
@@ -24,6 +25,8 @@ _NO_QUEUE = Overlay(None, cancel_join_thread=lambda: None)
 
 
 class Operations:
+    """Upstream's functions on a graph, bound to `traverse` in place of torch's `traverse_dps`."""
+
     def __init__(self, traverse: Callable[[DataPipe], Nested]) -> None:
         self._traverse = traverse
         plain = Borrower(traverse_dps=traverse)
@@ -40,17 +43,14 @@ class Operations:
         )
         self._borrower = plain.also(
             replace_dp=self.replace,
+            set_graph_random_seed=self.seed_graph,
             torch=Overlay(
                 torch, utils=Overlay(torch.utils, data=Overlay(torch.utils.data, graph_settings=settings))
             ),
         )
         self._binding = threading.Lock()
-        self.seed_graph = self.borrow(graph.set_graph_random_seed)
         self.find_dispatch_point = self.borrow(dispatch.find_lca_round_robin_sharding_dp)
-        self._walked: Nested = {}  # Of the graph being seeded. Only a child's one thread uses it.
-        self._reset = self.borrow(
-            worker.process_reset_fn, traverse_dps=lambda pipe: {id(pipe): self._walked[id(pipe)]}
-        )
+        self._reset = self.borrow(worker.process_reset_fn)
 
     def borrow(self, function: Any, **replacements: object) -> Callable[..., Any]:
         if replacements:
@@ -71,13 +71,20 @@ class Operations:
 
     def seed_process(self, pipe: DataPipe, info: WorkerInfo, seeds: SeedGenerator, *, shared: bool) -> None:
         """Seed the global generators and the stages; `shared` ones come out alike on every rank."""
-        pending, self._walked = [self._traverse(pipe)], {}
-        # Upstream asks again for each sharder's part of the graph, and gets it from this walk.
-        while pending:
-            unseen = {key: entry for key, entry in pending.pop().items() if key not in self._walked}
-            self._walked |= unseen
-            pending += [inputs for _, inputs in unseen.values()]
         self._reset(pipe, info, seeds, shared)
+
+    def seed_graph(self, pipe: DataPipe, seeds: SeedGenerator) -> DataPipe:
+        """Give the stages the seeds that `set_graph_random_seed` would, in linear time.
+
+        Upstream lists everything before each sharder anew, although it seeds each stage only once.
+        """
+        whole = self._traverse(pipe)
+        listed: set[int] = set()
+        for key, entry in _depth_first(whole):
+            if type(entry[0]) is iter_pipes.ShardingFilter:
+                graph.set_datapipes_seed(_breadth_first({key: entry}, listed), seeds, True)
+        graph.set_datapipes_seed(_breadth_first(whole, listed), seeds, False)
+        return pipe
 
     def take_over_process(self) -> None:
         """In a worker of ours: give `apply_sharding` and the like, as hooks call them, our walk too."""
@@ -147,6 +154,29 @@ def provide_worker_info(info: WorkerInfo, seed: int, dataset: DataPipe) -> None:
     torch_worker._worker_info = torch_worker.WorkerInfo(
         id=info.worker_id, num_workers=info.num_workers, seed=seed, dataset=dataset
     )
+
+
+def _depth_first(nested: Nested) -> Iterator[tuple[int, tuple[Any, Nested]]]:
+    seen: set[int] = set()
+    pending = list(reversed(nested.items()))
+    while pending:
+        key, entry = pending.pop()
+        if key not in seen:
+            seen.add(key)
+            yield key, entry
+            pending += reversed(entry[1].items())
+
+
+def _breadth_first(nested: Nested, listed: set[int]) -> list[Any]:
+    """The stages that are not in `listed`, which they are added to."""
+    found, pending = [], deque([nested])
+    while pending:
+        for key, (pipe, inputs) in pending.popleft().items():
+            if key not in listed:
+                listed.add(key)
+                found.append(pipe)
+                pending.append(inputs)
+    return found
 
 
 def _without_repeats(nested: Nested) -> Nested:
