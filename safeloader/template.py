@@ -6,6 +6,7 @@ from typing import Any
 
 from safeloader.execution.mixtures import Mark, mark
 from safeloader.isolation.copying import isolate
+from safeloader.isolation.sharing import unchanging_data
 from safeloader.linting import Lint
 from safeloader.options import Options
 from safeloader.plan.analysis.sharders import sharded_mixtures, unshared_shuffles
@@ -49,7 +50,7 @@ class Template:
         pipe = copy.value.to_iter_datapipe() if isinstance(copy.value, MapDataPipe) else copy.value
         self.pipe: DataPipe = adapt(pipe) if adapt else pipe
         self.adapted = adapt is not None
-        self._shared = [*share, *copy.payload]
+        self._share, self._large_data = share, copy.large_data
         self._options = options
         self._graph = build_graph(self.pipe)
         check_depth(self._graph)
@@ -67,7 +68,8 @@ class Template:
         return topology_of(self.lint.reading_service, group=self._options.process_group)
 
     def working_copy(self) -> DataPipe:
-        return isolate(self.pipe, self._shared).value
+        unchanging = unchanging_data(self._graph, self._large_data, self._topology)
+        return isolate(self.pipe, [*self._share, *unchanging]).value
 
     def check_again_if_group_changed(self) -> None:
         if self.topology() != self._topology:

@@ -20,7 +20,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from safeloader.errors import IsolationError
-from safeloader.isolation import arrays
+from safeloader.isolation import arrays, iterators
 from safeloader.isolation.generators import global_generators
 from safeloader.plan.model import build_graph
 from safeloader.plan.parts import PLAIN_TYPES, attributes_of
@@ -48,9 +48,11 @@ _SOLE_OWNER = next(map(sys.getrefcount, [object()]))
 
 @dataclass(frozen=True)
 class Copy(Generic[T]):
+    """A deep copy, and where its bulk is."""
+
     value: T
-    # The large parts of `value` that hold no stage. Sharing them makes a further copy nearly free.
-    payload: list[object]
+    # By the id of each copied stage, the large objects that it holds, other than through a stage.
+    large_data: dict[int, list[object]]
 
 
 def isolate(value: T, share: Iterable[object] = ()) -> Copy[T]:
@@ -59,12 +61,14 @@ def isolate(value: T, share: Iterable[object] = ()) -> Copy[T]:
     parts: list[Any] = (
         [stage.pipe for stage in build_graph(value).stages] if isinstance(value, DATAPIPE_TYPES) else []
     )
+    large_data = {}
     for part in parts or [value]:
         try:
             result = copier.copy(part)
         except _Uncopyable as failure:
             raise IsolationError(failure.explain(part)) from failure.cause
-    return Copy(result, copier.payload)
+        large_data[id(result)] = copier.large_data_of(part)
+    return Copy(result, large_data)
 
 
 def uses_default_pickling(pipe: object) -> bool:
@@ -96,12 +100,16 @@ class _Uncopyable(Exception):
 class _Copier:
     def __init__(self, share: Iterable[object]) -> None:
         self.memo: dict[int, Any] = {id(each): each for each in share}
-        self.payload: list[object] = []
+        self._large: list[object] = []  # Met so far inside the stage that is being copied.
+        self._large_in: dict[int, list[object]] = {}  # By the id of an original.
         self._generators = global_generators()
         self._originals: list[object] = []  # Keeps the ids in `memo` from being reused.
         self._holds_stage: set[int] = set()
         self._stages_met = 0
         self._bytes = 0
+
+    def large_data_of(self, original: object) -> list[object]:
+        return self._large_in.get(id(original), [])
 
     def copy(self, value: Any, remember: bool = True) -> Any:
         if type(value) in PLAIN_TYPES:
@@ -109,8 +117,10 @@ class _Copier:
         key = id(value)
         if key in self.memo:
             self._stages_met += key in self._holds_stage
+            if key in self._large_in and not issubclass(type(value), DATAPIPE_TYPES):
+                self._large += self._large_in[key]
             return self.memo[key]
-        bytes_before, stages_before, payload_before = self._bytes, self._stages_met, len(self.payload)
+        bytes_before, stages_before, large_before = self._bytes, self._stages_met, len(self._large)
         try:
             result = self._duplicate(value)
         except _Uncopyable:
@@ -120,15 +130,19 @@ class _Copier:
         if self._stages_met != stages_before:
             self._holds_stage.add(key)
         elif self._bytes - bytes_before >= _HEAVY_BYTES:
-            if len(self.payload) - payload_before > _MANY_PARTS:
-                del self.payload[payload_before:]  # Sharing the whole shares them.
-            self.payload.append(result)
+            if len(self._large) - large_before > _MANY_PARTS:
+                del self._large[large_before:]  # Sharing the whole shares them.
+            self._large.append(result)
             self._bytes = bytes_before
         if remember and result is not value:
             self.memo[key] = result
             self._originals.append(value)
+            if len(self._large) > large_before:
+                self._large_in[key] = list({id(each): each for each in self._large[large_before:]}.values())
         else:
             self.memo.pop(key, None)
+        if len(self._large) > large_before and issubclass(type(value), DATAPIPE_TYPES):
+            del self._large[large_before:]
         return result
 
     def _duplicate(self, value: Any) -> Any:
@@ -241,7 +255,9 @@ class _Copier:
     def _rebuilt(self, value: Any) -> Any:
         """Copy by the pickle protocol, as `copy.deepcopy` does."""
         reducer = copyreg.dispatch_table.get(type(value))
-        recipe: Any = reducer(value) if reducer else value.__reduce_ex__(4)
+        recipe: Any = (
+            reducer(value) if reducer else iterators.reduce_iterator(value) or value.__reduce_ex__(4)
+        )
         if isinstance(recipe, str):
             return value
         padded: Any = (*recipe, None, None, None)

@@ -7,19 +7,32 @@ import random
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 _HOMES = (("random", "_inst"), ("numpy.random.mtrand", "_rand"), ("torch", "default_generator"))
 
 
+class GlobalStates(NamedTuple):
+    """The states of the global generators at one moment."""
+
+    python: Any
+    torch: torch.Tensor
+    numpy: Any  # None until NumPy's is imported.
+    cuda: tuple[torch.Tensor, ...]  # One for each device; none until CUDA is initialised.
+
+
 def global_generators() -> dict[int, tuple[str, str]]:
-    """Where each one lives, by its id. NumPy's counts only once it is imported."""
-    return {id(generator_at(*home)): home for home in _HOMES if home[0] in sys.modules}
+    """Where each one lives, by its id. NumPy's counts once it is imported, CUDA's once it is initialised."""
+    found = {id(generator_at(*home)): home for home in _HOMES if home[0] in sys.modules}
+    return found | {id(each): ("cuda", str(index)) for index, each in enumerate(_cuda_generators())}
 
 
 def generator_at(module: str, name: str) -> Any:
+    if module == "cuda":
+        torch.cuda.init()  # A stage holds this generator, so it uses CUDA.
+        return torch.cuda.default_generators[int(name)]
     return getattr(importlib.import_module(module), name)
 
 
@@ -30,27 +43,46 @@ def is_generator(value: object) -> bool:
     return issubclass(type(value), kinds) and not issubclass(type(value), random.SystemRandom)
 
 
-def global_states() -> tuple[Any, torch.Tensor, Any]:
+def global_states() -> GlobalStates:
     numpy = sys.modules.get("numpy.random")
-    return random.getstate(), torch.get_rng_state(), numpy and numpy.get_state()
+    cuda = tuple(each.get_state() for each in _cuda_generators())
+    return GlobalStates(random.getstate(), torch.get_rng_state(), numpy and numpy.get_state(), cuda)
 
 
-def drawn_since(before: tuple[Any, torch.Tensor, Any]) -> bool:
+def drawn_since(before: GlobalStates) -> bool:
     now = global_states()
-    if now[0] != before[0] or not torch.equal(now[1], before[1]):
+    if now.python != before.python or not torch.equal(now.torch, before.torch):
         return True
-    if now[2] is None or before[2] is None:
-        return now[2] is not before[2]
-    return bool(now[2][2:] != before[2][2:] or (now[2][1] != before[2][1]).any())
+    if not all(map(torch.equal, now.cuda, before.cuda)):
+        return True
+    if not before.cuda and any(each.get_offset() for each in _cuda_generators()):
+        return True
+    if now.numpy is None or before.numpy is None:
+        return now.numpy is not before.numpy
+    return bool(now.numpy[2:] != before.numpy[2:] or (now.numpy[1] != before.numpy[1]).any())
+
+
+def restore_global_states(states: GlobalStates) -> None:
+    random.setstate(states.python)
+    torch.set_rng_state(states.torch)
+    if states.numpy:
+        sys.modules["numpy.random"].set_state(states.numpy)
+    for index, generator in enumerate(_cuda_generators()):
+        if states.cuda:
+            generator.set_state(states.cuda[index])
+        else:
+            generator.set_offset(0)  # CUDA has been initialised since, at the start of its seed's sequence.
 
 
 @contextmanager
 def generators_untouched() -> Iterator[None]:
-    python, tensor, numpy = global_states()
+    states = global_states()
     try:
         yield
     finally:
-        random.setstate(python)
-        torch.set_rng_state(tensor)
-        if numpy:
-            sys.modules["numpy.random"].set_state(numpy)
+        restore_global_states(states)
+
+
+def _cuda_generators() -> tuple[torch.Generator, ...]:
+    """Empty unless the program has initialised CUDA, which would keep forked workers from using it."""
+    return tuple(torch.cuda.default_generators) if torch.cuda.is_initialized() else ()

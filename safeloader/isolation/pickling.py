@@ -19,7 +19,7 @@ from typing import Any
 import cloudpickle
 import torch
 
-from safeloader.isolation import arrays
+from safeloader.isolation import arrays, iterators
 from safeloader.isolation.copying import uses_default_pickling
 from safeloader.isolation.culprits import find_culprit
 from safeloader.isolation.generators import generator_at, global_generators
@@ -44,6 +44,11 @@ class PipePickler(cloudpickle.Pickler):  # type: ignore[misc]
         if arrays.is_array(value):
             return arrays.reduce_memory_map(value)
         if get_spawning_popen() is not None and (recipe := _reduce_for_child(value)):
+            return recipe
+        if cls is torch.UntypedStorage:
+            # Tensors of the newer dtypes, such as uint16, have one. torch can unpickle only typed storages.
+            return _view_on(value, torch.uint8)._typed_storage().__reduce__()
+        if recipe := iterators.reduce_iterator(value):
             return recipe
         if issubclass(cls, type):
             self.classes.append(value)
@@ -132,7 +137,7 @@ def _reduce_for_child(value: Any) -> Any:
 
 
 def _view_on(storage: torch.UntypedStorage, dtype: torch.dtype, *layout: Any) -> torch.Tensor:
-    return torch.empty(0, dtype=dtype).set_(storage, *layout)
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *layout)
 
 
 def _script_defines(value: Any) -> bool:

@@ -1,8 +1,10 @@
 import collections
 import copy
 import functools
+import itertools
 import mmap
 import multiprocessing
+import pickle
 import random
 import threading
 import tracemalloc
@@ -14,10 +16,12 @@ from torch.utils.data.graph import traverse_dps
 
 from safeloader import IsolationError, SafeDataLoader2, Shuffle
 from safeloader.isolation.copying import isolate
+from safeloader.isolation.pickling import dumps
 
 from torchdata.datapipes.iter import IterableWrapper, IterDataPipe
+from torchdata.datapipes.map import SequenceWrapper
 
-from tests.support import LOCAL_SERVICES, MP, RANK_SERVICES, W, sharded, under_service
+from tests.support import IP, LOCAL_SERVICES, MP, RANK_SERVICES, W, sharded, under_service
 
 
 class Holder(IterDataPipe):
@@ -240,6 +244,98 @@ def test_a_copy_is_whole_while_another_thread_traverses():
         stop.set()
         thread.join()
     assert all((each.batch_size, each.datapipe.buffer_size) == (2, 3) for each in copies)
+
+
+ITERATORS = {
+    "count": itertools.count,
+    "count-step": lambda: itertools.count(-5, 3),
+    "count-float": lambda: itertools.count(0.5),
+    "count-huge": lambda: itertools.count(2**70),
+    "repeat": lambda: itertools.repeat([1]),
+    "repeat-times": lambda: itertools.repeat(None, 6),
+    "cycle": lambda: itertools.cycle([[1], [2], [3]]),
+    "chain": lambda: itertools.chain([1, 2], range(3), itertools.count()),
+    "chain-short": lambda: itertools.chain([1], [2]),
+    "starmap": lambda: map(pow, itertools.count(), itertools.repeat(2)),
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("make", ITERATORS.values(), ids=ITERATORS)
+def test_itertools_objects_are_copied_and_pickled_where_they_stand(make):
+    for taken in range(8):
+        original = make()
+        collections.deque(itertools.islice(original, taken))
+        for each in copied(held=original).held, pickle.loads(dumps(original)), original:
+            assert list(itertools.islice(each, 9)) == list(itertools.islice(make(), taken, taken + 9))
+
+
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.uint32, torch.float8_e5m2])
+def test_a_state_keeps_tensors_of_the_newer_dtypes(dtype):
+    whole = torch.arange(6).to(dtype)
+    tensors = [whole, whole[:0], whole[1::2], torch.empty(0, 3, dtype=dtype)]
+    loader = SafeDataLoader2.from_state(SafeDataLoader2(IterableWrapper(tensors)).state_dict())
+    assert [(each.dtype, each.shape, each.tolist()) for each in loader] == [
+        (each.dtype, each.shape, each.tolist()) for each in tensors
+    ]
+
+
+class ShufflesItself(IterDataPipe):
+    def __init__(self, rows):
+        self.rows, self.seed = rows, 0
+
+    def set_seed(self, seed):
+        self.seed = seed
+
+    def __iter__(self):
+        random.Random(self.seed).shuffle(self.rows)
+        yield from self.rows
+
+
+class ReversesItsSource(IterDataPipe):
+    def __init__(self, source):
+        self.source = source
+
+    def __iter__(self):
+        self.source.iterable.reverse()
+        yield from self.source
+
+
+def bump(row):
+    row[0] += 1
+    return int(row[0])
+
+
+def rows_shared_with_a_safe_stage():
+    holder = {"rows": list(range(10_000))}
+    return IterableWrapper([holder]).map(len).concat(ShufflesItself(holder["rows"]))
+
+
+CHANGING = {
+    "own-list": lambda: ShufflesItself(list(range(10_000))),
+    "sources-list": lambda: ReversesItsSource(IterableWrapper(list(range(10_000)))),
+    "aliased-list": rows_shared_with_a_safe_stage,
+    "rows": lambda: IterableWrapper([[each] for each in range(2000)], deepcopy=False).map(bump),
+    "tensor": lambda: SequenceWrapper(torch.zeros(2000, 10)).to_iter_datapipe().map(bump),
+}
+
+
+@pytest.mark.parametrize("make_service", [lambda: None, IP], ids=["none", "IP"])
+@pytest.mark.parametrize("make_pipe", CHANGING.values(), ids=CHANGING)
+def test_a_run_that_changes_large_data_in_place_resumes_exactly(make_pipe, make_service):
+    loader = SafeDataLoader2(make_pipe(), None, make_service(), strictness="off")
+    loader.seed(1)
+    items = iter(loader)
+    collections.deque(itertools.islice(items, 1000))
+    state, rest = loader.state_dict(), list(items)
+    assert list(SafeDataLoader2.from_state(state, make_service(), strictness="off")) == rest
+    loader.load_state_dict(state)
+    assert list(loader) == rest
+
+
+def test_large_data_that_only_workers_can_change_is_held_once():
+    loader = SafeDataLoader2(ShufflesItself(list(range(10_000))), None, MP(2), strictness="off")
+    assert loader.datapipe.rows is loader._datapipe_before_reading_service_adapt.rows
 
 
 def test_the_payload_is_held_once():
