@@ -18,9 +18,13 @@ LARGE_BYTES = 128 * 1024
 
 _DTYPES = {str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+# A tensor subclass that overrides one of these may keep its data anywhere.
+_SELF_PICKLING = ("__reduce__", "__reduce_ex__", "__torch_dispatch__")
 
 
 class Encoder:
+    """Pickles one item at a time."""
+
     def __init__(self) -> None:
         # The last item's large buffers. They alias its memory: copy them before the source runs again.
         self.buffers: list[memoryview] = []
@@ -70,7 +74,7 @@ def unsendable(item: object, where: str, error: Exception) -> WorkerError:
 class _ItemPickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         cls = type(value)
-        if cls is torch.Tensor:
+        if issubclass(cls, torch.Tensor):
             return _reduce_tensor(value)
         if cls is FunctionType:
             return NotImplemented
@@ -86,16 +90,28 @@ class _ItemPickler(pickle.Pickler):
 
 
 def _reduce_tensor(tensor: torch.Tensor) -> Any:
-    if (
-        not tensor.is_cpu
-        or tensor.layout is not torch.strided
-        or tensor.requires_grad
-        or tensor.is_quantized
-        or tensor.is_nested
-        or vars(tensor)
-        or not tensor.numel()
-    ):
+    """Only the tensor's own elements. torch would pickle the whole storage that it is a view of."""
+    cls = type(tensor)
+    if cls is torch.Tensor and not tensor.requires_grad and not vars(tensor):
+        return _reduce_plain_tensor(tensor)
+    if any(getattr(cls, name) is not getattr(torch.Tensor, name) for name in _SELF_PICKLING):
         return NotImplemented
+    with torch._C.DisableTorchFunctionSubclass():
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            return NotImplemented
+        # torch's own recipe knows how a subclass gets its class and attributes back.
+        state = torch._utils._get_obj_state(tensor)
+        contents = (tensor.detach(), tensor.requires_grad)
+    return torch._tensor._rebuild_from_type_v2, (_with_requires_grad, cls, contents, state)
+
+
+def _reduce_plain_tensor(tensor: torch.Tensor) -> Any:
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        return NotImplemented
+    if not tensor.is_cpu or tensor.is_quantized:
+        return tensor.clone().__reduce_ex__(5)
+    if not tensor.numel():
+        return _empty_tensor, (_DTYPE_NAMES[tensor.dtype], tuple(tensor.shape))
     tensor = tensor.resolve_conj().resolve_neg()
     strides = None
     if not tensor.is_contiguous():
@@ -106,6 +122,14 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
             tensor = tensor.contiguous()
     buffer = pickle.PickleBuffer(view_of(span_at(tensor.data_ptr(), tensor), tensor.nbytes))
     return _tensor_from, (buffer, _DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), strides)
+
+
+def _with_requires_grad(tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+    return tensor.requires_grad_(requires_grad)
+
+
+def _empty_tensor(dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
+    return torch.empty(shape, dtype=_DTYPES[dtype], device="cpu")
 
 
 def _tensor_from(buffer: Any, dtype: str, shape: tuple[int, ...], strides: Any) -> torch.Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import array
+import errno
 import os
 import pickle
 import select
@@ -14,9 +14,16 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
+from safeloader.channel.memory import Mapping
+from safeloader.channel.outbox import Outbox
+
 _LENGTH = struct.Struct("Q")
 _READ_BYTES = 256 * 1024
-_DESCRIPTOR_SPACE = socket.CMSG_SPACE(64 * array.array("i").itemsize)
+_DESCRIPTOR = struct.Struct("i")
+_DESCRIPTOR_SPACE = socket.CMSG_SPACE(_DESCRIPTOR.size)
+_DESCRIPTOR_LOST = int(socket.MSG_CTRUNC)
+# Errors are told by their numbers, because a signal handler may raise an OSError, as TimeoutError is.
+_PEER_GONE = (errno.EPIPE, errno.ECONNRESET, errno.ENOTCONN)
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
@@ -35,67 +42,75 @@ def close_inherited_sockets(keep: Iterable[socket.socket]) -> None:
 
 
 class Connection:
-    """One end. Any thread may send; one thread at a time may receive."""
+    """One end of a socket. Any thread may send; one thread at a time may receive.
+
+    An exception from a signal handler can leave a message half sent or half read. It leaks nothing, but the
+    connection must then be closed.
+    """
 
     def __init__(self, end: socket.socket) -> None:
         end.setblocking(False)
         self.socket = end
         self.closed = False  # By either end.
-        self.descriptors: deque[int] = deque()  # Received, in the order of their messages.
-        self.unsent: deque[tuple[memoryview, int | None]] = deque()
+        # The files that have come, in order. None for one that this process had no descriptor left for.
+        self.mappings: deque[Mapping | None] = deque()
+        self.unsent = Outbox()
         self._unread = bytearray()
         self._scratch = memoryview(bytearray(_READ_BYTES))
+        self._reads: list[Any] = []  # The result of `recvmsg_into`, until its descriptor is closed.
         self._sending = threading.RLock()
 
-    def send(self, message: object, descriptor: int | None = None) -> None:
-        """Queue a message, with a descriptor that is closed once it has been passed."""
+    def send(self, message: object) -> None:
+        """Queue a message, and write as much as the socket takes now."""
         data = pickle.dumps(message, protocol=5)
         with self._sending:
-            self.unsent.append((memoryview(_LENGTH.pack(len(data)) + data), descriptor))
+            self.unsent.append(_LENGTH.pack(len(data)) + data)
             self.push()
+
+    def send_file(self, descriptor: int) -> bool:
+        """Pass a file of shared memory at once, for the other end to map. False if that cannot be done now.
+
+        Linux refuses, with ETOOMANYREFS, while the user's processes together have more descriptors in transit
+        than one of them may open.
+        """
+        attached = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, _DESCRIPTOR.pack(descriptor))]
+        with self._sending:
+            if self.unsent:
+                return False
+            try:
+                self.socket.sendmsg([_LENGTH.pack(0)], attached, _NO_SIGPIPE)
+            except OSError:
+                return False
+        return True
 
     def push(self) -> None:
         """Write as much as the socket takes now."""
         with self._sending:
             while self.unsent:
-                data, descriptor = self.unsent[0]
-                attached = []
-                if descriptor is not None:
-                    attached = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [descriptor]))]
+                data = self.unsent.first()
                 try:
-                    sent = self.socket.sendmsg([data], attached, _NO_SIGPIPE)
-                except BlockingIOError:
-                    return
-                except ConnectionError:
+                    sent = self.socket.send(data, _NO_SIGPIPE)
+                except OSError as error:
+                    if error.errno == errno.EAGAIN:
+                        return
+                    if error.errno not in _PEER_GONE:
+                        raise
                     sent = len(data)  # Receiving is what notices that the peer has gone.
-                if sent == len(data):
-                    self.unsent.popleft()
-                else:
-                    self.unsent[0] = (data[sent:], None)
-                if descriptor is not None:
-                    os.close(descriptor)
+                self.unsent.drop(sent)
 
     def receive(self) -> list[Any]:
         """The messages that one read completes."""
-        try:
-            size, attached, _, _ = self.socket.recvmsg_into([self._scratch], _DESCRIPTOR_SPACE)
-        except BlockingIOError:
-            return []
-        except ConnectionError:
-            size, attached = 0, []
-        if not size:
-            self.closed = True
-        for _, _, data in attached:
-            self.descriptors.extend(array.array("i", data))
+        size = self._read()
         self._unread += self._scratch[:size]
-
         messages, start = [], 0
         with memoryview(self._unread) as unread:
             while len(unread) - start >= _LENGTH.size:
-                end = start + _LENGTH.size + _LENGTH.unpack_from(unread, start)[0]
+                (length,) = _LENGTH.unpack_from(unread, start)
+                end = start + _LENGTH.size + length
                 if end > len(unread):
                     break
-                messages.append(pickle.loads(unread[start + _LENGTH.size : end]))
+                if length:  # An empty message only carries a file.
+                    messages.append(pickle.loads(unread[end - length : end]))
                 start = end
         del self._unread[:start]
         return messages
@@ -103,12 +118,39 @@ class Connection:
     def close(self) -> None:
         self.closed = True
         self.socket.close()
-        while self.descriptors:
-            os.close(self.descriptors.pop())
+        self.mappings.clear()
+        self.unsent.clear()
+        self._close_descriptors()
+
+    def _read(self) -> int:
+        """Read into the scratch buffer, and map the file that came with the bytes. A read has at most one."""
+        try:
+            # No signal handler runs between these two calls in C, so a descriptor is never lost.
+            self._reads.extend(map(self.socket.recvmsg_into, [[self._scratch]], [_DESCRIPTOR_SPACE]))
+        except OSError as error:
+            if error.errno != errno.EAGAIN and error.errno not in _PEER_GONE:
+                raise
+            self.closed |= error.errno in _PEER_GONE
+            return 0
+        size, attached, flags, _ = self._reads[-1]
+        if not size:
+            self.closed = True
+        if flags & _DESCRIPTOR_LOST:
+            self.mappings.append(None)
+        elif attached:
+            self.mappings.append(Mapping(*_DESCRIPTOR.unpack(attached[0][2])))
+        self._close_descriptors()
+        return int(size)
+
+    def _close_descriptors(self) -> None:
+        for _, attached, _, _ in self._reads:
+            if attached and attached[0][2]:
+                os.close(*_DESCRIPTOR.unpack(attached.pop()[2]))
+        self._reads.clear()
 
 
 def wait(connections: Iterable[Connection], timeout: float | None, sentinels: Iterable[int] = ()) -> set[int]:
-    """Sleep until one of them has news, and return those descriptors. Unsent data goes out meanwhile."""
+    """Sleep until one of them can be read, and return those descriptors. Unsent data goes out meanwhile."""
     poller = select.poll()
     sending = []
     for connection in connections:

@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
-import contextlib
 import pickle
 import signal
 import traceback
 from typing import Any, NamedTuple
 
 from safeloader.channel.codec import Encoder
+from safeloader.channel.interruptions import result_or_none
 from safeloader.errors import WorkerError
 
 
 class Failure(NamedTuple):
+    """An exception as data that can always be unpickled."""
+
     text: str
     types: list[bytes]  # Its class and then the bases, since the class itself may not be found over there.
     attributes: dict[str, bytes]
     whole: bytes | None
+
+
+class Notice(NamedTuple):
+    """A warning from a child process, which the main process shows."""
+
+    text: str
 
 
 class RemoteTraceback(Exception):
@@ -47,26 +55,21 @@ def plainly(error: WorkerError) -> Failure:
 
 
 def rebuild(failure: Failure) -> BaseException:
+    """The exception to raise in this process."""
     cls: Any = next(filter(None, map(_unpickled, failure.types)), Exception)
     # A StopIteration would end the epoch in silence.
     if not failure.types or issubclass(cls, StopIteration) or _is_only_a_base(cls, failure):
         return WorkerError(failure.text)
-    with contextlib.suppress(Exception):
-        error: BaseException = cls.__new__(cls)  # Its __init__ may want any arguments at all.
-        error.args = (_Verbatim(failure.text) if isinstance(error, KeyError) else failure.text,)
-        for name, data in failure.attributes.items():
-            setattr(error, name, _unpickled(data))
-        if isinstance(error, OSError) and error.errno is not None:
-            error.strerror = failure.text
-        if isinstance(error, ImportError | SyntaxError):
-            error.msg = failure.text
-        if failure.text in str(error):
-            return error
-    original = _unpickled(failure.whole)
-    if not isinstance(original, cls):
-        original = _with_text(cls, failure)
-    original.__cause__ = RemoteTraceback(failure.text)
-    return original  # type: ignore[no-any-return]
+    error = result_or_none(lambda: _with_text_as_message(cls, failure))
+    if error is not None:
+        return error
+    error = _unpickled(failure.whole)
+    if not isinstance(error, cls):
+        error = result_or_none(lambda: _with_text_in_subclass(cls, failure))
+    if error is None:
+        error = WorkerError(failure.text)
+    error.__cause__ = RemoteTraceback(failure.text)
+    return error
 
 
 def describe_exit(name: str, pid: int | None, code: int | None) -> str:
@@ -87,13 +90,23 @@ def _is_only_a_base(cls: type, failure: Failure) -> bool:
     return cls in (Exception, BaseException) and not failure.text.startswith(f"Caught {cls.__name__} ")
 
 
-def _with_text(cls: Any, failure: Failure) -> BaseException:
+def _with_text_as_message(cls: Any, failure: Failure) -> BaseException | None:
+    """None if the class has a `__str__` that does not show it."""
+    error: BaseException = cls.__new__(cls)  # Its __init__ may want any arguments at all.
+    error.args = (_Verbatim(failure.text) if isinstance(error, KeyError) else failure.text,)
+    for name, data in failure.attributes.items():
+        setattr(error, name, _unpickled(data))
+    if isinstance(error, OSError) and error.errno is not None:
+        error.strerror = failure.text
+    if isinstance(error, ImportError | SyntaxError):
+        error.msg = failure.text
+    return error if failure.text in str(error) else None
+
+
+def _with_text_in_subclass(cls: Any, failure: Failure) -> BaseException:
     """A class that cannot be pickled and has its own `__str__` can show the text only as a subclass."""
-    try:
-        shown: Any = type(cls.__name__, (cls,), {"__str__": lambda self: failure.text})
-        return shown.__new__(shown)  # type: ignore[no-any-return]
-    except Exception:
-        return WorkerError(failure.text)
+    shown: Any = type(cls.__name__, (cls,), {"__str__": lambda self: failure.text})
+    return shown.__new__(shown)  # type: ignore[no-any-return]
 
 
 def _pickled(value: object) -> bytes | None:
@@ -106,7 +119,4 @@ def _pickled(value: object) -> bytes | None:
 
 
 def _unpickled(data: bytes | None) -> Any:
-    try:
-        return pickle.loads(data) if data else None
-    except Exception:
-        return None
+    return result_or_none(lambda: pickle.loads(data)) if data else None

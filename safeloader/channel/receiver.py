@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import pickle
 from collections import deque
+from functools import partial
 from typing import Any
 
 from safeloader.channel.connection import Connection
 from safeloader.channel.failures import plainly
+from safeloader.channel.interruptions import raise_if_interruption
 from safeloader.channel.messages import Chunk, End, Taken
 from safeloader.channel.segments import SegmentReader
 from safeloader.channel.sender import SOCKET_BYTES, Window
@@ -15,6 +17,8 @@ from safeloader.errors import WorkerError
 
 
 class Receiver:
+    """Queues one sender's chunks, unpickles them, and tells the sender what has been taken."""
+
     def __init__(self, connection: Connection, window: Window, where: str) -> None:
         self.arrived: deque[Chunk | End] = deque()
         self._connection = connection
@@ -36,14 +40,13 @@ class Receiver:
         if isinstance(message, Chunk):
             self._segments.retire(message.retired_segments)
             if message.segment is not None and message.new_segment_size:
-                if not self._connection.descriptors:
+                mapping = self._connection.mappings.popleft()
+                if mapping is None:
                     raise WorkerError(
                         f"Cannot receive shared memory from {self._where}: this process has too many open "
                         "files. Close some, or raise the limit with `ulimit -n`."
                     )
-                self._segments.attach(
-                    message.segment, self._connection.descriptors.popleft(), message.new_segment_size
-                )
+                self._segments.attach(message.segment, mapping)
         if message.number == self.number:
             self.arrived.append(message)
         else:
@@ -63,6 +66,8 @@ class Receiver:
             items.extend(map(pickle.loads, pickles[:-1]))
             items.append(pickle.loads(pickles[-1], buffers=buffers))
         except Exception as error:
+            failed = pickles[min(len(items), chunk.items - 1)]
+            raise_if_interruption(error, partial(pickle.loads, failed, buffers=buffers))
             problem = f"An item from {self._where} cannot be unpickled: {type(error).__name__}: {error}"
             self.arrived.appendleft(End(self.number, plainly(WorkerError(problem))))
         del parts, pickles, buffers  # So that the segment, if no item uses it, is released in this report.

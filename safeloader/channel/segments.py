@@ -9,10 +9,11 @@ import itertools
 import os
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
-from safeloader.channel.memory import Mapping, span_at, view_of
+from safeloader.channel.memory import Mapping, Span, shared_file, span_at, view_of
 
 _ALIGNMENT = 64
 _SPARE_BYTES = 128 * 1024 * 1024
@@ -20,18 +21,10 @@ _SPARE_SEGMENTS = 32
 MAX_LENT = 16  # Segments of one worker that a reader may hold before it gets private copies.
 
 
-class _Forks:
-    """A process forked while a segment is lent may hold a view of it, and cannot say when it lets go."""
-
-    count = 0
-
-    @classmethod
-    def note(cls) -> None:
-        cls.count += 1
-
-
-# On both sides of the fork, because another thread may borrow a segment in between.
-os.register_at_fork(before=_Forks.note, after_in_parent=_Forks.note)
+# One byte for each fork. A process forked while a segment is lent may hold a view of it, and cannot say when
+# it lets go. The hook runs on both sides of the fork, because another thread may borrow a segment in between.
+_forks = bytearray()
+os.register_at_fork(before=partial(_forks.append, 0), after_in_parent=partial(_forks.append, 0))
 
 
 def _offsets(sizes: Iterable[int]) -> Iterator[int]:
@@ -39,13 +32,17 @@ def _offsets(sizes: Iterable[int]) -> Iterator[int]:
 
 
 class Written(NamedTuple):
+    """Where a chunk lies."""
+
     segment: int
-    descriptor: int | None  # For the reader, if the segment is new.
-    size: int
+    new_size: int  # Not 0 if the segment is new to the reader.
 
 
 class SegmentWriter:
-    def __init__(self) -> None:
+    """The sender's segments. `send_file` passes a new one to the reader, and says whether it could."""
+
+    def __init__(self, send_file: Callable[[int], bool]) -> None:
+        self._send_file = send_file
         self._mappings: dict[int, Mapping] = {}
         self._free: list[int] = []  # Oldest first.
         self._retired: list[int] = []
@@ -86,45 +83,44 @@ class SegmentWriter:
         for segment in reversed(self._free):  # The latest is the likeliest to be in the CPU's cache.
             if needed <= self._mappings[segment].size <= 4 * needed:
                 self._free.remove(segment)
-                return Written(segment, None, 0)
+                return Written(segment, 0)
         return None
 
     def _create(self, needed: int) -> Written | None:
-        if not hasattr(os, "memfd_create"):
-            return None
         step = 1 << max(needed.bit_length() - 3, 12)  # Some slack, for items of nearly the same size.
-        size = -(-needed // step) * step
-        descriptor = None
         try:
-            descriptor = os.memfd_create("safeloader")
-            # Reserving the pages turns a lack of them into an error here, not a SIGBUS later.
-            os.posix_fallocate(descriptor, 0, size)
-            mapping = Mapping(descriptor, size)
+            with shared_file(-(-needed // step) * step) as file:
+                mapping = Mapping(file.fileno())
+                if not self._send_file(file.fileno()):
+                    return None
         except OSError:
-            if descriptor is not None:
-                os.close(descriptor)
             return None
         segment = next(self._names)
         self._mappings[segment] = mapping
-        return Written(segment, descriptor, size)
+        return Written(segment, mapping.size)
+
+
+class _Loan(weakref.ref[Span]):
+    """A weak reference to what all views of a lent segment keep alive."""
+
+    segment: int
+    forks: int  # How many there had been when it was lent.
 
 
 class SegmentReader:
+    """The receiver's segments. It lends them out as views, and reports those whose views have all gone."""
+
     def __init__(self) -> None:
         self._mappings: dict[int, Mapping] = {}
-        # Each with the count of forks when it was lent. Whichever thread drops the last view appends.
-        self._released: deque[tuple[int, int]] = deque()
-        self._lent = 0
+        self._loans: dict[int, _Loan] = {}
+        self._released: deque[Any] = deque()  # Loans. Whichever thread drops the last view appends.
 
     @property
     def has_lent_enough(self) -> bool:
-        return self._lent - len(self._released) > MAX_LENT
+        return len(self._loans) - len(self._released) > MAX_LENT
 
-    def attach(self, segment: int, descriptor: int, size: int) -> None:
-        try:
-            self._mappings[segment] = Mapping(descriptor, size)
-        finally:
-            os.close(descriptor)
+    def attach(self, segment: int, mapping: Mapping) -> None:
+        self._mappings[segment] = mapping
 
     def retire(self, segments: Iterable[int]) -> None:
         for segment in segments:
@@ -132,17 +128,21 @@ class SegmentReader:
 
     def lend(self, segment: int, sizes: Sequence[int]) -> list[memoryview]:
         mapping = self._mappings[segment]
-        lease = span_at(mapping.address, mapping)
-        weakref.finalize(lease, self._released.append, (segment, _Forks.count)).atexit = False
-        self._lent += 1
-        whole = view_of(lease, mapping.size)
+        span = span_at(mapping.address, mapping)
+        # The callback is written in C. One in Python would swallow a KeyboardInterrupt that fell in it.
+        loan = _Loan(span, self._released.append)
+        loan.segment, loan.forks = segment, len(_forks)
+        self._loans[segment] = loan
+        whole = view_of(span, mapping.size)
         return [whole[offset : offset + size] for offset, size in zip(_offsets(sizes), sizes, strict=False)]
 
     def take_released(self) -> list[tuple[int, bool]]:
         """Each segment, and whether it may be written again."""
-        released = [self._released.popleft() for _ in range(len(self._released))]
-        self._lent -= len(released)
-        return [(segment, forks == _Forks.count) for segment, forks in released]
+        released = []
+        while self._released:
+            loan = self._loans.pop(self._released.popleft().segment)
+            released.append((loan.segment, loan.forks == len(_forks)))
+        return released
 
     def close(self) -> None:
         """What the user still holds stays mapped until they drop it."""

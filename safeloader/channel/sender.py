@@ -21,17 +21,21 @@ SOCKET_BYTES = 32 * 1024  # Larger chunks go through shared memory.
 
 
 class Window(NamedTuple):
+    """How many chunks a sender may be ahead of its receiver, and how many items a chunk may have."""
+
     chunks: int
     chunk_items: int = CHUNK_ITEMS
 
 
 class Unsendable(Exception):
+    """An item cannot be pickled."""
+
     def __init__(self, failure: Failure) -> None:
         self.failure = failure
 
 
 class Sender:
-    """Only the producing thread puts; the thread that frees stranded items may flush at any time."""
+    """Pickles items and sends them in chunks. One thread puts; another may flush at any time."""
 
     def __init__(self, connection: Connection, window: Window, where: str) -> None:
         self.connection = connection
@@ -39,7 +43,7 @@ class Sender:
         self._window = window
         self._where = where
         self._encoder = Encoder()
-        self._segments = SegmentWriter()
+        self._segments = SegmentWriter(connection.send_file)
         self._lock = threading.Lock()
         self._number = -1
         self._pending: list[bytes] = []
@@ -127,8 +131,8 @@ class Sender:
         self._bytes_in_flight += size
         retired = self._segments.take_retired()
         if written:
-            chunk = Chunk(self._number, len(items), sizes, written.segment, written.size, retired)
-            self.connection.send(chunk, written.descriptor)
+            chunk = Chunk(self._number, len(items), sizes, written.segment, written.new_size, retired)
+            self.connection.send(chunk)
         else:
             self.connection.send(
                 Chunk(self._number, len(items), [*items, *map(bytearray, buffers)], None, 0, retired)

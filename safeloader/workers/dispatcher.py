@@ -1,7 +1,7 @@
 """The dispatching process: reads the branch that cannot be replicated, and deals its items in turn.
 
-It reads on while any worker has room. A slower worker's items queue up meanwhile, but only as far as
-the faster one can run ahead of the merge.
+It reads on while any worker has room, because the main process may be waiting for that worker. The items of a
+worker that takes fewer queue up meanwhile, on disk once they are many.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 from safeloader.channel.connection import Connection
-from safeloader.channel.failures import Failure, plainly
+from safeloader.channel.failures import Failure, Notice, plainly
 from safeloader.channel.messages import Begin, Go, Leave, Taken
 from safeloader.channel.sender import Sender, Window
 from safeloader.errors import WorkerError
@@ -18,13 +18,18 @@ from safeloader.plan.operations import OPERATIONS
 from safeloader.upstream.api import DataPipe
 from safeloader.workers.producer import Job, Producer
 
+BACKLOG_WARNING_BYTES = 1 << 30
+
 
 class Dispatcher(Producer):
+    """The loop of the dispatching process."""
+
     def __init__(
         self, name: str, job: Job, main: Connection, peers: list[Connection], window: Window
     ) -> None:
         super().__init__(name, job, main, [Sender(peer, window, name) for peer in peers])
         self._turn = 0
+        self._has_warned = False
         self._readings = 0  # Of the branch in this pass. More than one if the workers cycle over it.
 
     def prepare(self) -> DataPipe:
@@ -48,8 +53,22 @@ class Dispatcher(Producer):
             sender = self.senders[self._turn]
             self._turn = (self._turn + 1) % len(self.senders)
             if sender.open and sender.put(item):
+                self._check_backlog(sender)
                 return True
         return False
+
+    def _check_backlog(self, sender: Sender) -> None:
+        waiting = sender.connection.unsent.size
+        if waiting > BACKLOG_WARNING_BYTES and not self._has_warned:
+            self._has_warned = True
+            text = (
+                f"sharding_round_robin_dispatch has {waiting >> 20} MB of items waiting in a temporary file "
+                f"for worker process {self.senders.index(sender)}, and this can grow until the epoch ends. "
+                "Every worker is dealt as many items and must deliver as many in turn, so the queue grows "
+                "when a filter or flatmap gives more items in one worker than in another. Move that stage "
+                "before sharding_round_robin_dispatch, or shuffle before it."
+            )
+            self.main.send(Notice(text))
 
     def finish(self, failure: Failure | None = None) -> None:
         super().finish(failure)

@@ -15,7 +15,9 @@ import signal
 import socket
 import sys
 import threading
-from typing import Any
+import traceback
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
 
@@ -27,22 +29,33 @@ from safeloader.channel.messages import Booted, Done, Stop
 from safeloader.channel.sender import Window
 from safeloader.plan.operations import OPERATIONS
 from safeloader.upstream.stages import forget_traversal
+from safeloader.workers.descendants import allow_child_processes
 from safeloader.workers.producer import Job
 
 STACK_SIGNAL = signal.SIGURG  # Ignored by default, and schedulers do not send it, as they do SIGUSR1.
+CRASH_MARK = b"\0"  # Stack dumps share the socket, and never contain it.
 _F_SETSIG = 10  # Linux's; Python names it only from 3.11.
 
 
 def run(role: Any, name: str, job: Job | None, window: Window, sockets: list[socket.socket]) -> None:
+    """The entry point of a worker or dispatcher."""
     gc.freeze()  # Collecting what was inherited would copy its pages, and run the parent's finalisers.
-    connections.close_inherited_sockets(keep=sockets)
-    stack, *ends = sockets
-    _set_signals(stack)
-    exit_with_parent()
-    forget_traversal()
-    OPERATIONS.take_over_process()
-    torch.set_num_threads(1)
+    reports, *ends = sockets
+    threading.excepthook = partial(_on_thread_error, reports, threading.excepthook)
+    try:
+        connections.close_inherited_sockets(keep=sockets)
+        _set_signals(reports)
+        exit_with_parent()
+        allow_child_processes()
+        forget_traversal()
+        OPERATIONS.take_over_process()
+        torch.set_num_threads(1)
+        _run_job(role, name, job, window, ends)
+    except Exception as error:
+        _crash(reports, error)
 
+
+def _run_job(role: Any, name: str, job: Job | None, window: Window, ends: list[socket.socket]) -> None:
     main, *peers = map(Connection, ends)
     try:
         job = job or _receive_job(main)
@@ -53,6 +66,23 @@ def run(role: Any, name: str, job: Job | None, window: Window, sockets: list[soc
         return
     main.send(Booted())
     role(name, job, main, peers, window).serve()
+
+
+def _on_thread_error(reports: socket.socket, usual_hook: Any, arguments: Any) -> None:
+    if arguments.thread and arguments.thread.name in ("safeloader-flush", "safeloader-parent"):
+        _crash(reports, arguments.exc_value)  # It may have lost items that it was sending.
+    usual_hook(arguments)
+
+
+def _crash(reports: socket.socket, error: BaseException) -> NoReturn:
+    """End the process after a failure of the loader's own code, and tell the main process what it was."""
+    try:
+        # Not on the main connection, which may be what failed.
+        reports.send(CRASH_MARK + f"{type(error).__name__}: {error}"[:4096].encode(errors="replace"))
+        traceback.print_exception(error)
+        sys.stderr.flush()
+    finally:
+        os._exit(1)
 
 
 def _receive_job(main: Connection) -> Job:
@@ -68,12 +98,12 @@ def _receive_job(main: Connection) -> Job:
     return job
 
 
-def _set_signals(stack: socket.socket) -> None:
+def _set_signals(reports: socket.socket) -> None:
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the main process's to handle.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # A forked process has the trainer's handler.
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
-    faulthandler.register(STACK_SIGNAL, stack, all_threads=True)
+    faulthandler.register(STACK_SIGNAL, reports, all_threads=True)
 
 
 def exit_with_parent() -> None:
@@ -88,10 +118,12 @@ def exit_with_parent() -> None:
                 parent.sentinel, fcntl.F_SETFL, fcntl.fcntl(parent.sentinel, fcntl.F_GETFL) | os.O_ASYNC
             )
 
-    def watch(first_parent: int) -> None:
+    def _watch_parent(first_parent: int) -> None:
         # Anything that the parent forked later holds that pipe open too.
         while os.getppid() == first_parent and not multiprocessing.connection.wait([parent.sentinel], 1):
             pass
         os._exit(1)
 
-    threading.Thread(target=watch, args=(os.getppid(),), name="safeloader-parent", daemon=True).start()
+    threading.Thread(
+        target=_watch_parent, args=(os.getppid(),), name="safeloader-parent", daemon=True
+    ).start()

@@ -10,23 +10,28 @@ from time import monotonic
 from typing import Any
 
 from safeloader.channel import connection as connections
-from safeloader.channel.failures import describe_exit
+from safeloader.channel.failures import Notice
 from safeloader.channel.messages import Booted, Chunk, End, Stop
-from safeloader.errors import LoaderTimeoutError
+from safeloader.errors import LoaderTimeoutError, warn_user
 from safeloader.workers.process import ChildProcess
+from safeloader.workers.signals import handlers_deferred
 
-_LOOK_UP_SECONDS = 0.1  # The longest sleep, so that a waiting thread sees a new epoch or a new deadline.
+_POLL_SECONDS = 0.1  # The longest sleep, so that a waiting thread sees a new epoch or a new deadline.
 _BOOT_SECONDS = 120  # What a new interpreter may take over its imports, on top of `timeout`.
-_ESCALATION = ((None, 0.6), (signal.SIGTERM, 1.0), (signal.SIGKILL, 3.0))
+_STOP_SECONDS, _TERMINATE_SECONDS, _KILL_SECONDS = 0.6, 1.0, 3.0
 
 
 class ProcessDied(Exception):
+    """A child has ended unasked. The message says how."""
+
     def __init__(self, child: ChildProcess, how: str) -> None:
         super().__init__(how)
         self.child = child
 
 
 class Supervisor:
+    """Waits for messages from all children at once, and counts the waiting against `timeout`."""
+
     def __init__(self, timeout: float | None) -> None:
         self.children: list[ChildProcess] = []
         self.timeout = timeout
@@ -44,12 +49,12 @@ class Supervisor:
             self.restart_timeout()
 
     def poll(self, awaited: Sequence[ChildProcess] = ()) -> list[tuple[ChildProcess, Any]]:
-        """File the items that have come, and return the other messages. Sleeps if any child is awaited."""
+        """Queue the items that have come, and return the other messages. Sleeps if any child is awaited."""
         alive = [child for child in self.children if child.alive]
         started = monotonic()
         ready = connections.wait(
             (child.connection for child in alive),
-            min(_LOOK_UP_SECONDS, self.time_left) if awaited else 0,
+            min(_POLL_SECONDS, self.time_left) if awaited else 0,
             (child.process.sentinel for child in alive),
         )
         messages = []
@@ -58,6 +63,8 @@ class Supervisor:
                 for message in child.connection.receive():
                     if isinstance(message, Chunk | End):
                         child.receiver.accept(message)
+                    elif isinstance(message, Notice):
+                        warn_user(message.text)
                     else:
                         child.booted |= isinstance(message, Booted)
                         messages.append((child, message))
@@ -69,15 +76,14 @@ class Supervisor:
             # A process that the child forked can hold its pipes open, so a quiet child is asked outright.
             if child.connection.closed
             or child.process.sentinel in ready
-            or (not ready and not child.is_alive())
+            or (not ready and child.has_exited())
         ]
         return messages
 
     def raise_if_dead(self) -> None:
         for child in self._dead:
             _await_exits([child], 0.5)
-            how = describe_exit(child.name, child.pid, child.exitcode)
-            raise ProcessDied(child, how if child.booted else f"{how}, while starting{_START_HINT}")
+            raise ProcessDied(child, child.describe_end())
 
     def raise_if_late(self, awaited: Iterable[ChildProcess]) -> None:
         if self.time_left > 0:
@@ -96,37 +102,34 @@ class Supervisor:
             self.time_left -= seconds
 
 
-_START_HINT = (
-    ". Its error is on stderr. Under spawn and forkserver, the script must keep its work under "
-    '`if __name__ == "__main__":`'
-)
-
-
 def stop(children: Iterable[ChildProcess]) -> None:
     """Ask, then terminate, then kill."""
-    _end([child for child in children if child.alive], _ESCALATION)
+    running = [child for child in children if child.alive]
+    try:
+        for child in running:
+            if not child.connection.closed:
+                child.connection.send(Stop())
+        _await_exits(running, _STOP_SECONDS)
+        for child in running:
+            child.signal(signal.SIGTERM)
+        _await_exits(running, _TERMINATE_SECONDS)
+    finally:
+        kill(running)
 
 
 def kill(children: Iterable[ChildProcess]) -> None:
-    _end([child for child in children if child.alive], _ESCALATION[-1:])
-
-
-def _end(children: list[ChildProcess], steps: Iterable[tuple[int | None, float]]) -> None:
-    try:
-        for number, seconds in steps:
-            for child in children:
-                if number is None:
-                    child.connection.send(Stop())
-                else:
-                    child.signal(number)
-            _await_exits(children, seconds)
-    finally:
-        for child in children:
-            child.signal(signal.SIGKILL)  # Still alive only if Ctrl-C cut the waiting short.
+    running = [child for child in children if child.alive]
+    if not running:
+        return
+    with handlers_deferred():
+        for child in running:
+            child.signal(signal.SIGKILL)
+        _await_exits(running, _KILL_SECONDS)
+        for child in running:
             child.release()
 
 
 def _await_exits(children: list[ChildProcess], seconds: float) -> None:
     deadline = monotonic() + seconds
-    while (running := [child for child in children if child.is_alive()]) and monotonic() < deadline:
-        connections.wait((), min(_LOOK_UP_SECONDS, deadline - monotonic()), [running[0].process.sentinel])
+    while (running := [child for child in children if not child.has_exited()]) and monotonic() < deadline:
+        connections.wait((), min(_POLL_SECONDS, deadline - monotonic()), [running[0].process.sentinel])

@@ -1,7 +1,11 @@
 import collections
 import dataclasses
+import os
+import pickle
+import random
 import re
 import resource
+import socket
 import time
 from pathlib import Path
 
@@ -10,8 +14,11 @@ import psutil
 import pytest
 import torch
 
-from safeloader import SafeDataLoader2
+from safeloader import LoaderWarning, SafeDataLoader2
+from safeloader.channel import outbox
+from safeloader.channel.codec import Encoder
 from safeloader.channel.segments import MAX_LENT
+from safeloader.workers import dispatcher
 
 from torchdata.datapipes.iter import IterableWrapper, IterDataPipe
 
@@ -95,6 +102,38 @@ def test_arrays_arrive_as_they_were_and_writable(side):
         assert (type(got), got.dtype, got.shape) == (type(sent), sent.dtype, sent.shape)
         assert got.tolist() == sent.tolist()
         assert got.flags.writeable
+
+
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.uint32, torch.uint64, torch.float8_e4m3fn])
+def test_tensors_of_the_newer_dtypes_arrive_in_every_form(dtype):
+    def forms():
+        whole = torch.arange(6).to(dtype)
+        noted = whole[1:3]
+        noted.note = "kept"
+        return [whole, whole[:0], torch.empty(2, 0, dtype=dtype), whole[::2].as_subclass(Tagged), noted]
+
+    received = through_a_worker(forms)
+    assert [(type(each), each.dtype, each.shape, each.tolist(), vars(each)) for each in received] == [
+        (type(each), each.dtype, each.shape, each.tolist(), vars(each)) for each in forms()
+    ]
+
+
+@pytest.mark.parametrize(
+    "cut",
+    [
+        lambda whole: whole[:0],
+        lambda whole: whole.as_subclass(Tagged)[5:9],
+        lambda whole: whole.as_subclass(Tagged)[:0],
+        lambda whole: whole[5:9].requires_grad_(),
+        lambda whole: torch.nn.Parameter(whole[5:9]),
+    ],
+)
+def test_only_a_slice_is_sent_and_not_its_base(cut):
+    sent, encoder = cut(torch.arange(100_000.0)), Encoder()
+    data = encoder.encode(sent)
+    assert (len(data) < 1000, encoder.buffers) == (True, [])
+    got = pickle.loads(data)
+    assert (type(got), got.requires_grad, got.tolist()) == (type(sent), sent.requires_grad, sent.tolist())
 
 
 def test_other_items_arrive_as_they_were():
@@ -194,6 +233,36 @@ def test_items_carry_on_through_the_socket_when_shared_memory_is_full():
         assert (index, shared_segments()) == (19, 0)
 
 
+def test_shared_memory_does_not_need_pythons_memfd_create(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    with SafeDataLoader2(batches(4), reading_service=MP(1, "fork")) as loader:
+        assert [batch["x"][0] for batch in loader] == [0, 1, 2, 3]
+        assert shared_segments()
+
+
+def test_items_carry_on_while_the_user_has_too_many_descriptors_in_transit():
+    ends = []
+
+    def fill_the_users_allowance(pipe, info):
+        if os.getuid() == 0:
+            os.setuid(65534)  # The limit does not apply to root.
+        ends.extend(socket.socketpair())
+        socket.send_fds(ends[0], [b"x"], [1] * 250)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))
+        return pipe
+
+    def make_room_later(batch):
+        if batch["x"][0] == 10:
+            socket.recv_fds(ends[1], 1, 0)
+        return batch
+
+    service = MP(1, "fork", 0, 0, worker_init_fn=fill_the_users_allowance)
+    with SafeDataLoader2(batches(20).map(make_room_later), None, service) as loader:
+        seen = [(batch["x"][-1], batch["y"][-1], shared_segments() > 0) for batch in loader]
+    assert seen[:9] == [(index, index, False) for index in range(9)]
+    assert seen[10:] == [(index, index, True) for index in range(10, 20)]
+
+
 class Counted(IterDataPipe):
     def __init__(self, made, size):
         self.made, self.size = made, size
@@ -243,6 +312,40 @@ def test_dispatch_to_workers_that_take_at_very_different_rates():
     pipe = dispatched(W(12_000)).filter(lambda item: item % 2 == 1 or item > 11_990)
     with SafeDataLoader2(pipe, reading_service=MP(2)) as loader:
         assert sorted(loader) == [item for item in range(12_000) if item % 2 or item > 11_990]
+
+
+def test_the_dispatchers_memory_is_bounded_when_one_worker_keeps_few_items(monkeypatch):
+    monkeypatch.setattr(dispatcher, "BACKLOG_WARNING_BYTES", 100_000_000)
+
+    def keep(item):
+        return item[0] % 2 == 0 or item[0] % 20 == 1
+
+    pipe = dispatched(W(3000).map(lambda index: (index, bytes([index % 256]) * 100_000))).filter(keep)
+    with SafeDataLoader2(pipe.map(lambda item: (item[0], item[1][-1])), None, MP(2, "fork", 0, 0)) as loader:
+        items = iter(loader)
+        process = psutil.Process(loader.reading_service._dispatch_process[0].pid)
+        before, most, seen = process.memory_info().rss, 0, []
+        with pytest.warns(LoaderWarning, match="waiting in a temporary file for worker process 0.*filter"):  # noqa: PT031
+            for item in items:
+                seen.append(item)
+                most = max(most, process.memory_info().rss)
+    assert sorted(seen) == [(index, index % 256) for index in range(3000) if keep([index])]
+    assert most - before < 70_000_000  # 135 MB are waiting at the end.
+
+
+def test_an_outbox_keeps_its_order_through_memory_and_disk(monkeypatch):
+    monkeypatch.setattr(outbox, "MEMORY_BYTES", 50)
+    monkeypatch.setattr(outbox, "_READ_BYTES", 30)
+    draw, box, put, got = random.Random(0), outbox.Outbox(), b"", b""
+    for step in range(3000):
+        if draw.random() < (0.5 if step // 300 % 2 == 0 else 0.1):
+            put += (data := draw.randbytes(draw.randint(1, 40)))
+            box.append(data)
+        elif box:
+            got += (data := bytes(box.first()[: draw.randint(1, 40)]))
+            box.drop(len(data))
+        assert box.size == len(put) - len(got)
+    assert got == put
 
 
 def test_workers_may_cycle_over_or_leave_the_dispatched_branch():

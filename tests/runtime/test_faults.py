@@ -2,6 +2,7 @@
 
 import functools
 import os
+import resource
 import signal
 import sys
 import threading
@@ -126,7 +127,7 @@ def test_a_death_is_seen_though_a_child_of_the_worker_holds_its_pipes():
 
 def test_a_worker_killed_in_mid_write_does_not_block_the_read():
     def without_shared_memory(pipe, info):
-        del os.memfd_create
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
         return pipe
 
     pipe = sharded(4).map(lambda item: b"x" * (50_000_000 if item else 1))
