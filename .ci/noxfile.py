@@ -13,6 +13,12 @@ ENVIRONMENTS = {
     "newest": ("3.12", ["torch>=2.16", "torchdata<0.10" if ARM else "torchdata==0.9.0"]),
     "pure-python": ("3.13", ["torch>=2.16", "torchdata==0.7.1"]),
     "torchvision": ("3.11", TORCHVISION),
+    "conda-forge": ("3.14", ["torch>=2.16", "torchdata==0.7.1"]),
+}
+# conda-forge builds Python for old C libraries, so it lacks calls such as os.memfd_create.
+CONDA_FORGE = {
+    "venv_backend": "micromamba|mamba|conda",
+    "venv_params": ["--override-channels", "--channel=conda-forge"],
 }
 VERSIONS = (
     "import importlib.metadata as m, platform; "
@@ -21,12 +27,16 @@ VERSIONS = (
 
 
 def add_session(name, python, requirements):
-    @nox.session(name=name, python=python, venv_backend="uv")
+    from_conda = name == "conda-forge"
+
+    @nox.session(name=name, python=python, **(CONDA_FORGE if from_conda else {"venv_backend": "uv"}))
     def run(session):
         session.chdir(Path(__file__).parent.parent)
-        session.install("--compile-bytecode", "--editable", ".[test]", *requirements)
+        session.install(
+            "--compile" if from_conda else "--compile-bytecode", "--editable", ".[test]", *requirements
+        )
         session.run("python", "-c", VERSIONS)
-        session.run("pytest", "--numprocesses", "2", "--dist", "loadfile", *session.posargs)
+        session.run("pytest", "--numprocesses", "2", "--dist", "worksteal", "-m", "", *session.posargs)
 
 
 for name, (python, requirements) in ENVIRONMENTS.items():

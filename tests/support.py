@@ -20,6 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+import pytest
 import torch
 import torch.distributed as dist
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
@@ -51,6 +52,11 @@ RANK_SERVICES = {
 
 # The server then imports torch once, and not again in each of its workers.
 multiprocessing.set_forkserver_preload(["safeloader"])
+
+
+def soak(*values):
+    """One case of a parametrized test, which only `.ci/dev soak` runs."""
+    return pytest.param(*values, marks=pytest.mark.soak)
 
 
 def W(count):
@@ -212,6 +218,11 @@ def under_service(name, function):
     return [function(LOCAL_SERVICES[name])]
 
 
+def script_environment():
+    paths = filter(None, [str(ROOT), os.getenv("PYTHONPATH")])
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
+
+
 @contextlib.contextmanager
 def script(folder, source, *arguments):
     """A script running in a new interpreter and its own process group, which is ended on leaving."""
@@ -223,7 +234,7 @@ def script(folder, source, *arguments):
         stderr=subprocess.PIPE,
         text=True,
         cwd=folder,
-        env={**os.environ, "PYTHONPATH": str(ROOT)},
+        env=script_environment(),
         start_new_session=True,
     )
     with process:

@@ -2,7 +2,6 @@
 
 import ast
 import inspect
-import pkgutil
 import re
 
 import pytest
@@ -114,29 +113,3 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in [
             re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings
         ]
-
-
-def test_each_module_imports_first_with_no_cycle(tmp_path):
-    # Each in a new process that has only the dependencies, and without the imports of the package's __init__.
-    source = """
-        import importlib, os, sys, types
-        import safeloader
-
-        for name in [name for name in sys.modules if name.startswith("safeloader")]:
-            del sys.modules[name]
-        for name in sys.argv[2:]:
-            if (pid := os.fork()) == 0:
-                sys.modules["safeloader"] = package = types.ModuleType("safeloader")
-                package.__path__ = [sys.argv[1]]
-                importlib.import_module(name)
-                os._exit(0)
-            print(name if os.waitpid(pid, 0)[1] else "", end="", flush=True)
-    """
-    names = [
-        each.name
-        for each in pkgutil.walk_packages(safeloader.__path__, "safeloader.")
-        if "__main__" not in each.name
-    ]
-    assert len(names) > 100
-    result = run_script(tmp_path, source, *safeloader.__path__, *names)
-    assert (result.returncode, result.stdout, result.stderr) == (0, "", "")

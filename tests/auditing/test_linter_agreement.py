@@ -103,6 +103,7 @@ SHRUNK = {
 }
 
 
+@pytest.mark.soak
 @seed(0)
 @settings(max_examples=20, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 @given(cases())

@@ -9,7 +9,7 @@ import pytest
 from safeloader.cli import main
 from safeloader.linting.catalogue import RULES
 
-from tests.support import ROOT
+from tests.support import script_environment
 
 SCRIPT = """
 import safeloader
@@ -178,7 +178,7 @@ def test_rule_lists_all_or_explains_one(run):
 
 def test_the_package_runs_as_a_program():
     command = [sys.executable, "-m", "safeloader", "lint", "train.py:unsharded", "--workers", "2"]
-    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+    environment = script_environment()
     done = subprocess.run(command, capture_output=True, text=True, timeout=100, env=environment)
     assert (done.returncode, done.stderr) == (1, "loading\n")
     assert done.stdout.startswith("error[missing-sharding]")

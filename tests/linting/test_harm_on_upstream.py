@@ -1,15 +1,19 @@
 """Every rule that can be an error, with the harm that it prevents. No error rests on belief."""
 
+import multiprocessing.queues
+import sys
 import threading
 import time
+import traceback
 from collections import Counter
 
 import pytest
+import torch.distributed as dist
 
 from safeloader.linting.catalogue import RULES
 
 from torchdata.dataloader2 import DataLoader2
-from torchdata.datapipes.iter import IterableWrapper, SampleMultiplexer
+from torchdata.datapipes.iter import Filter, FullSync, IterableWrapper, SampleMultiplexer
 
 from tests.linting import stages
 from tests.linting.stages import (
@@ -27,15 +31,29 @@ from tests.linting.stages import (
     train,
     with_share,
 )
-from tests.support import DI, MP, InMainProcess, W, dispatched, in_processes, on_ranks, sharded
+from tests.support import (
+    DI,
+    FORK,
+    MP,
+    InMainProcess,
+    W,
+    dispatched,
+    in_processes,
+    on_ranks,
+    sharded,
+    wait_until,
+)
 
 HUNG = "hung"
 NEVER_SHUT_DOWN = []  # Upstream's shutdown may hang, and the process is killed anyway.
 SHOWN = set()
 
 
-def upstream(pipe, service=None, patience=20):
-    """What upstream delivers until it ends, fails or falls silent. For a process that is then killed."""
+def upstream(pipe, service=None, is_stuck=None):
+    """What upstream delivers until it ends, fails or gets stuck. For a process that is then killed.
+
+    `is_stuck` gets the reading thread, and says whether it waits for something that can never come.
+    """
     items, ending = [], []
 
     def read():
@@ -49,20 +67,27 @@ def upstream(pipe, service=None, patience=20):
 
     thread = threading.Thread(target=read, daemon=True)
     thread.start()
-    thread.join(patience)
+    wait_until(lambda: ending or (is_stuck and is_stuck(thread)), 30)
     return list(items), ending[0] if ending else HUNG
 
 
-def run(build, setup="workers", patience=20):
+def awaits_a_reply(thread):
+    """Upstream's queues are read with no deadline, and with no look at whether the worker lives."""
+    top = sys._current_frames().get(thread.ident)
+    frames = traceback.walk_stack(top) if top else ()
+    return any(frame.f_globals["__name__"].endswith("communication.iter") for frame, _ in frames)
+
+
+def run(build, setup="workers", is_stuck=None):
     def service():
         methods = {"workers": "fork", "spawn": "spawn"}
         return MP(2, methods[setup], 0, 0) if setup in methods else None
 
-    return in_processes(lambda: upstream(build(), service(), patience), seconds=40)[0]
+    return in_processes(lambda: upstream(build(), service(), is_stuck), seconds=40)[0]
 
 
-def run_on_ranks(build, patience=20):
-    return on_ranks(lambda rank: upstream(build(), DI(), patience), seconds=40)
+def run_on_ranks(build, is_stuck=None):
+    return on_ranks(lambda rank: upstream(build(), DI(), is_stuck), seconds=40)
 
 
 def shows(rule):
@@ -105,7 +130,10 @@ def test_dispatch_alone_gives_every_rank_everything(refused):
     "build", [lambda: sharded(24).sharding_filter(), lambda: with_share(sharded(24), 2, 0)]
 )
 def test_workers_hang_on_a_second_sharding(refused, build):
-    assert run(refused(build), patience=1.5) == ([], HUNG)
+    def awaits_dead_workers(thread):
+        return awaits_a_reply(thread) and not multiprocessing.active_children() and awaits_a_reply(thread)
+
+    assert run(refused(build), is_stuck=awaits_dead_workers) == ([], HUNG)
 
 
 @shows("unsynced-randomness")
@@ -179,15 +207,34 @@ def test_two_worker_branches_fail(refused):
 
 
 @shows("unsupported-placement")
-def test_streams_never_leave_a_worker(refused):
-    assert run(refused(lambda: files().sharding_filter().open_files()), patience=1.5) == ([], HUNG)
+def test_streams_never_leave_a_worker(refused, monkeypatch):
+    discarded = FORK.RawValue("b")  # A queue discards a reply that it cannot pickle.
+
+    def note(queue, error, reply):
+        discarded.value = True
+
+    monkeypatch.setattr(multiprocessing.queues.Queue, "_on_queue_feeder_error", note)
+    build = refused(lambda: files().sharding_filter().open_files())
+    assert run(build, is_stuck=lambda thread: discarded.value and awaits_a_reply(thread)) == ([], HUNG)
 
 
 @shows("unsupported-placement")
-def test_a_filter_after_fullsync_hangs_the_ranks(refused):
-    outcomes = run_on_ranks(
-        refused(lambda: sharded(40).fullsync().filter(stages.is_even), "ranks"), patience=2
-    )
+def test_a_filter_after_fullsync_hangs_the_ranks(refused, monkeypatch):
+    # The collectives that each rank has entered, in the pipe's own fullsync and in the service's.
+    own, added = FORK.RawArray("i", 2), FORK.RawArray("i", 2)
+    synchronise = FullSync._callback_fn
+
+    def counted(self, expected):
+        (added if isinstance(self.datapipe, Filter) else own)[dist.get_rank()] += 1
+        synchronise(self, expected)
+
+    def each_awaits_the_other(thread):
+        # Rank 0 has kept its first item and read one ahead. Rank 1 has dropped two, and wants a third.
+        return (list(added), list(own)) == ([1, 0], [2, 3])
+
+    monkeypatch.setattr(FullSync, "_callback_fn", counted)
+    build = refused(lambda: sharded(40).fullsync().filter(stages.is_even), "ranks")
+    outcomes = run_on_ranks(build, each_awaits_the_other)
     assert outcomes == [([], HUNG)] * 2
 
 
@@ -207,7 +254,7 @@ def test_every_worker_replays_the_whole_cache(refused):
 def test_no_spawned_worker_starts(refused):
     def build():
         pipe = stages.Custom(sharded(8))
-        pipe.lock = threading.Lock()
+        pipe.names = (name for name in "ab")  # Upstream falls back on dill, which could send a lock.
         return pipe
 
     assert "pickle" in run(refused(build, "spawn"), "spawn")[1]

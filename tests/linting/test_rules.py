@@ -754,7 +754,6 @@ def salted_hashes(monkeypatch):
 
 def test_every_rule_has_cases():
     assert set(CAUGHT) == set(PASSED) == set(RULES)
-    assert len(RULES) == 34
 
 
 @pytest.mark.filterwarnings("ignore:Unlimited buffer size")

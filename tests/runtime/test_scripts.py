@@ -5,9 +5,10 @@ import signal
 
 import pytest
 
-from tests.support import START_METHODS, is_gone, run_script, script, wait_until, within
+from tests.support import START_METHODS, is_gone, run_script, script, soak, wait_until, within
 
-start_methods = pytest.mark.parametrize("method", START_METHODS)
+# Every spawned worker, and every fork server, takes seconds to import torch.
+start_methods = pytest.mark.parametrize("method", ["fork", soak("spawn"), soak("forkserver")])
 
 TRAINING = """
     import sys, threading, time
@@ -41,7 +42,7 @@ def workers_of(process):
     return pids
 
 
-@start_methods
+@pytest.mark.parametrize("method", START_METHODS)
 def test_a_script_that_breaks_ends_quietly(tmp_path, method):
     with script(tmp_path, TRAINING, method, "break") as process:
         pids = workers_of(process)

@@ -8,7 +8,7 @@ from safeloader import RankError, SafeDataLoader2
 from torchdata.datapipes.iter import IterDataPipe, Mapper, SampleMultiplexer, Zipper
 from torchdata.datapipes.map import SequenceWrapper
 
-from tests.support import DI, IP, MP, SEQ, InMainProcess, SelfSharding, W, dispatched, on_ranks, sharded
+from tests.support import DI, IP, MP, SEQ, InMainProcess, SelfSharding, W, dispatched, on_ranks, sharded, soak
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -101,17 +101,18 @@ def check_random_pipelines(seeds, distributed):
     assert known > 0.8 * len(seeds)
 
 
-def test_len_is_the_counted_number_over_random_pipelines():
-    check_random_pipelines(range(200), distributed=False)
+@pytest.mark.parametrize("seeds", [range(50), soak(range(50, 200))], ids=str)
+def test_len_is_the_counted_number_over_random_pipelines(seeds):
+    check_random_pipelines(seeds, distributed=False)
 
 
-@pytest.mark.parametrize("world_size", [2, 3])
-def test_len_is_the_counted_number_on_every_rank(world_size):
-    on_ranks(
-        lambda rank: check_random_pipelines(range(100 * world_size, 100 * world_size + 40), True),
-        world_size,
-        100,
-    )
+@pytest.mark.parametrize(
+    ("world_size", "seeds"),
+    [(2, range(200, 215)), soak(2, range(215, 240)), soak(3, range(300, 340))],
+    ids=str,
+)
+def test_len_is_the_counted_number_on_every_rank(world_size, seeds):
+    on_ranks(lambda rank: check_random_pipelines(seeds, True), world_size, 100)
 
 
 class Fixed(IterDataPipe):
