@@ -4,6 +4,7 @@ Import this package before torchdata: it repairs torchdata's import on current P
 """
 
 from safeloader.auditing import AuditReport, audit
+from safeloader.datasets import from_dataset
 from safeloader.errors import (
     ConfigError,
     IsolationError,
@@ -63,5 +64,6 @@ __all__ = [
     "StateError",
     "WorkerError",
     "audit",
+    "from_dataset",
     "lint",
 ]

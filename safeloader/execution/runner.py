@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
@@ -75,7 +76,13 @@ class Runner:
         graph = self._graph = build_graph(pipe)
         for stage in graph.stages:
             if isinstance(stage.pipe, EpochAware):
-                stage.pipe.set_epoch(epoch)
+                with contextlib.ExitStack() as stack:
+                    # The `map` that looks samples up holds the same dataset.
+                    holders = {id(each.pipe) for each in (stage, *graph.readers[stage])}
+                    for watch in state.watches.values():
+                        if id(watch.stage.pipe) in holders:
+                            stack.enter_context(watch.setting_epoch())
+                    stage.pipe.set_epoch(epoch)
         state.after_seeding(graph)
 
         def new_executor() -> Executor:

@@ -26,16 +26,25 @@ def check_datapipe(value: Any) -> None:
     if isinstance(value, type):
         fix = f"Make an instance: {value.__name__}(...)"
     elif isinstance(value, torch.utils.data.DataLoader):
-        fix = "Pass the DataPipe that it was given"
+        fix = "Pass the DataPipe that it was given, or safeloader.from_dataset(its_dataset)"
     elif isinstance(value, list | tuple) and value and isinstance(value[0], DATAPIPE_TYPES):
         fix = "Pass one of its DataPipes, or join them with .concat, .zip or .mux"
-    elif isinstance(value, torch.utils.data.Dataset) and not isinstance(value, Iterable):
-        fix = "Wrap it: torchdata.datapipes.map.SequenceWrapper(dataset, deepcopy=False)"
+    elif _is_dataset(value):
+        fix = "Wrap it: safeloader.from_dataset(dataset, shuffle=True)"
     elif callable(value) and not isinstance(value, Iterable):
         fix = "If it builds the pipe, call it"
     else:
         fix = "Wrap it: torchdata.datapipes.iter.IterableWrapper(data)"
     raise ConfigError(f"datapipe must be an IterDataPipe or a MapDataPipe, not {_kind(value)}. {fix}.")
+
+
+def _is_dataset(value: Any) -> bool:
+    indexed = hasattr(type(value), "__getitem__") and not isinstance(value, Iterable)
+    return (
+        indexed
+        or isinstance(value, torch.utils.data.Dataset)
+        or type(value).__module__.startswith("datasets.")
+    )
 
 
 def adapters_from(value: Any) -> list[Any]:

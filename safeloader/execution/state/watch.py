@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dis
 import functools
 import inspect
@@ -12,6 +13,7 @@ from typing import Any
 
 import torch
 
+from safeloader.execution.node import EpochAware
 from safeloader.execution.state.snapshots import (
     CONTAINERS,
     Fact,
@@ -47,6 +49,16 @@ class Watch:
     @property
     def is_empty(self) -> bool:
         return not self.start and not self.stage.spec.opaque
+
+    @contextlib.contextmanager
+    def setting_epoch(self) -> Iterator[None]:
+        """What `set_epoch` changes follows from the epoch's number, so it is not carried over."""
+        before = self._snapshot()
+        yield
+        after = self._snapshot()
+        for path in _differences(before, after, moves=False):
+            self._unseeded.pop(path, None)
+            self._unseeded |= {path: after[path]} if path in after else {}
 
     def after_seeding(self) -> None:
         if self.is_empty:
@@ -106,6 +118,8 @@ class Watch:
                 for name, value in roots.items()
                 if type(value) not in PLAIN_TYPES and not _is_data(value) and name not in ("_rng", "reset")
             }
+        elif isinstance(pipe, EpochAware):  # It starts each epoch afresh, except in what the user gave it.
+            roots = {name: value for name, value in roots.items() if not name.startswith("_")}
         facts = snapshot_of(pipe, roots, self._ignored) if roots or spec.opaque else {}
         if is_cache(self.stage):
             cache = vars(pipe)["cache"]

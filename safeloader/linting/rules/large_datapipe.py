@@ -27,6 +27,7 @@ from typing import Any
 
 import torch
 
+from safeloader.datasets.handles import Handle
 from safeloader.isolation.arrays import is_array, is_read_only, root_of
 from safeloader.linting.findings import Problem
 from safeloader.plan.flow import Step
@@ -42,6 +43,8 @@ def check(plan: Plan) -> Iterator[Problem]:
         return
     counted: set[object] = {_buffer_of(each)[0] for each in plan.share}
     shared = {id(each) for each in plan.share}
+    for stage in plan.flow.graph.stages:  # The data of from_dataset is never copied.
+        shared |= {id(each) for each in vars(stage.pipe).values() if isinstance(each, Handle)}
     sizes: dict[tuple[Step, str], float] = defaultdict(float)
     for step in plan.flow.steps:
         if id(step.pipe) in shared:

@@ -1,0 +1,195 @@
+"""The order of a dataset's samples, and each replica's place among the replicas.
+
+Every pipe of `from_dataset` begins `Order > sharding_filter > a reader`. The services seed the first stage
+alike on all replicas and give the second its share, as in any pipeline. The reader takes the seed and the
+share from them and goes straight to its own samples, so it spends no time on those of other replicas.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import math
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from safeloader.datasets.handles import Handle
+from safeloader.execution.node import EpochAware
+from safeloader.upstream.api import SHARDING_PRIORITIES, IterDataPipe
+
+_ROUNDS = 6
+_LISTED = 4096  # Up to this size, the permutation is a shuffled list.
+_WORD = 0xFFFFFFFF
+
+
+class Order(IterDataPipe[int]):
+    """The positions of an epoch's samples. It receives the seed that all replicas share."""
+
+    def __init__(self, size: int | None, shuffles: bool) -> None:
+        self.size = size
+        self.shuffles = shuffles
+        self.seeds: dict[str, int] = {}  # Not a number, which a load would put back as it was saved.
+
+    def set_seed(self, seed: int) -> None:
+        self.seeds["shared"] = seed
+
+    def set_shuffle(self, shuffle: bool = True) -> None:
+        self.shuffles = shuffle
+
+    def state_dict(self) -> dict[str, Any]:
+        """Nothing: the reader keeps the position."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+    def __iter__(self) -> Iterator[int]:
+        yield from itertools.count() if self.size is None else range(self.size)
+
+    def __len__(self) -> int:
+        if self.size is None:
+            raise TypeError("An iterable dataset has no positions to count.")
+        return self.size
+
+
+@dataclass(frozen=True)
+class Place:
+    """Which rank and which of its workers this replica is."""
+
+    ranks: int
+    rank: int
+    workers: int
+    worker: int
+
+
+@dataclass
+class Pass:
+    """One reading of the dataset. Under `cycle` an epoch has several."""
+
+    epoch: int | None  # For the dataset's `set_epoch`, to which each pass is an epoch.
+    number: int
+    seed: int
+    position: int = 0
+
+
+@dataclass
+class Progress:
+    """How far a reader is in one epoch."""
+
+    epoch: int | None = None  # None outside a SafeDataLoader2.
+    passes: int = 0
+    current: Pass | None = None
+    loaded: Pass | None = None
+
+
+class Reader(EpochAware, IterDataPipe[Any]):
+    """Reads this replica's share, in a new order on each pass."""
+
+    def __init__(self, share: Any, handle: Handle) -> None:
+        self.share = share
+        self.handle = handle
+        self._progress = Progress()
+
+    def set_epoch(self, epoch: int) -> None:
+        if self._progress.epoch is None:
+            self.handle.catch_up(epoch)
+        self._progress = Progress(epoch)
+        self.handle.set_dataset_epoch(epoch)
+
+    @property
+    def order(self) -> Order:
+        return self.share.source_datapipe  # type: ignore[no-any-return]
+
+    @property
+    def place(self) -> Place:
+        groups = self.share.groups
+        if SHARDING_PRIORITIES.DEFAULT in groups:  # torch's DataLoader gives one share for both.
+            return Place(1, 0, *groups[SHARDING_PRIORITIES.DEFAULT])
+        return Place(
+            *groups.get(SHARDING_PRIORITIES.DISTRIBUTED, (1, 0)),
+            *groups.get(SHARDING_PRIORITIES.MULTIPROCESSING, (1, 0)),
+        )
+
+    def new_pass(self) -> Pass:
+        given, progress = self.order.seeds.get("shared"), self._progress
+        # With no service and no seed(), nothing calls set_seed.
+        basis = (given,) if given is not None else (torch.initial_seed(), progress.epoch)
+        number, progress.passes = progress.passes, progress.passes + 1
+        epoch = None if progress.epoch is None else progress.epoch + number
+        return Pass(epoch, number, derived_seed(*basis, number))
+
+    def announce(self, current: Pass, *, again: bool = False) -> None:
+        """Give the dataset the pass's epoch, unless `set_epoch` has."""
+        if current.epoch is not None and (current.number or again):
+            self.handle.set_dataset_epoch(current.epoch)
+
+
+class Seekable(Reader):
+    """A reader that saves its pass, and continues it after a load."""
+
+    def state_dict(self) -> dict[str, Any]:
+        progress = self._progress
+        current = progress.loaded or progress.current
+        return {"epoch": progress.epoch, "passes": progress.passes, "pass": current and dict(vars(current))}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        progress = self._progress = Progress(self._progress.epoch)
+        if state["epoch"] == progress.epoch:  # Each epoch starts afresh, wherever the last one was left.
+            progress.passes, progress.loaded = state["passes"], state["pass"] and Pass(**state["pass"])
+
+    def open_pass(self) -> tuple[Pass, bool]:
+        """The pass to read, and whether it is a loaded one."""
+        progress = self._progress
+        loaded, progress.loaded = progress.loaded, None
+        progress.current = loaded or self.new_pass()
+        return progress.current, loaded is not None
+
+    def close_pass(self, current: Pass) -> None:
+        if self._progress.current is current:
+            self._progress.current = None
+
+
+def derived_seed(*numbers: int | None) -> int:
+    """A seed of 62 bits that depends on all the numbers."""
+    return int.from_bytes(hashlib.blake2b(repr(numbers).encode(), digest_size=8).digest(), "little") >> 2
+
+
+class Permutation:
+    """A random order of `range(size)` that takes no memory, and can be entered at any position.
+
+    It is a Feistel network on the rows and columns of a nearly square grid. The few cells past `size` are
+    sent through it again until they land inside.
+    """
+
+    def __init__(self, size: int, seed: int) -> None:
+        generator = random.Random(seed)
+        self._size = size
+        self._listed = generator.sample(range(size), size) if size <= _LISTED else None
+        self._keys = [generator.getrandbits(32) for _ in range(_ROUNDS)]
+        self._columns = math.isqrt(size) + 1
+        self._rows = -(-size // self._columns)
+
+    def at(self, positions: range) -> list[int]:
+        if self._listed is not None:
+            return [self._listed[position] for position in positions]
+        cells = self._scramble(torch.arange(len(positions), device="cpu") * positions.step + positions.start)
+        while (outside := cells >= self._size).any():
+            cells[outside] = self._scramble(cells[outside])
+        return cells.tolist()
+
+    def _scramble(self, cells: torch.Tensor) -> torch.Tensor:
+        row, column = cells // self._columns, cells % self._columns
+        for first, second in zip(self._keys[::2], self._keys[1::2], strict=True):
+            row = (row + _hashed(column ^ first)) % self._rows
+            column = (column + _hashed(row ^ second)) % self._columns
+        return row * self._columns + column
+
+
+def _hashed(words: torch.Tensor) -> torch.Tensor:
+    for _ in range(2):
+        words = ((words ^ (words >> 16)) * 0x45D9F3B) & _WORD
+    return words ^ (words >> 16)

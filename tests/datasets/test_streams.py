@@ -1,0 +1,143 @@
+import itertools
+import random
+
+import pytest
+import torch.distributed as dist
+from torch.utils.data import IterableDataset, get_worker_info
+
+from safeloader import ConfigError, LoaderWarning, SafeDataLoader2, audit, from_dataset, lint
+
+from torchdata.datapipes.iter import IterableWrapper
+from torchdata.datapipes.map import SequenceWrapper
+
+from tests.datasets.datasets import (
+    ADVICE,
+    ALL,
+    SIZE,
+    ByGivenRank,
+    ByRankAndWorker,
+    ByWorker,
+    IndexedByEpoch,
+    KeepsItsPlace,
+    Plain,
+    ShuffledByEpoch,
+    ShuffledByGlobals,
+    ShuffledInPlace,
+    SkipsOnceLoaded,
+    epochs_of,
+    epochs_on_ranks,
+    resumed,
+)
+from tests.support import MP
+
+pytestmark = pytest.mark.filterwarnings("error::safeloader.LoaderWarning", "error::safeloader.LintWarning")
+KINDS = [Plain, ShuffledByGlobals, ShuffledByEpoch, ShuffledInPlace, ByWorker, KeepsItsPlace, SkipsOnceLoaded]
+
+
+@pytest.mark.parametrize("workers", [0, 3])
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_sample_arrives_once(kind, workers):
+    epochs = epochs_of(from_dataset(kind()), MP(workers, "fork"))
+    assert list(map(sorted, epochs)) == [ALL, ALL]
+    assert get_worker_info() is None
+
+
+def test_each_sample_arrives_once_on_ranks_whatever_the_dataset_divides_itself():
+    def make():
+        datasets = [*(kind() for kind in KINDS), ByRankAndWorker(), ByGivenRank(dist.get_rank(), 2)]
+        first, *rest = (
+            from_dataset(dataset, shuffle=True).map(lambda sample, number=number: (number, sample))
+            for number, dataset in enumerate(datasets)
+        )
+        return first.concat(*rest)
+
+    expected = [(number, sample) for number in range(len(KINDS) + 2) for sample in ALL]
+    assert list(map(sorted, epochs_on_ranks(make))) == [expected, expected]
+
+
+def test_a_division_among_other_ranks_than_the_loaders_is_refused():
+    with pytest.raises(AssertionError, match="ConfigError: ByGivenRank divides itself among 4 ranks"):
+        epochs_on_ranks(lambda: from_dataset(ByGivenRank(dist.get_rank(), 4)), workers=0)
+
+
+def test_the_parts_of_a_chain_are_each_divided_in_their_own_way():
+    (epoch,) = epochs_of(from_dataset(ByWorker() + Plain()), MP(2, "fork"), epochs=1)
+    assert sorted(epoch) == sorted(ALL * 2)
+
+
+def test_workers_of_a_dataset_that_divides_itself_draw_their_own_numbers():
+    class Augmented(IterableDataset):
+        def __iter__(self):
+            for _ in range(4 // get_worker_info().num_workers):
+                yield random.random()
+
+    (epoch,) = epochs_of(from_dataset(Augmented()), MP(2, "fork"), epochs=1)
+    assert len(set(epoch)) == 4
+
+
+def test_a_dataset_that_may_not_give_all_workers_one_order_is_warned_about():
+    class SeededByWorker(IterableDataset):
+        def __iter__(self):
+            yield from random.Random(get_worker_info().id).sample(ALL, SIZE)
+
+    pipe = from_dataset(SeededByWorker())
+    pipe.share.apply_sharding(2, 0)
+    with pytest.warns(LoaderWarning, match=r"reads get_worker_info\(\).id but not .num_workers"):
+        list(pipe)
+
+
+def test_a_dataset_that_divides_itself_only_later_is_refused():
+    class Late(IterableDataset):
+        def __iter__(self):
+            yield -1
+            yield from ByWorker()
+
+    with pytest.raises(ConfigError, match="only after its first sample"):
+        epochs_of(from_dataset(Late()), MP(2, "fork"))
+
+
+@pytest.mark.parametrize("kind", [Plain, ByWorker, KeepsItsPlace])
+def test_it_lints_clean_and_passes_the_audit(kind):
+    pipe = from_dataset(kind(), shuffle=True).batch(4).collate()
+    assert not lint(pipe, MP(2)).findings
+    assert audit(pipe, MP(2, "fork")).ok
+
+
+@pytest.mark.parametrize("kind", [KeepsItsPlace, SkipsOnceLoaded])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_after_a_break_the_next_epoch_is_whole(kind, workers):
+    with SafeDataLoader2(from_dataset(kind()), reading_service=MP(workers, "fork")) as loader:
+        for taken in 1, 20, SIZE - 1:
+            assert len(list(itertools.islice(loader, taken))) == taken
+            assert sorted(loader) == ALL
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_set_epoch_is_called_with_the_loaders_epoch(workers):
+    orders = [random.Random(epoch).sample(ALL, SIZE) for epoch in range(2)]
+    assert epochs_of(from_dataset(ShuffledByEpoch()), MP(workers, "fork")) == orders
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("kind", KINDS[1:])
+def test_a_resume_in_a_later_epoch_is_exact(kind, workers):
+    expected, actual = resumed(lambda: from_dataset(kind()), workers, after=20, epoch=1)
+    assert actual == expected
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: IterableWrapper(ShuffledByEpoch()), lambda: SequenceWrapper(IndexedByEpoch())]
+)
+def test_a_plain_wrapper_warns_when_it_repeats_an_order(make):
+    loader = SafeDataLoader2(make(), strictness="strict", rules={**ADVICE, "missing-shuffle": "off"})
+    list(loader)
+    with pytest.warns(LoaderWarning, match=r"has a set_epoch.* same order in every epoch.*from_dataset"):
+        list(loader)
+
+
+def test_a_wrapper_that_the_scripts_calls_reach_does_not_warn():
+    dataset = ShuffledByEpoch()
+    loader = SafeDataLoader2(IterableWrapper(dataset), share=[dataset])
+    first = list(loader)
+    dataset.set_epoch(1)
+    assert list(loader) != first
