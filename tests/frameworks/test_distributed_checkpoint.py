@@ -6,6 +6,7 @@ from torch.distributed.checkpoint.stateful import Stateful
 
 from safeloader import SafeDataLoader2
 
+from tests.frameworks import released
 from tests.frameworks.recipes import Model, batches, recipe
 from tests.support import MP, RANK_SERVICES, on_ranks
 
@@ -17,7 +18,7 @@ def read(loader, count=None):
     return [batch.tolist() for batch in itertools.islice(loader, count)]
 
 
-def assert_resumes(folder, make_loader, seeded, **key):
+def assert_resumes(folder, make_loader, seeded, checkpoints=checkpoints, **key):
     """From the middle of the second epoch, into a loader that has never run."""
     model, restored = Model(), Model()
     torch.nn.init.constant_(model.weight, 7)
@@ -36,12 +37,13 @@ def assert_resumes(folder, make_loader, seeded, **key):
     return [len(epoch) for epoch in rest]
 
 
+@pytest.mark.parametrize("version", [checkpoints, released], ids=["current", "released"])
 @pytest.mark.parametrize("seeded", [True, False])
-def test_one_process_resumes(tmp_path, seeded):
+def test_one_process_resumes(tmp_path, seeded, version):
     def make_loader():
         return SafeDataLoader2(batches(24, 2), reading_service=MP(2, "fork"))
 
-    assert assert_resumes(tmp_path, make_loader, seeded) == [10, 12]
+    assert assert_resumes(tmp_path, make_loader, seeded, version) == [10, 12]
 
 
 @pytest.mark.parametrize("seeded", [True, False])
@@ -51,7 +53,7 @@ def test_ranks_in_lockstep_resume_from_one_key(tmp_path, seeded):
 
     def resume(rank):
         torch.manual_seed(rank)
-        return assert_resumes(tmp_path, make_loader, seeded)
+        return assert_resumes(tmp_path, make_loader, seeded, checkpoints if seeded else released)
 
     assert on_ranks(resume) == [[4, 6], [4, 6]]
 

@@ -1,0 +1,144 @@
+import os
+import random
+
+import pytest
+import torch
+
+from safeloader import ConfigError, SafeDataLoader2, StateError, from_dataset
+
+from tests.frameworks.recipes import kill_self, launched, recipe
+from tests.support import DI, MP, SEQ, Crashed, in_processes, on_ranks
+
+transformers = pytest.importorskip("transformers")
+docs = recipe("Transformers")
+
+SAMPLES, BATCH, GROUP, EPOCHS = 40, 2, 3, 2
+
+
+class Model(torch.nn.Module):
+    def __init__(self, killed_after=None):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(1))
+        self.seen = []
+        self.killed_after = killed_after
+
+    def forward(self, number, labels):
+        if self.training:
+            if len(self.seen) == self.killed_after:
+                kill_self()
+            self.seen.append(number.tolist())
+        noise = torch.rand(()) * self.training
+        return {"loss": (self.weight + noise - labels).square().mean(), "logits": number}
+
+
+def sample(number):
+    return {"number": number, "labels": float(number)}
+
+
+def augmented(sample):
+    return {**sample, "labels": sample["labels"] + random.random()}
+
+
+def evaluated_numbers(prediction):
+    return {"numbers": sorted(prediction.predictions.tolist())}
+
+
+def train(folder, *, ranks=1, sized=True, workers=0, killed_after=None, evaluated=9, **arguments):
+    """This rank's batches, the weight, and the metrics."""
+
+    def service():
+        local = MP(workers, "fork")
+        return SEQ(DI(), local) if ranks > 1 else local if workers else None
+
+    os.makedirs(folder, exist_ok=True)
+    steps = EPOCHS * -(-SAMPLES // (ranks * BATCH * GROUP))
+    defaults = {"num_train_epochs": EPOCHS} if sized else {"max_steps": steps}
+    arguments = transformers.TrainingArguments(
+        str(folder),
+        use_cpu=True,
+        optim="sgd",
+        learning_rate=0.1,
+        max_grad_norm=0,
+        gradient_accumulation_steps=GROUP,
+        disable_tqdm=True,
+        report_to=[],
+        **{"save_steps": 1, **defaults, **arguments},
+    )
+    samples = from_dataset(range(SAMPLES), shuffle=True).map(sample).map(augmented)
+    pipe = (samples if sized else samples.filter(bool)).batch(BATCH)
+    held_out = from_dataset(range(evaluated)).map(sample).batch(BATCH).collate()
+    model = Model(killed_after)
+    with (
+        SafeDataLoader2(pipe, reading_service=service()) as loader,
+        SafeDataLoader2(held_out, reading_service=service(), uneven_ranks="keep") as eval_loader,
+    ):
+        metrics = docs.train(model, arguments, loader, eval_loader, compute_metrics=evaluated_numbers)
+    return model.seen, model.weight.item(), metrics
+
+
+def run(folder, ranks=1, **options):
+    def function(rank=0):
+        return train(folder, ranks=ranks, **options)
+
+    return on_ranks(launched(function, ranks), ranks) if ranks > 1 else in_processes(function)
+
+
+def flat(batches):
+    return [number for batch in batches for number in batch]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "sized", "workers", "kills"),
+    [
+        (1, True, 0, {7: 6, 21: 20}),
+        (1, False, 0, {21: 20}),
+        (2, True, 2, {14: 13}),
+        (2, False, 0, {4: 3}),
+        pytest.param(1, False, 2, {7: 6, 21: 20, 24: 23}, marks=pytest.mark.soak),
+        pytest.param(2, True, 0, {4: 3, 11: 10, 14: 13}, marks=pytest.mark.soak),
+        pytest.param(2, False, 2, {4: 3, 11: 10, 14: 13}, marks=pytest.mark.soak),
+    ],
+)
+def test_a_killed_run_resumes_with_the_same_batches_and_weights(tmp_path, ranks, sized, workers, kills):
+    options = {"ranks": ranks, "sized": sized, "workers": workers}
+    unbroken = run(tmp_path / "unbroken", **options)
+    steps = SAMPLES // (ranks * BATCH)
+    epochs = [flat(batch for seen, *_ in unbroken for batch in seen[n * steps :][:steps]) for n in (0, 1)]
+    assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(SAMPLES))
+    assert epochs[0] != epochs[1]
+    for killed_after, saved_after in kills.items():
+        folder = tmp_path / str(killed_after)
+        assert all(isinstance(each, Crashed) for each in run(folder, killed_after=killed_after, **options))
+        for (rest, weight, _), (seen, expected, _) in zip(run(folder, **options), unbroken, strict=True):
+            assert (rest, weight) == (seen[saved_after:], expected)
+
+
+@pytest.mark.parametrize("evaluated", [9, 1])
+def test_evaluation_counts_every_sample_once_on_uneven_ranks(tmp_path, evaluated):
+    for _, weight, metrics in run(tmp_path, 2, evaluated=evaluated, max_steps=1):
+        assert metrics["eval_numbers"] == list(range(evaluated))
+        losses = [(weight - number) ** 2 for number in range(evaluated)]
+        assert metrics["eval_loss"] == pytest.approx(sum(losses) / evaluated)
+
+
+def test_the_checkpoint_leaves_the_pipe_out_and_is_needed_for_a_resume(tmp_path):
+    def function():
+        train(tmp_path, max_steps=1)
+        path = tmp_path / "checkpoint-1/safeloader.pt"
+        assert torch.load(path, weights_only=True)["loader"]["serialized_datapipe"] is None
+        path.unlink()
+        with pytest.raises(StateError, match="ignore_data_skip=True"):
+            train(tmp_path, max_steps=2)
+        return len(train(tmp_path, max_steps=2, ignore_data_skip=True)[0])
+
+    assert in_processes(function) == [GROUP]
+
+
+def test_batches_that_are_no_dicts_are_refused(tmp_path):
+    def function():
+        arguments = transformers.TrainingArguments(str(tmp_path), use_cpu=True, report_to=[])
+        loader = SafeDataLoader2(from_dataset(range(4)).batch(2).collate())
+        with pytest.raises(ConfigError, match="dict of the model's arguments, not a Tensor"):
+            docs.train(Model(), arguments, loader, None)
+
+    in_processes(function)
