@@ -9,7 +9,8 @@ from functools import partial
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
-from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe, iter_pipes
+from safeloader.stages import spec_of
+from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe, IterDataPipe
 from safeloader.upstream.stages import is_upstream, settings_of
 
 _ENTRY_POINTS = ("__iter__", "__next__", "__getitem__")
@@ -26,6 +27,16 @@ def callables_of(pipe: DataPipe) -> list[Any]:
     ]
 
 
+def data_of(pipe: DataPipe) -> Any:
+    """What a built-in source was given to yield from, or None."""
+    return vars(pipe).get(spec_of(pipe).data or "")
+
+
+def iterable_of(pipe: DataPipe) -> Any:
+    """The same, for a source that iterates over it."""
+    return data_of(pipe) if issubclass(type(pipe), IterDataPipe) else None
+
+
 def name_of_callable(value: Any) -> str:
     value = _innermost(value)
     named = inspect.isroutine(value) or isinstance(value, type)
@@ -35,8 +46,7 @@ def name_of_callable(value: Any) -> str:
 def entry_functions(pipe: DataPipe) -> list[FunctionType]:
     """The user's functions that reading this stage calls directly."""
     found = [_method(type(pipe), name) for name in _ENTRY_POINTS]
-    if isinstance(pipe, iter_pipes.IterableWrapper):
-        found.append(_method(type(vars(pipe).get("iterable")), "__iter__"))
+    found.append(_method(type(iterable_of(pipe)), "__iter__"))
     found.extend(map(function_behind, callables_of(pipe)))
     return [function for function in found if function is not None]
 
@@ -45,7 +55,7 @@ def reachable_functions(pipe: DataPipe) -> list[FunctionType]:
     """The entry functions, and the methods and helpers of their own packages that they name."""
     found = entry_functions(pipe)
     owners = [type(pipe), *(type(_receiver(each)) for each in callables_of(pipe))]
-    owners.append(type(vars(pipe).get("iterable")))
+    owners.append(type(iterable_of(pipe)))
     for function in found:
         for name in sorted(names_in(function)):
             helper = function.__globals__.get(name)

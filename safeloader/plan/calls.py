@@ -2,33 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from safeloader.plan.model import Graph, Stage
 from safeloader.stages import Role
+from safeloader.stages.expansions import EXPANSIONS
 from safeloader.upstream import internals, stages
 from safeloader.upstream.api import iter_pipes
 
-DEFAULT_SHUFFLE_BUFFER = 10000  # A shuffle with this buffer is taken to be the user's own.
-_BATCH, _MAP, _SHUFFLE = iter_pipes.Batcher, iter_pipes.Mapper, iter_pipes.Shuffler
-_MIX = (_BATCH, iter_pipes.InBatchShuffler, iter_pipes.UnBatcher)
-_SORT = (_BATCH, _MAP, iter_pipes.UnBatcher)
-# Each shape of bucketbatch, longest first, and where in it the real batches are made. Its one other shape,
-# shuffle > batch, cannot be told from those two calls.
-_BUCKET_SHAPES = (
-    ((*_MIX, *_SORT, _BATCH, *_MIX), 6),
-    ((*_SORT, _BATCH, *_MIX), 3),
-    ((_SHUFFLE, *_SORT, _BATCH, _SHUFFLE), 4),
-    ((*_SORT, _BATCH, _SHUFFLE), 3),
-    ((*_MIX, _BATCH), 3),
-)
-_LISTERS = (iter_pipes.FileLister, iter_pipes.FSSpecFileLister, iter_pipes.IoPathFileLister)
 
+class Call(NamedTuple):
+    """The stages that one call made."""
 
-@dataclass(frozen=True, eq=False)
-class Call:
     name: str
     role: Role
     principal: Stage  # The stage that holds the call's arguments.
@@ -41,54 +27,23 @@ def calls_in(graph: Graph) -> list[Call]:
     calls = []
     for stage in reversed(graph.stages):
         if stage not in taken:
-            single = Call(_own_name(stage), stage.spec.role, stage, (stage,))
-            call = next(_expansions_ending_at(stage, graph), single)
-            taken.update(call.members)
-            calls.append(call)
+            call = _expansion(stage, graph) or _on_disk_cache(stage) or _end_caching(stage)
+            calls.append(call or Call(stage.name, stage.spec.role, stage, (stage,)))
+            taken.update(calls[-1].members)
     return calls[::-1]
 
 
-def _own_name(stage: Stage) -> str:
-    return "list_files" if type(stage.pipe) is iter_pipes.FileLister else stage.name
-
-
-def _expansions_ending_at(last: Stage, graph: Graph) -> Iterator[Call]:
-    def run(*classes: type) -> tuple[Stage, ...]:
-        return _run_of(last, classes, graph)
-
-    kind = type(last.pipe)
-    if kind in _LISTERS and (found := run(iter_pipes.IterableWrapper, kind)):
-        yield Call(kind.__name__.removesuffix("IterDataPipe"), Role.SOURCE, last, found)
-    if found := run(_MAP, iter_pipes.Filter, iter_pipes.MaxTokenBucketizer):
-        yield Call(last.name, Role.BATCH, last, found)
-    if found := run(iter_pipes.Enumerator, internals.RoundRobinContainer):
-        yield Call(last.name, Role.DEMUX, last, found)
-    if (found := run(internals.Child, _MAP)) and _function_of(last) is internals.INDEX_DROPPER:
-        yield Call(found[0].name, Role.BRANCH, found[0], found)
-    if (found := run(_BATCH, _MAP)) and _function_of(last) is internals.DATAFRAME_MAKER:
-        yield Call("dataframe", Role.BATCH, found[0], found)
-    for tail in ((iter_pipes.FlatMapper, iter_pipes.LengthSetter), (iter_pipes.FlatMapper,), ()):
-        found = run(_BATCH, internals.AsyncBatchMapper, *tail)
-        if found and (not tail or stages.flattens_only(found[2].pipe)):
-            yield Call(found[1].name, Role.TRANSFORM if tail else Role.BATCH, found[1], found)
-    for shape, place in _BUCKET_SHAPES:
-        if (found := run(*shape)) and _sizes_fit_buckets(found, place):
-            yield Call("bucketbatch", Role.BATCH, found[place], found)
-    if kind is iter_pipes.OnDiskCacheHolder and last.inputs:
-        below = _line_from(last.inputs[0], 3)
-        if len(below) == 3 and stages.is_disk_cache_demux(below[2].pipe):
-            yield Call(last.name, Role.PASS, last, (*below[::-1], last))
-    if kind is iter_pipes.Concater:
-        yield from _end_of_caching(last)
-
-
-def _run_of(last: Stage, classes: tuple[type, ...], graph: Graph) -> tuple[Stage, ...]:
-    """The stages up to `last`, if they are of just these classes and nothing else reads the inner ones."""
-    if type(last.pipe) is not classes[-1]:
-        return ()
-    line = _line_from(last, len(classes))[::-1]
-    fits = tuple(type(stage.pipe) for stage in line) == classes
-    return tuple(line) if fits and all(len(graph.readers[stage]) == 1 for stage in line[:-1]) else ()
+def _expansion(last: Stage, graph: Graph) -> Call | None:
+    """The call whose row of stages ends at `last`, if nothing else reads the inner ones."""
+    for name, role, classes, principal, function in EXPANSIONS:
+        row = tuple(reversed(_line_from(last, len(classes)))) if type(last.pipe) is classes[-1] else ()
+        if (
+            tuple(type(stage.pipe) for stage in row) == classes
+            and all(len(graph.readers[stage]) == 1 for stage in row[:-1])
+            and (function is None or any(_function_of(stage) is function for stage in row))
+        ):
+            return Call(name, role, row[principal], row)
+    return None
 
 
 def _line_from(stage: Stage, count: int) -> list[Stage]:
@@ -100,39 +55,32 @@ def _line_from(stage: Stage, count: int) -> list[Stage]:
 
 def _function_of(stage: Stage) -> Any:
     function = vars(stage.pipe).get("fn")
-    return function.func if type(function).__name__ == "partial" else function  # type: ignore[union-attr]
+    return function.func if type(function) is partial else function
 
 
-def _sizes_fit_buckets(members: tuple[Stage, ...], place: int) -> bool:
-    settings = [vars(stage.pipe) for stage in members]
-    sizes = [each.get("batch_size") or each.get("buffer_size") for each in settings]
-    pools = [size for size in sizes[:place] if size]
-    if type(members[-1].pipe) is _SHUFFLE and sizes[-1] != pools[-1]:
-        return False
-    if type(members[0].pipe) is _SHUFFLE:
-        pool, bucket = pools
-        if pool == DEFAULT_SHUFFLE_BUFFER or pool <= bucket or pool % bucket:
-            return False
-    keeps_all = not any(each.get("drop_last") for each in settings[:place])
-    return keeps_all and all(pool % settings[place]["batch_size"] == 0 for pool in pools)
+def _on_disk_cache(last: Stage) -> Call | None:
+    line = _line_from(last, 4) if type(last.pipe) is iter_pipes.OnDiskCacheHolder else []
+    if len(line) == 4 and stages.is_disk_cache_demux(line[3].pipe):
+        return Call(last.name, Role.PASS, last, tuple(reversed(line)))
+    return None
 
 
-def _end_of_caching(last: Stage) -> Iterator[Call]:
+def _end_caching(last: Stage) -> Call | None:
     """end_caching gives `saved.concat(cached).concat(extracted)`."""
-    inner = last.inputs[0]
-    if len(last.inputs) != 2 or len(inner.inputs) != 2:
-        return
+    if last.spec.role is not Role.CONCAT or len(last.inputs) != 2 or len(last.inputs[0].inputs) != 2:
+        return None
+    inner, extracted = last.inputs
     fulfiller, cached = inner.inputs
     if type(fulfiller.pipe) is not internals.CacheFulfiller:
-        return
+        return None
     saving = _line_from(fulfiller, 2)
     for added in _line_from(saving[-1], 4)[1:]:
         reads = any(_function_of(added) is reader for reader in internals.CACHE_READERS)
-        renames = type(added.pipe) is _MAP and vars(added.pipe)["input_col"] == 0
-        if not (reads or renames or type(added.pipe) is iter_pipes.HashChecker):
+        renames = added.name == "map" and vars(added.pipe).get("input_col") == 0
+        if not (reads or renames or added.name == "check_hash"):
             break
         saving.append(added)
         if reads:
             break
-    members = (*saving[::-1], *_line_from(cached, 3), *_line_from(last.inputs[1], 5), inner, last)
-    yield Call("end_caching", Role.TRANSFORM, fulfiller, members)
+    members = (*saving[::-1], *_line_from(cached, 3), *_line_from(extracted, 5), inner, last)
+    return Call("end_caching", Role.TRANSFORM, fulfiller, members)

@@ -13,11 +13,12 @@ from safeloader.plan.model import Graph, Stage
 from safeloader.plan.parts import Part, walk
 from safeloader.plan.placement import Process
 from safeloader.stages import Role, Spec
-from safeloader.upstream.api import iter_pipes
 
 
 @dataclass(frozen=True, eq=False)
 class Step:
+    """One call in the user's code, such as `.batch(32)`. It made one stage or several."""
+
     index: int
     name: str  # "batch"
     label: str  # "batch(32)"
@@ -50,6 +51,7 @@ class Step:
         return walk(roots, into_functions=into_functions, skip=skip)
 
     def is_a(self, *classes: type) -> bool:
+        """For code about one particular stage. Other code asks `spec` or `role`."""
         return issubclass(type(self.pipe), classes)
 
     def setting(self, name: str) -> Any:
@@ -63,8 +65,15 @@ def has_role(*roles: Role) -> Test:
     return lambda step: step.role in roles
 
 
+def passing_or(*roles: Role) -> Test:
+    """Matches the steps that pass items through, and those with one of `roles`."""
+    return lambda step: step.role.passes_items or step.role in roles
+
+
 @dataclass(frozen=True, eq=False)
 class Flow:
+    """The steps of a pipeline, and linear-time searches along them."""
+
     steps: tuple[Step, ...]  # Every step comes after its inputs.
     graph: Graph
     lengths: Mapping[Stage, Length]
@@ -94,6 +103,8 @@ def build_flow(graph: Graph, processes: Mapping[Stage, Process], labels: Mapping
     for call in calls_in(graph):
         pipe, last = call.principal.pipe, call.members[-1]
         inputs = tuple(step_of[each] for each in call.members[0].inputs)
+        if call.role is Role.EXPAND:
+            inputs = tuple(dict.fromkeys(inputs))  # A Sampler holds its one input twice.
         length = lengths[last]
         step = Step(
             index=len(steps),
@@ -105,7 +116,7 @@ def build_flow(graph: Graph, processes: Mapping[Stage, Process], labels: Mapping
             length=None if isinstance(length, Hidden) else length,
             pipe=pipe,
             members=call.members,
-            inputs=inputs[:1] if isinstance(pipe, iter_pipes.Sampler) else inputs,  # It holds its one twice.
+            inputs=inputs,
         )
         for feeder in step.inputs:
             feeder.readers.append(step)

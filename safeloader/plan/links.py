@@ -27,11 +27,11 @@ def inputs_of(pipe: DataPipe) -> list[DataPipe]:
         if issubclass(type(value), DATAPIPE_TYPES):
             found.append(value)
         elif issubclass(type(value), Collection) and not (type(value) in (list, dict) and not value):
-            found.extend(stage for stage in _pipes_in(value) if stage is not pipe)
+            found.extend(stage for stage in pipes_in(value) if stage is not pipe)
     return found
 
 
-def _pipes_in(value: object) -> list[DataPipe]:
+def pipes_in(value: object) -> list[DataPipe]:
     """The stages in `value`, or `value` itself if it is one."""
     searched = _searched.get()
     size = len(value) if type(value) in (list, tuple, dict) else 0  # type: ignore[arg-type]

@@ -43,6 +43,16 @@ class Role(Enum):
     BRANCH = "is one child of a fork, demux or split"
     UNKNOWN = "runs code that we cannot see into"
 
+    @property
+    def passes_items(self) -> bool:
+        """It yields the very objects that it reads, though perhaps not all of them, or not in order."""
+        return self in _PASS_ITEMS
+
+    @property
+    def one_for_one(self) -> bool:
+        """It yields one item for each that it reads."""
+        return self in _ONE_FOR_ONE
+
 
 _PASS_ITEMS = {
     *(Role.PASS, Role.FILTER, Role.LIMIT, Role.SHUFFLE, Role.SHARD, Role.DISPATCH, Role.CYCLE, Role.CACHE),
@@ -90,16 +100,6 @@ class Spec:
     picklable_streams: bool = False  # Those streams may be sent to another process.
     reads_streams: bool = False
     unpacks_archives: bool = False
-
-    @property
-    def passes_items(self) -> bool:
-        """It yields the very objects that it reads, though perhaps not all of them, or not in order."""
-        return self.role in _PASS_ITEMS
-
-    @property
-    def one_for_one(self) -> bool:
-        """It yields one item for each that it reads."""
-        return self.role in _ONE_FOR_ONE
 
 
 def same(pipe: Any, inputs: Sequence[Any]) -> Any:

@@ -56,10 +56,11 @@ UNMODELLED: list[type] = [
     if (cls := getattr(sys.modules.get(module), name, None))
 ]
 
-# The functions that upstream gives to the `map` stages that it adds by itself.
+# The functions that upstream gives to the stages that it adds by itself.
 CACHE_READERS = (cacheholder._read_bytes, cacheholder._read_str)
 DATAFRAME_MAKER = dataframemaker._construct_dataframe
 INDEX_DROPPER = combining._drop_index
+NO_OP = transforms._no_op_fn
 
 
 def fork_copies(container: DataPipe) -> bool:

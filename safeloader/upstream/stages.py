@@ -8,9 +8,9 @@ from types import GeneratorType
 from typing import Any
 
 from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe, iter_pipes, map_pipes
+from safeloader.upstream.internals import NO_OP
 from safeloader.upstream.internals import SplitContainer as SplitContainer
 
-from torchdata.datapipes.iter.transform import callable as transforms
 from torchdata.datapipes.iter.util import cacheholder
 
 # These draw a new seed from torch's global generator on each pass that `set_seed` did not precede.
@@ -114,7 +114,7 @@ def seed_of(pipe: DataPipe) -> Any:
 
 def flattens_only(pipe: DataPipe) -> bool:
     """Whether this is a `flatmap()` that was given no function."""
-    return isinstance(pipe, iter_pipes.FlatMapper) and vars(pipe).get("fn") is transforms._no_op_fn
+    return isinstance(pipe, iter_pipes.FlatMapper) and vars(pipe).get("fn") is NO_OP
 
 
 def is_disk_cache_demux(pipe: DataPipe) -> bool:

@@ -9,6 +9,7 @@ from torchdata.datapipes.iter import IterableWrapper
 
 from tests.linting.stages import (
     Counter,
+    Custom,
     CustomSource,
     ResetCounter,
     S,
@@ -22,6 +23,7 @@ from tests.linting.stages import (
     peeked,
     same,
     train,
+    twice,
 )
 from tests.support import W
 
@@ -62,6 +64,63 @@ def test_a_pipe_that_was_read_to_its_end_is_accepted(shape):
 def test_a_pipe_that_was_stopped_part_way_is_an_error(shape):
     assert verdict(peeked(SHAPES[shape]())) == ["error"]
     assert verdict(peeked(finished(SHAPES[shape]())).map(same).batch(2)) == ["error"]
+
+
+class Rewinding(CustomSource):
+    """Keeps its place, as a source with a `state_dict` does."""
+
+    place = passes = 0
+
+    def __iter__(self):
+        self.passes += 1
+        for item in range(self.place, 24):
+            self.place += 1
+            yield item
+        self.place = 0
+
+
+class Thinned(Custom):
+    def __len__(self):
+        return len(self.source)
+
+    def __iter__(self):
+        yield from filter(is_even, self.source)
+
+
+WITHOUT_LENGTH = {
+    "source": CustomSource,
+    "source with a place": Rewinding,
+    "custom stage": lambda: Custom(W(10)).map(same),
+    "length that counts too many": lambda: Thinned(W(10)).map(same),
+    "lines": lambda: files("0.txt").open_files().readlines().shuffle().sharding_filter(),
+    "flatmap": lambda: W(1).flatmap(twice).filter(lambda item: True),
+    "batches": lambda: CustomSource().batch(5).map(tuple),
+}
+
+
+@pytest.mark.parametrize("shape", WITHOUT_LENGTH)
+@pytest.mark.parametrize("read", [set, list, sorted, lambda pipe: sum(1 for _ in pipe)])
+def test_without_a_length_a_whole_pass_is_accepted_and_a_peek_is_not(shape, read):
+    pipe = WITHOUT_LENGTH[shape]()
+    read(pipe)
+    assert verdict(pipe) == []
+    assert verdict(peeked(pipe)) != []
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: CustomSource().batch(100),
+        lambda: CustomSource().filter(lambda item: False),
+        lambda: W(4).zip_with_iter(W(100), same),
+    ],
+)
+def test_a_whole_pass_with_few_items_or_an_unfinished_table_is_accepted(build):
+    assert verdict(finished(build())) == []
+
+
+def test_a_source_that_would_carry_on_from_its_place_is_warned_about():
+    assert verdict(peeked(Rewinding().map(same), 5)) == ["warning"]
 
 
 def test_looking_without_reading_is_accepted():
@@ -105,4 +164,4 @@ def test_a_source_that_cannot_start_again_is_an_error_even_at_its_end(build):
 
 
 def test_a_source_with_a_reset_is_not_used_up():
-    assert "error" not in verdict(finished(ResetCounter()))
+    assert verdict(finished(ResetCounter())) == []

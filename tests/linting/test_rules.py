@@ -56,7 +56,7 @@ from tests.linting.stages import (
     twice,
     with_share,
 )
-from tests.support import InMainProcess, W, dispatched, sharded
+from tests.support import ROOT, InMainProcess, W, dispatched, sharded
 
 E, WARN, A = "error", "warning", "advice"
 NUMPY_GENERATOR = numpy.random.default_rng(0)
@@ -105,6 +105,65 @@ class Holds(Custom):
         self.source, self.payload = source, payload
 
 
+class Dataset(torch.utils.data.Dataset):
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, index):
+        return range(24)[index]
+
+
+def adds_key(row):
+    row["y"] = torch.zeros(row["x"])
+    return row
+
+
+def copies_first(row):
+    row = dict(row)
+    row["y"] = 0
+    return row
+
+
+class AddsKey:
+    key = "y"
+
+    def __call__(self, row):
+        value = [0]
+        row[self.key] = value
+        return row
+
+    @staticmethod
+    def add(key, row):
+        row[key] = [0]
+        return row
+
+
+class Lookup(Holds):
+    def __iter__(self):
+        table = dict(enumerate(self.payload))
+        for item in self.source:
+            yield table[item]
+
+
+class LoopLookup(Holds):
+    def __iter__(self):
+        table = {}
+        for key in self.payload:
+            table[key] = key
+        return (table[item] for item in self.source)
+
+
+class Chain(Holds):
+    def __iter__(self):
+        yield from itertools.chain(self.source, self.payload)
+
+
+class MapperWithTable(MyMapper):
+    def __init__(self, source, table):
+        self.table = table
+        super().__init__(source, same)
+
+
 def cached(pipe, inside=same):
     return inside(pipe.on_disk_cache(filepath_fn=copy_path)).end_caching(same_filepath_fn=True)
 
@@ -136,6 +195,9 @@ def lines_of_both(left, right):
 CAUGHT = {
     "missing-sharding": [
         (E, "workers", lambda: W(24), lambda: sharded(24)),
+        (WARN, "workers", lambda: Lookup(W(24), sharded(24)), lambda: Lookup(sharded(24), W(24))),
+        (WARN, "ranks", lambda: Chain(sharded(24), W(8)), lambda: Chain(sharded(24), sharded(8))),
+        (WARN, "workers", lambda: Lookup(W(24), W(24)), lambda: Lookup(W(24), W(24)).sharding_filter()),
         (E, "ranks", lambda: S(24), lambda: S(24).to_iter_datapipe().sharding_filter()),
         (E, "workers", lambda: MyMapper(W(24), same).bucketbatch(2), lambda: sharded(24).bucketbatch(2)),
         (E, "workers", lambda: W(24).sharding_filter(RANK_GROUP), lambda: sharded(24)),
@@ -610,12 +672,37 @@ CAUGHT = {
         (WARN, "serial", lambda: FileLister(".", "*.txt"), lambda: FileLister(".", "*.txt", recursive=True)),
         (WARN, "serial", lambda: FileLister("nowhere"), lambda: FileLister("data")),
     ],
+    "work-before-sharding": [
+        (A, "workers", lambda: W(24).map(same).map(same).sharding_filter(), lambda: sharded(24).map(same)),
+        (A, "ranks", lambda: W(24).filter(is_even).sharding_filter(), lambda: sharded(24).filter(is_even)),
+        (A, "workers", lambda: S(24).map(same).shuffle().sharding_filter(), None),
+        (A, "both", lambda: dispatched(W(24).map(same).sharding_filter()), None),
+        (A, "workers", lambda: IterableWrapper(Dataset()).sharding_filter(), None),
+        (
+            A,
+            "workers",
+            lambda: SequenceWrapper(Dataset()).shuffle().sharding_filter(),
+            lambda: S(24).shuffle().sharding_filter().map(Dataset().__getitem__),
+        ),
+    ],
+    "source-mutation": [
+        (A, "serial", lambda: dicts().map(twice, "x", "y"), lambda: dicts().map(dict).map(twice, "x", "y")),
+        (A, "workers", lambda: dicts().shuffle().sharding_filter().map(adds_key).map(adds_key), None),
+        (A, "serial", lambda: dicts().map(lambda row: row.update(y=[0]) or row), None),
+        (A, "serial", lambda: dicts().threadpool_map(AddsKey()), None),
+        (A, "serial", lambda: dicts().map(functools.partial(AddsKey.add, "y")), None),
+        (A, "serial", lambda: SequenceWrapper([{"x": 0}]).to_iter_datapipe().map(adds_key), None),
+    ],
 }
 
 # For each rule: (setup, a pipeline much like one above, which is right).
 PASSED = {
     "missing-sharding": [
         ("one worker", lambda: W(24)),
+        ("both", lambda: LoopLookup(W(24).shuffle().sharding_filter().map(same), W(24).map(same)).batch(2)),
+        ("workers", lambda: Lookup(dispatched(W(24)), S(24))),
+        ("workers", lambda: Holds(sharded(24), {"labels": files().open_files().readlines()})),
+        ("workers", lambda: MapperWithTable(sharded(24), W(24))),
         ("workers", ByWorkerInfo),
         ("workers", lambda: W(24).sharding_filter(WORKER_GROUP)),
         ("both", lambda: dispatched(W(24)).sharding_filter()),
@@ -736,6 +823,19 @@ PASSED = {
         ("serial", lambda: Holds(W(8), list(torch.empty(100, 2**18)))),
     ],
     "empty-source": [("serial", lambda: files("0.txt")), ("serial", CustomSource)],
+    "work-before-sharding": [
+        ("one worker", lambda: W(24).map(same).sharding_filter()),
+        ("workers", lambda: dispatched(W(24).map(same))),
+        ("workers", lambda: W(1).flatmap(twice).sharding_filter()),
+        ("workers", lambda: SequenceWrapper(torch.arange(24)).shuffle().sharding_filter()),
+        ("workers", lambda: files().open_files().readlines().bucketbatch(2).sharding_filter()),
+    ],
+    "source-mutation": [
+        ("serial", lambda: dicts().map(copies_first)),
+        ("serial", lambda: dicts().map(lambda row: {**row, "y": row["x"]})),
+        ("serial", lambda: dicts().map(float, "x")),
+        ("serial", lambda: W(8).map(lambda x: {"x": x}).map(adds_key)),
+    ],
 }
 
 
@@ -754,6 +854,7 @@ def salted_hashes(monkeypatch):
 
 def test_every_rule_has_cases():
     assert set(CAUGHT) == set(PASSED) == set(RULES)
+    assert f"each of the {len(RULES)} rules" in (ROOT / "docs" / "linting.md").read_text()
 
 
 @pytest.mark.filterwarnings("ignore:Unlimited buffer size")
@@ -773,6 +874,13 @@ def test_near_neighbour_passes(rule, setup, right):
     findings = findings_of(right(), setup)
     assert rule not in {each.rule for each in findings}
     assert alarms(findings) == []
+
+
+def test_repeated_work_is_counted():
+    (finding,) = (
+        each for each in findings_of(W(24).map(same).sharding_filter(), "both") if "work" in each.rule
+    )
+    assert (finding.stage, finding.message[-16:]) == ("map(same)", "4 times the work")
 
 
 def test_installing_the_package_removes_missing_dependency(tmp_path, monkeypatch):

@@ -16,7 +16,8 @@ def labels(pipe):
     ("buckets", "key", "inner"), list(itertools.product((1, 3), (None, sorted), (True, False)))
 )
 def test_bucketbatch_is_one_step(buckets, key, inner):
-    expected = ["bucketbatch(2)"] if key or inner else ["shuffle", "batch(2)"]
+    plain_shuffle = ["shuffle"] if not inner and (buckets > 1 or not key) else []
+    expected = [*plain_shuffle, "bucketbatch(2)" if key or inner else "batch(2)"]
     assert labels(W(8).shuffle().bucketbatch(2, False, 5, buckets, key, inner)) == ["shuffle", *expected]
 
 

@@ -1,21 +1,22 @@
-"""Where two paths from one step come together again, and what lies on each."""
+"""Diamonds: where two paths from one step come together again, and what lies on each."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
 
-from safeloader.plan.analysis.order import is_filled_cache, is_shuffle, may_unpack, reads_again
+from safeloader.plan.analysis.order import is_filled_cache, may_unpack, reads_again
 from safeloader.plan.flow import Flow, Step
 from safeloader.stages import Role
-from safeloader.upstream.api import IterDataPipe, iter_pipes
+from safeloader.upstream.api import IterDataPipe
 from safeloader.upstream.internals import is_loaded_map
-
-_BUFFERING = (iter_pipes.Grouper, iter_pipes.Prefetcher, iter_pipes.ShuffledFlatMapper)
+from safeloader.upstream.stages import is_shuffling
 
 
 @dataclass(frozen=True)
 class Path:
+    """One way from a step with several readers to a later step."""
+
     references: frozenset[tuple[Step, int]]  # How it leaves the origin: the reader, and which of its inputs.
     lead: float = 1  # How many items it may take from the origin before it yields one.
     unit: int = 1  # How many of those are in each item that it yields.
@@ -27,6 +28,8 @@ class Path:
 
 @dataclass(frozen=True)
 class Diamond:
+    """Two paths that leave `origin` and come together at `join`."""
+
     origin: Step
     join: Step
     first: Path  # The one that the join reads first.
@@ -69,16 +72,15 @@ def _extended(path: Path, step: Step) -> Path:
         settings = [vars(stage.pipe) for stage in step.members]
         lead += unit * (max(each.get("batch_size") or each.get("buffer_size") or 1 for each in settings) - 1)
         unit *= step.setting("batch_size") or 1
-    elif step.is_a(iter_pipes.BatchMapper):
-        lead += unit * (step.setting("batch_size") - 1)
-    elif is_shuffle(step) or step.is_a(*_BUFFERING):
-        lead += unit * (step.setting("buffer_size") or 0)
+    elif step.spec.read_ahead and is_shuffling(step.pipe):
+        size = step.setting(step.spec.read_ahead) or 0
+        lead += unit * (size - 1 if step.spec.read_ahead == "batch_size" else size)
     return Path(
         path.references,
         lead,
         1 if may_unpack(step) else unit,
         path.opaque or (step if step.opaque else None),
-        path.thread or (step if step.is_a(iter_pipes.Prefetcher) else None),
+        path.thread or (step if step.spec.reads_in_thread else None),
         path.cycle or (step if reads_again(step) and lead < math.inf and not path.cached else None),
         path.cached or step.role is Role.CACHE,
     )

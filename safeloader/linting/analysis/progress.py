@@ -7,22 +7,24 @@ from typing import Any
 
 from safeloader.plan.analysis.sources import count_files
 from safeloader.plan.flow import Flow
-from safeloader.plan.lengths import Hidden
+from safeloader.plan.lengths import Hidden, Length
 from safeloader.plan.model import Stage
 from safeloader.stages import Role
-from safeloader.upstream.api import iter_pipes
-from safeloader.upstream.internals import Child, items_yielded
+from safeloader.stages.batching import batches
+from safeloader.upstream.internals import items_yielded
 from safeloader.upstream.stages import was_read
 
 
 class Progress(Enum):
+    """How far a stage got."""
+
     UNREAD = auto()
     PART_WAY = auto()
     FINISHED = auto()
     UNKNOWN = auto()
 
 
-_ONE_FOR_ONE = (Role.PASS, Role.TRANSFORM, Role.NUMBER, Role.SHUFFLE, Role.COLLATE, Role.DISPATCH)
+_ONE_FOR_ONE = [role for role in Role if role.one_for_one and role is not Role.CACHE]
 _ENDS_WITH_INPUT = (*_ONE_FOR_ONE, Role.FILTER, Role.SHARD, Role.BATCH, Role.LOOKUP)
 # A pass over one of these is not over before its input's is.
 READS_TO_THE_END = (*_ENDS_WITH_INPUT, Role.EXPAND, Role.UNBATCH, Role.GROUP, Role.CONCAT)
@@ -30,18 +32,25 @@ READS_TO_THE_END = (*_ENDS_WITH_INPUT, Role.EXPAND, Role.UNBATCH, Role.GROUP, Ro
 
 def progress_in(flow: Flow) -> dict[Stage, Progress]:
     progress: dict[Stage, Progress] = {}
+    estimated: set[Stage] = set()  # Their lengths come from a `__len__` that may count too many.
     for stage in flow.graph.stages:
+        inputs_ended = {progress[each] for each in stage.inputs} == {Progress.FINISHED}
+        if (stage.spec.opaque and inputs_ended and items_yielded(stage.pipe) > 1) or estimated & {
+            *stage.inputs
+        }:
+            estimated.add(stage)
+        length = Hidden(stage) if stage in estimated else flow.lengths[stage]
         # The children of a split read its source directly, and leave no mark on it.
         read = was_read(stage.pipe) or (
             stage.spec.role is Role.SPLIT and any(was_read(each.pipe) for each in flow.graph.readers[stage])
         )
-        progress[stage] = _judge(stage, flow, progress) if read else Progress.UNREAD
+        progress[stage] = _judge(stage, length, progress) if read else Progress.UNREAD
     return progress
 
 
-def _judge(stage: Stage, flow: Flow, known: dict[Stage, Progress]) -> Progress:
+def _judge(stage: Stage, length: Length, known: dict[Stage, Progress]) -> Progress:
     pipe: Any = stage.pipe
-    role, count, length = stage.spec.role, items_yielded(pipe), flow.lengths[stage]
+    role, count = stage.spec.role, items_yielded(pipe)
     inputs = [known[each] for each in stage.inputs]
     if role is Role.FORK:
         return _finished_if(pipe.end_ptr is not None or pipe.leading_ptr in (0, length))
@@ -49,7 +58,7 @@ def _judge(stage: Stage, flow: Flow, known: dict[Stage, Progress]) -> Progress:
         return Progress.FINISHED if pipe.main_datapipe_exhausted else inputs[0]
     if role is Role.SPLIT:
         return inputs[0]
-    if isinstance(pipe, Child):
+    if role is Role.BRANCH and stage.inputs[0].spec.role is not Role.SPLIT:
         return _child_progress(stage, length, inputs[0])
     if not isinstance(length, Hidden):
         return _finished_if(count >= length or (count == 0 and Progress.PART_WAY not in inputs))
@@ -83,11 +92,14 @@ def _from_inputs(stage: Stage, role: Role, count: int, inputs: list[Progress]) -
         skips = vars(stage.pipe).get("skip_on_error")
         if count < items_yielded(stage.inputs[0].pipe) and not skips:
             return Progress.PART_WAY
+    size = vars(stage.pipe).get("batch_size", 1) if stage.spec.length is batches else 0
+    if size and inputs[0] is Progress.UNKNOWN and items_yielded(stage.inputs[0].pipe) % size:
+        return Progress.FINISHED  # Only the last batch is short.
     if role in (*_ENDS_WITH_INPUT, Role.BRANCH):
         return Progress.UNKNOWN if inputs[0] is Progress.UNREAD else inputs[0]
     if all(each is Progress.FINISHED for each in inputs) and role in (Role.CONCAT, Role.ZIP, Role.INTERLEAVE):
         return Progress.FINISHED
-    if isinstance(stage.pipe, iter_pipes.Zipper | iter_pipes.Multiplexer):  # They end with their shortest.
+    if stage.spec.ends_with_shortest:
         if Progress.FINISHED in inputs:
             return Progress.FINISHED
         return Progress.PART_WAY if set(inputs) == {Progress.PART_WAY} else Progress.UNKNOWN

@@ -24,7 +24,7 @@ from safeloader.linting.findings import Problem
 from safeloader.plan.flow import Step
 from safeloader.plan.plan import Loader, Plan
 from safeloader.plan.sharding import GROUPS, Axis, asks_about
-from safeloader.upstream.api import SHARDING_PRIORITIES, iter_pipes
+from safeloader.upstream.api import SHARDING_PRIORITIES
 
 SEVERITY = "error"
 
@@ -54,7 +54,7 @@ def check(plan: Plan) -> Iterator[Problem]:
 
 
 def _clash(step: Step, axes: Axis, plan: Plan) -> str | None:
-    groups = step.setting("groups") if step.is_a(iter_pipes.ShardingFilter) else None
+    groups = step.setting("groups") if step.spec.has_shard_groups else None
     if not groups:
         return None
     classic = plan.loader is Loader.CLASSIC

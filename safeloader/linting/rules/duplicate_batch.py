@@ -19,19 +19,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from safeloader.linting.findings import Problem
-from safeloader.plan.analysis.order import KEEP_ITEMS
-from safeloader.plan.flow import has_role
+from safeloader.plan.flow import has_role, passing_or
 from safeloader.plan.plan import Plan
 from safeloader.stages import Role
 
 SEVERITY = "warning"
-_KEEP_BATCHES = (*KEEP_ITEMS, Role.COLLATE, Role.CONCAT, Role.INTERLEAVE, Role.FORK, Role.DEMUX, Role.BRANCH)
 
 
 def check(plan: Plan) -> Iterator[Problem]:
     flow = plan.flow
-    plainly = flow.nearest_before(has_role(Role.BATCH), through=has_role(*_KEEP_BATCHES))
-    mapped = flow.nearest_before(has_role(Role.BATCH), through=has_role(*_KEEP_BATCHES, Role.TRANSFORM))
+    plainly = flow.nearest_before(has_role(Role.BATCH), through=passing_or(Role.COLLATE))
+    mapped = flow.nearest_before(has_role(Role.BATCH), through=passing_or(Role.COLLATE, Role.TRANSFORM))
     undone = flow.nearest_after(has_role(Role.UNBATCH, Role.EXPAND))
     for step in flow.with_role(Role.BATCH):
         by_loader = plan.is_loader_argument(step)

@@ -16,12 +16,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from safeloader.linting.findings import Problem
-from safeloader.plan.analysis.order import KEEP_ITEMS
 from safeloader.plan.callables import callables_of
 from safeloader.plan.flow import Step, has_role
 from safeloader.plan.plan import Plan
 from safeloader.stages import Role
-from safeloader.upstream.api import iter_pipes
 
 SEVERITY = "warning"
 
@@ -31,20 +29,13 @@ def check(plan: Plan) -> Iterator[Problem]:
     batched = flow.nearest_before(has_role(Role.BATCH))
 
     def collates(step: Step) -> bool:
-        return step.is_a(iter_pipes.Collator)
+        return step.role is Role.COLLATE and step.spec.function is not None
 
     def keeps_batches(step: Step) -> bool:
         if step.role is Role.BATCH and plan.is_loader_argument(step):
             # A loader that batches batches and collates by default has one fault: duplicate-batch.
             return step not in batched or bool(callables_of(flow.output.pipe))
-        return step.role in (
-            *KEEP_ITEMS,
-            Role.TRANSFORM,
-            Role.CONCAT,
-            Role.INTERLEAVE,
-            Role.FORK,
-            Role.BRANCH,
-        )
+        return step.role.passes_items or step.role is Role.TRANSFORM
 
     for step, first in flow.nearest_before(collates, through=keeps_batches).items():
         if collates(step):

@@ -20,13 +20,12 @@ from collections.abc import Iterator
 
 from safeloader.linting.findings import Problem
 from safeloader.plan.analysis.order import is_shuffle
-from safeloader.plan.calls import DEFAULT_SHUFFLE_BUFFER
 from safeloader.plan.flow import Step
 from safeloader.plan.plan import Plan
 from safeloader.stages import Role
-from safeloader.upstream.api import iter_pipes
 
 SEVERITY = "warning"
+_DEFAULT_BUFFER = 10000
 
 
 def check(plan: Plan) -> Iterator[Problem]:
@@ -54,9 +53,6 @@ def check(plan: Plan) -> Iterator[Problem]:
 
 
 def _may_be_bucketing(step: Step, first: Step) -> bool:
-    """bucketbatch(use_in_batch_shuffle=False) leaves just a shuffle of whole batches' worth, and a batch."""
-    pool = step.setting("buffer_size")
-    sizes = [each.setting("batch_size") for each in step.readers if each.is_a(iter_pipes.Batcher)]
-    return pool not in (None, DEFAULT_SHUFFLE_BUFFER, first.setting("buffer_size")) and any(
-        pool % size == 0 for size in sizes
-    )
+    """bucketbatch(use_in_batch_shuffle=False) begins with a plain shuffle that has a size of its own."""
+    own_size = step.setting("buffer_size") not in (None, _DEFAULT_BUFFER, first.setting("buffer_size"))
+    return own_size and any(each.role is Role.BATCH for each in step.readers)

@@ -20,7 +20,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.linting.analysis.streams import hands_on_streams, reads_streams, stream_origins
+from safeloader.linting.analysis.streams import passes_streams, reads_streams, stream_origins
 from safeloader.linting.findings import Problem
 from safeloader.plan.flow import has_role
 from safeloader.plan.plan import Plan
@@ -37,8 +37,8 @@ def check(plan: Plan) -> Iterator[Problem]:
     if not forks:
         return
     origins = stream_origins(flow)
-    user = flow.nearest_after(lambda step: not hands_on_streams(step), through=hands_on_streams)
-    filtered = flow.nearest_after(has_role(Role.FILTER, Role.DEMUX), through=hands_on_streams)
+    user = flow.nearest_after(lambda step: not passes_streams(step), through=passes_streams)
+    filtered = flow.nearest_after(has_role(Role.FILTER, Role.DEMUX), through=passes_streams)
     for fork in forks:
         opener = origins.get(fork)
         if opener is None or (opener.role is Role.SOURCE and fork_copies(fork.pipe)):

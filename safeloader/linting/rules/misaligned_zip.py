@@ -18,14 +18,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.linting.analysis.streams import ARCHIVE_LOADERS
 from safeloader.linting.analysis.units import regroupings_in
 from safeloader.linting.findings import Problem
 from safeloader.plan.analysis.order import constant_steps, endless_steps, reordering_steps
 from safeloader.plan.flow import Flow, Step
 from safeloader.plan.plan import Plan
 from safeloader.stages import Role
-from safeloader.upstream.api import iter_pipes
 from safeloader.upstream.stages import seed_of
 
 SEVERITY = "warning"
@@ -65,7 +63,7 @@ def _last_changes(flow: Flow) -> dict[Step, Step | None]:
         lambda step: step.role is Role.EXPAND or step.name == "end_caching",
         through=lambda step: len(step.feeds) == 1,
     )
-    opened = flow.nearest_before(lambda step: step.is_a(iter_pipes.FileLister, *ARCHIVE_LOADERS))
+    opened = flow.nearest_before(lambda step: step.spec.lists_files or step.spec.unpacks_archives)
     filters = {step for step in flow.with_role(Role.FILTER) if not (step in unpacked and step in opened)}
     changes: dict[Step, Step | None] = {}
     alike: dict[object, Step] = {}

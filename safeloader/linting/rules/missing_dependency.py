@@ -27,33 +27,17 @@ from __future__ import annotations
 import ast
 import dis
 import importlib.util
-import linecache
 import sys
 from collections.abc import Iterator
 from types import FunctionType
 
+from safeloader.linting.analysis.loops import definition_of
 from safeloader.linting.findings import Problem
 from safeloader.plan.callables import code_objects, entry_functions, names_in, place_in, reachable_functions
 from safeloader.plan.flow import Step
 from safeloader.plan.plan import Plan
-from safeloader.upstream.api import iter_pipes
 
 SEVERITY = "error"
-_OPTIONAL = {
-    iter_pipes.AISFileLister: "aistore",
-    iter_pipes.AISFileLoader: "aistore",
-    iter_pipes.FSSpecFileLister: "fsspec",
-    iter_pipes.FSSpecFileOpener: "fsspec",
-    iter_pipes.FSSpecSaver: "fsspec",
-    iter_pipes.HuggingFaceHubReader: "datasets",
-    iter_pipes.IoPathFileLister: "iopath",
-    iter_pipes.IoPathFileOpener: "iopath",
-    iter_pipes.IoPathSaver: "iopath",
-    iter_pipes.OnDiskCacheHolder: "portalocker",
-    iter_pipes.ParquetDataFrameLoader: "torcharrow",
-    iter_pipes.RarArchiveLoader: "rarfile",
-    iter_pipes.TFRecordLoader: "google.protobuf",
-}
 _HANDLED = {"ImportError", "ModuleNotFoundError", "Exception"}
 _IMPORT_NAME = dis.opmap["IMPORT_NAME"]
 _DISTRIBUTIONS = {"cv2": "opencv-python", "google.protobuf": "protobuf", "PIL": "pillow", "yaml": "pyyaml"}
@@ -81,9 +65,8 @@ def check(plan: Plan) -> Iterator[Problem]:
 
 def _missing_for(step: Step) -> Iterator[tuple[str, str | None, str | None]]:
     """Each missing package, where it is imported, and what might keep that import from failing."""
-    for cls in type(step.pipe).__mro__:
-        if cls in _OPTIONAL and not _is_installed(_OPTIONAL[cls]):
-            yield _OPTIONAL[cls], None, f"{step.label} does without it" if step.opaque else None
+    if step.spec.requires and not _is_installed(step.spec.requires):
+        yield step.spec.requires, None, f"{step.label} does without it" if step.opaque else None
     entries = entry_functions(step.pipe)
     for function in reachable_functions(step.pipe):
         for package, line in _imports(function):
@@ -121,15 +104,9 @@ def _is_installed(package: str) -> bool:
 
 def _statements_around(function: FunctionType, line: int) -> list[ast.stmt]:
     """From the function's definition inwards, to the import. Empty if its source is not at hand."""
-    code = function.__code__
-    try:
-        tree = ast.parse("".join(linecache.getlines(code.co_filename, function.__globals__)))
-    except SyntaxError:
-        return []
+    nodes = ast.walk(definition) if (definition := definition_of(function)) else ()
     return [
-        node
-        for node in ast.walk(tree)
-        if isinstance(node, ast.stmt) and code.co_firstlineno <= node.lineno <= line <= (node.end_lineno or 0)
+        node for node in nodes if isinstance(node, ast.stmt) and node.lineno <= line <= (node.end_lineno or 0)
     ]
 
 

@@ -14,18 +14,17 @@ Fix:
     pipe = numbers.shuffle().sharding_filter().batch(4)
 
 The table of `zip_with_map`, the reference of `zip_with_iter` and a repeated constant in a `zip` need no
-sharder. It is a warning where a custom stage, a `worker_init_fn` or a custom service might shard by hand.
+sharder. Neither does a pipe that a custom stage holds beside a sharded one, unless that stage yields from it.
+It is a warning where a custom stage, a `worker_init_fn` or a custom service might shard by hand.
 A stage that calls `get_worker_info()` is trusted to, where the loader provides that information.
 """
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-import torch
-
-from safeloader.isolation.arrays import is_array
+from safeloader.linting.analysis.loops import yielded_inputs
 from safeloader.linting.findings import Problem
 from safeloader.plan.analysis.order import (
     constant_steps,
@@ -35,13 +34,14 @@ from safeloader.plan.analysis.order import (
     may_unpack,
     reordering_steps,
 )
-from safeloader.plan.analysis.sources import known_count
+from safeloader.plan.analysis.sources import is_in_memory, known_count
+from safeloader.plan.callables import iterable_of
 from safeloader.plan.flow import Step, has_role
 from safeloader.plan.placement import Process
 from safeloader.plan.plan import Loader, Plan
 from safeloader.plan.sharding import Axis, asks_about
 from safeloader.stages import Role
-from safeloader.upstream.api import MapDataPipe, iter_pipes
+from safeloader.upstream.api import MapDataPipe
 
 SEVERITY = "error"
 # A sharder that is put before one of these changes what it does.
@@ -62,6 +62,7 @@ def check(plan: Plan) -> Iterator[Problem]:
     opaque_later = flow.nearest_after(
         lambda step: _might_shard(step) and lacking[step] & ~sharding.divided[step]
     )
+    holder = flow.nearest_after(_holds_several)
     endless, reordering = endless_steps(flow), reordering_steps(flow)
     shuffled = flow.nearest_before(reordering.__contains__)
     reported: set[Step] = set()
@@ -76,6 +77,8 @@ def check(plan: Plan) -> Iterator[Problem]:
         custom = last if _might_shard(last) else opaque.get(last) or opaque_later.get(last)
         unless = custom.label if custom else plan.graph_editor
         unless = unless and f"{unless} shards by hand"
+        if last in holder:
+            unless = unless or f"{holder[last].label} uses it only as a table"
         if last in endless and (last in shuffled or last in reordering or flow.output not in endless):
             unless = unless or "each is meant to draw from all of it"
         elif _is_read_by_one_only(last):
@@ -102,15 +105,28 @@ def _lacking_axes(plan: Plan) -> dict[Step, Axis]:
             lacking[step] |= sharding.replicated[step] & Axis.WORKERS
         if lacking[step]:
             lacking[step] &= ~(sharding.divides.get(step, Axis.NONE) | (asks_about(step) & by_hand))
-        varied = [each for each in step.feeds if not (each in constant and _outlasts(each, step))]
-        for feed in varied or step.feeds:
+        feeds = _sample_feeds(step, plan)
+        for feed in [each for each in feeds if not (each in constant and _outlasts(each, step))] or feeds:
             lacking[feed] |= lacking[step]
     return lacking
 
 
+def _holds_several(step: Step) -> bool:
+    """Whether the user's code decides how the step uses its several inputs."""
+    return len(step.feeds) > 1 and (step.opaque or step.role not in (Role.CONCAT, Role.ZIP, Role.INTERLEAVE))
+
+
+def _sample_feeds(step: Step, plan: Plan) -> Sequence[Step]:
+    """Beside a sharded input, a custom stage's other inputs are tables, unless it yields from them."""
+    if not _holds_several(step):
+        return step.feeds
+    sharded = [each for each in step.feeds if plan.sharding.divided[each] or each in plan.sharding.divides]
+    return [*sharded, *yielded_inputs(step)] if sharded else step.feeds
+
+
 def _outlasts(side: Step, join: Step) -> bool:
     """Whether `join` is a zip that ends before `side` does."""
-    if not join.is_a(iter_pipes.Zipper):
+    if join.role is not Role.ZIP or not join.spec.ends_with_shortest:
         return False
     return side.length is None or any(
         (each.length or 0) <= side.length for each in join.feeds if each is not side
@@ -127,12 +143,8 @@ def _trusted_axes(plan: Plan) -> Axis:
 def _might_shard(step: Step) -> bool:
     if step.is_a(MapDataPipe):  # It answers every index, whoever asks.
         return False
-    if step.is_a(iter_pipes.IterableWrapper):
-        plain = (list, tuple, range, str, bytes, dict, set, frozenset)
-        items = step.setting("iterable")
-        if type(items).__module__ == "builtins" and type(items).__name__ != "generator":
-            return step.opaque
-        return step.opaque or not (issubclass(type(items), (*plain, torch.Tensor)) or is_array(items))
+    if (items := iterable_of(step.pipe)) is not None:
+        return step.opaque or not is_in_memory(items)
     return step.opaque and step.role is not Role.SHARD
 
 
@@ -149,7 +161,7 @@ def _is_read_by_one_only(last: Step) -> bool:
     return any(
         any(each.length in (0, 1) for each in join.feeds if each is not last)
         for join in last.consumers
-        if join.is_a(iter_pipes.Zipper, iter_pipes.Multiplexer)
+        if join.spec.ends_with_shortest
     )
 
 

@@ -20,15 +20,13 @@ from collections.abc import Iterator
 from safeloader.linting.findings import Problem
 from safeloader.plan.plan import Plan
 from safeloader.stages import Role
-from safeloader.upstream.stages import SELF_SEEDING
 
 SEVERITY = "advice"
 
 
 def check(plan: Plan) -> Iterator[Problem]:
     flow = plan.flow
-    stages = (stage.pipe for stage in flow.graph.stages)
-    if flow.with_role(Role.SHUFFLE) or any(isinstance(pipe, SELF_SEEDING) for pipe in stages):
+    if flow.with_role(Role.SHUFFLE) or any(stage.spec.self_seeding for stage in plan.graph.stages):
         return
     sharders = [
         step for step in flow.with_role(Role.SHARD, Role.DISPATCH) if not plan.is_loader_argument(step)

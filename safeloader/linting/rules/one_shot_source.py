@@ -22,7 +22,6 @@ from safeloader.plan.analysis.sources import is_one_shot
 from safeloader.plan.flow import has_role
 from safeloader.plan.plan import Plan
 from safeloader.stages import Role
-from safeloader.upstream.api import iter_pipes
 
 SEVERITY = "warning"
 
@@ -36,6 +35,6 @@ def check(plan: Plan) -> Iterator[Problem]:
                 step,
                 f"{step.label} cannot start again once it is read, so the second epoch is empty",
                 "wrap a list, or an object whose __iter__ starts anew, in place of the iterator"
-                if isinstance(pipe, iter_pipes.IterableWrapper)
+                if step.members[0].spec.data
                 else "give it a reset(self) method that rewinds it, or write __iter__ as a generator",
             )

@@ -21,7 +21,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.linting.analysis.streams import ARCHIVE_LOADERS
 from safeloader.linting.analysis.units import regroupings_in
 from safeloader.linting.findings import Problem
 from safeloader.plan.analysis.order import endless_steps, is_shuffle, may_unpack
@@ -56,7 +55,7 @@ def _harm(step: Step, replicas: int) -> str | None:
         return "the parts have the wrong sizes, and change with the number of replicas"
     if step.role is Role.DEMUX:
         readers = {reader for child in step.readers for reader in child.readers}
-        by_position = step.name == "round_robin_demux" and len(readers) > 1
+        by_position = step.spec.deals_in_turn and len(readers) > 1
         return "the branch that an item takes changes with the number of replicas" if by_position else None
     limit, available = step.setting("limit"), step.inputs[0].length
     if not limit or (available is not None and limit >= available):
@@ -77,7 +76,7 @@ def _joins_of_unequal_shares(plan: Plan) -> Iterator[Problem]:
 
     thinned, units, endless = flow.nearest_before(thins_the_share), regroupings_in(plan), endless_steps(flow)
     for step in flow.steps:
-        is_mux = step.is_a(iter_pipes.Multiplexer)
+        is_mux = step.role is Role.INTERLEAVE and step.spec.ends_with_shortest
         if not (is_mux or step.role is Role.ZIP) or not (axes := sharding.divided[step]):
             continue
         sides = [each for each in step.feeds if each not in endless]
@@ -102,7 +101,7 @@ def _scattered_samples(plan: Plan) -> Iterator[Problem]:
         return step.role is not Role.GROUP and not step.opaque
 
     flow = plan.flow
-    archive = flow.nearest_before(lambda step: step.is_a(*ARCHIVE_LOADERS), through=in_files)
+    archive = flow.nearest_before(lambda step: step.spec.unpacks_archives, through=in_files)
     grouper = flow.nearest_after(lambda step: step.is_a(iter_pipes.WebDataset), through=in_files)
     for step in flow.steps:
         if step in archive and step in grouper and (is_shuffle(step) or step in plan.sharding.divides):

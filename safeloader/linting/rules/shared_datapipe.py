@@ -24,13 +24,11 @@ from collections.abc import Iterator
 
 from safeloader.linting.analysis.diamonds import Diamond, diamonds_in
 from safeloader.linting.findings import Problem
-from safeloader.plan.analysis.order import KEEP_ITEMS
 from safeloader.plan.callables import names_in, reachable_functions
-from safeloader.plan.flow import Step
+from safeloader.plan.flow import Step, passing_or
 from safeloader.plan.plan import Plan
 from safeloader.plan.sharding import Axis
 from safeloader.stages import Role
-from safeloader.upstream.api import iter_pipes
 
 SEVERITY = "error"
 _LONGER_THAN_A_BATCH = 512  # Stands in for a length that is not known.
@@ -92,7 +90,7 @@ def _doubt(diamond: Diamond, plan: Plan) -> str | None:
     shares = sharding.count(
         sharding.divided[diamond.origin] | sharding.divides.get(diamond.origin, Axis.NONE)
     )
-    either_first = diamond.join.is_a(iter_pipes.SampleMultiplexer)
+    either_first = diamond.join.spec.mixes_at_random
     lead = max(diamond.first.lead, diamond.second.lead if either_first else 0)
     if lead > max(_most_items(diamond.origin) / shares, 1):
         return "the first path buffers all of it before the second starts"
@@ -102,7 +100,7 @@ def _doubt(diamond: Diamond, plan: Plan) -> str | None:
 def _most_items(step: Step) -> float:
     """Its length if that is known, and else a guess that is no more than its source could give."""
     ceiling = math.inf
-    while step.length is None and step.role in (*KEEP_ITEMS, Role.TRANSFORM, *_REDUCING) and step.inputs:
+    while step.length is None and len(step.inputs) == 1 and passing_or(Role.TRANSFORM, *_REDUCING)(step):
         if step.role in _REDUCING:
             ceiling = _LONGER_THAN_A_BATCH
         step = step.inputs[0]

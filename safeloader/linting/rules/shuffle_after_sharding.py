@@ -22,7 +22,6 @@ from safeloader.linting.findings import Problem
 from safeloader.plan.analysis.order import is_shuffle, reordering_steps
 from safeloader.plan.plan import Plan
 from safeloader.stages import has_method
-from safeloader.upstream.api import iter_pipes
 
 SEVERITY = "warning"
 
@@ -34,7 +33,7 @@ def check(plan: Plan) -> Iterator[Problem]:
         lambda step: (
             step in reordering
             or is_shuffle(step)
-            or step.is_a(iter_pipes.SampleMultiplexer)
+            or step.spec.mixes_at_random
             or (step.opaque and has_method(step.pipe, "set_seed"))
         )
     )

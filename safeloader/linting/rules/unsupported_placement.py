@@ -18,13 +18,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.linting.analysis.streams import PROCESS_BOUND, stream_origins
+from safeloader.linting.analysis.streams import stream_origins
 from safeloader.linting.findings import Problem
 from safeloader.plan.flow import Step
 from safeloader.plan.placement import Process, is_replicable
 from safeloader.plan.plan import Loader, Plan
 from safeloader.stages import Role
-from safeloader.upstream.api import iter_pipes
 
 SEVERITY = "error"
 
@@ -36,7 +35,7 @@ def check(plan: Plan) -> Iterator[Problem]:
     if plan.topology.workers and plan.loader is not Loader.CLASSIC:
         yield from _worker_branches(plan)
     if plan.topology.group_size > 1:
-        for step, sync in flow.nearest_before(lambda step: step.is_a(iter_pipes.FullSync)).items():
+        for step, sync in flow.nearest_before(lambda step: step.spec.syncs_ranks).items():
             if step.role is Role.FILTER:
                 yield Problem(
                     step,
@@ -83,7 +82,12 @@ def _worker_branches(plan: Plan) -> Iterator[Problem]:
 def _streams_between_processes(plan: Plan) -> Iterator[Problem]:
     for step, opener in stream_origins(plan.flow).items():
         leaves = not step.readers or any(each.process is not step.process for each in step.readers)
-        if leaves and step.process is not Process.MAIN and opener.is_a(*PROCESS_BOUND):
+        if (
+            leaves
+            and step.process is not Process.MAIN
+            and opener.spec.opens_streams
+            and not opener.spec.picklable_streams
+        ):
             yield Problem(
                 opener,
                 f"the open streams of {opener.label} would have to leave the {step.process.value}, "

@@ -40,7 +40,6 @@ from safeloader.plan.placement import Process
 from safeloader.plan.plan import Loader, Plan
 from safeloader.plan.sharding import Axis
 from safeloader.stages import Role, has_method
-from safeloader.upstream.api import iter_pipes
 from safeloader.upstream.stages import seed_of
 
 SEVERITY = "error"
@@ -85,7 +84,7 @@ def check(plan: Plan) -> Iterator[Problem]:
 
 def _shuffles_out_of_step(plan: Plan) -> Iterator[tuple[Step, _Disorder]]:
     flow = plan.flow
-    exact = flow.nearest_after(lambda step: type(step.pipe) is iter_pipes.ShardingFilter)
+    exact = flow.nearest_after(lambda step: step.spec.has_shard_groups and type(step.pipe) is step.spec.cls)
     cut_short = flow.nearest_after(has_role(Role.LIMIT, Role.ZIP, Role.INTERLEAVE))
     grown = flow.nearest_after(lambda step: step.role is Role.CONCAT or may_unpack(step))
     reordering, repeated = reordering_steps(flow), _read_again(flow)
@@ -111,9 +110,7 @@ def _shuffles_out_of_step(plan: Plan) -> Iterator[tuple[Step, _Disorder]]:
 
 
 def _mixtures_cut_short(plan: Plan) -> Iterator[tuple[Step, _Disorder]]:
-    stops = plan.flow.nearest_after(
-        lambda step: step.role is Role.LIMIT or step.is_a(iter_pipes.Zipper, iter_pipes.Multiplexer)
-    )
+    stops = plan.flow.nearest_after(lambda step: step.role is Role.LIMIT or step.spec.ends_with_shortest)
     mixtures = sharded_mixtures(plan)
     if mixtures and plan.loader is Loader.SAFE:
         again = _read_again(plan.flow)
@@ -153,13 +150,13 @@ def _read_again(flow: Flow) -> dict[Step, Step]:
 def _own_disorder(step: Step, plan: Plan) -> _Disorder | None:
     if step.role is Role.SPLIT and seed_of(step.pipe) is None and len(step.setting("keys")) > 1:
         return _Disorder(_BOTH, "random_split has seed=None", "give it a seed: random_split(..., seed=0)")
-    if step.is_a(iter_pipes.SampleMultiplexer) and len(step.inputs) > 1:
+    if step.spec.mixes_at_random and len(step.inputs) > 1:
         generator = step.setting("random")
         seeded = type(generator) is not random.Random or was_seeded(generator)
         unless = "it was seeded, and has been read equally far on every rank" if seeded is None else None
         hint = "give it a seed: SampleMultiplexer(..., seed=0)"
         return None if seeded else _Disorder(Axis.RANKS, f"{step.label} has no seed", hint, unless)
-    if step.is_a(iter_pipes.FileLister) and step.setting("non_deterministic"):
+    if step.spec.lists_files and step.setting("non_deterministic"):
         cause = f"{step.label} has non_deterministic=True"
         return _Disorder(Axis.RANKS, cause, "leave that argument out", "all ranks list files in one order")
     if is_ordered_by_salted_hash(vars(step.members[0].pipe).get("iterable")):

@@ -6,25 +6,12 @@ import itertools
 
 from safeloader.plan.flow import Flow, Step, has_role
 from safeloader.stages import ENDLESS, Role
-from safeloader.upstream.api import iter_pipes
-from safeloader.upstream.stages import SELF_SEEDING, is_shuffling
-
-# These hand on the very items that they get, though perhaps not all, or not in order.
-KEEP_ITEMS = (
-    Role.PASS,
-    Role.FILTER,
-    Role.LIMIT,
-    Role.SHUFFLE,
-    Role.SHARD,
-    Role.DISPATCH,
-    Role.CYCLE,
-    Role.CACHE,
-)
+from safeloader.upstream.stages import is_shuffling
 
 
 def is_shuffle(step: Step) -> bool:
     """A shuffle of whole items that is turned on."""
-    return step.role is Role.SHUFFLE and not step.is_a(iter_pipes.InBatchShuffler) and is_shuffling(step.pipe)
+    return step.role is Role.SHUFFLE and not step.spec.within_batches and is_shuffling(step.pipe)
 
 
 def reordering_steps(flow: Flow) -> set[Step]:
@@ -36,13 +23,13 @@ def reordering_steps(flow: Flow) -> set[Step]:
         step
         for step in flow.steps
         if (is_shuffle(step) or shuffles_inside(step))
-        and (step in unbatched or not step.is_a(iter_pipes.InBatchShuffler))
-        and (step.length is None or step.length > 1 or step.is_a(iter_pipes.InBatchShuffler))
+        and (step in unbatched or not step.spec.within_batches)
+        and (step.length is None or step.length > 1 or step.spec.within_batches)
     }
 
 
 def shuffles_inside(step: Step) -> bool:
-    return any(isinstance(each.pipe, SELF_SEEDING) and is_shuffling(each.pipe) for each in step.members)
+    return any(each.spec.self_seeding and is_shuffling(each.pipe) for each in step.members)
 
 
 def may_unpack(step: Step) -> bool:
@@ -69,8 +56,8 @@ def constant_steps(flow: Flow) -> set[Step]:
     constant: set[Step] = set()
     for step in flow.steps:
         feed = step.feeds[0] if len(step.feeds) == 1 else None
-        repeats = step.role is Role.CYCLE or step.is_a(iter_pipes.Repeater)
-        keeps = step.role in (*KEEP_ITEMS, Role.TRANSFORM, Role.BATCH, Role.COLLATE)
+        repeats = step.role is Role.CYCLE or (step.role is Role.EXPAND and step.spec.wraps_items)
+        keeps = step.role.passes_items or step.role in (Role.TRANSFORM, Role.BATCH, Role.COLLATE)
         if step.length == 1:
             single.add(step)
         endless_source = type(step.setting("iterable")) is itertools.repeat

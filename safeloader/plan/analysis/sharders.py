@@ -7,7 +7,6 @@ from safeloader.plan.flow import Step
 from safeloader.plan.plan import Plan
 from safeloader.plan.sharding import Axis, asks_about
 from safeloader.stages import Role
-from safeloader.upstream.api import iter_pipes
 
 
 def sharders_after(plan: Plan) -> dict[Axis, dict[Step, Step]]:
@@ -27,7 +26,7 @@ def sharded_mixtures(plan: Plan) -> dict[Step, dict[Axis, Step]]:
     found: dict[Step, dict[Axis, Step]] = {}
     for axis, sharders in sharders_after(plan).items():
         for step, sharder in sharders.items():
-            mixes = step.is_a(iter_pipes.SampleMultiplexer) and len(step.inputs) > 1
+            mixes = step.spec.mixes_at_random and len(step.inputs) > 1
             if mixes and axis in plan.sharding.replicated[step]:
                 found.setdefault(step, {})[axis] = sharder
     return found

@@ -11,24 +11,23 @@ from itertools import islice
 from types import GeneratorType
 from typing import Any
 
+import torch
 from torch.utils.data.datapipes.utils.common import match_masks
 
-from safeloader.plan.callables import entry_functions
+from safeloader.plan.callables import entry_functions, iterable_of
 from safeloader.plan.flow import Step
-from safeloader.stages import Role, spec_of
+from safeloader.stages import spec_of
 from safeloader.upstream.api import DataPipe, iter_pipes
 from safeloader.upstream.stages import is_upstream
 
 _MAX_ROOTS = 64
-_KEEP_COUNT = (Role.PASS, Role.TRANSFORM, Role.SHUFFLE, Role.NUMBER, Role.CACHE)
 
 
 def local_roots(lister: DataPipe) -> list[str] | None:
     """The folders of a FileLister, if they are a short, plain list."""
     if not isinstance(lister, iter_pipes.FileLister) or spec_of(lister).opaque:
         return None
-    wrapper = lister.datapipe
-    roots = wrapper.iterable if type(wrapper) is iter_pipes.IterableWrapper else None
+    roots = None if spec_of(lister.datapipe).opaque else iterable_of(lister.datapipe)
     if not isinstance(roots, list | tuple) or len(roots) > _MAX_ROOTS:
         return None
     return list(map(os.fspath, roots)) if all(isinstance(root, str | os.PathLike) for root in roots) else None
@@ -61,11 +60,20 @@ def _file_names(root: str, recursive: bool) -> Iterator[str]:
                     folders.append(entry.path)
 
 
+def is_in_memory(items: object) -> bool:
+    """Whether reading this collection, tensor or array runs no code of the user's."""
+    kind = type(items)
+    if kind.__module__ == "builtins":
+        return kind is not GeneratorType
+    is_array = any(f"{base.__module__}.{base.__name__}" == "numpy.ndarray" for base in kind.__mro__)
+    return is_array or issubclass(kind, (list, tuple, str, bytes, dict, set, frozenset, torch.Tensor))
+
+
 def is_one_shot(pipe: DataPipe) -> bool:
     """Whether a second pass would carry on where the first stopped."""
-    if isinstance(pipe, iter_pipes.IterableWrapper) and not spec_of(pipe).opaque:
-        kind = type(pipe.iterable)
-        uncopied = not pipe.deepcopy or issubclass(kind, GeneratorType | IOBase)
+    if (items := iterable_of(pipe)) is not None and not spec_of(pipe).opaque:
+        kind = type(items)
+        uncopied = not vars(pipe)["deepcopy"] or issubclass(kind, GeneratorType | IOBase)
         return uncopied and hasattr(kind, "__next__") and not _rewinds(pipe)
     own = {name for base in type(pipe).__mro__ if not is_upstream(base) for name in vars(base)}
     return "__next__" in own and not _has_reset(type(pipe)) and not _rewinds(pipe)
@@ -87,7 +95,7 @@ def _rewinds(pipe: DataPipe) -> bool:
 
 def known_count(step: Step, at_most: int) -> float | None:
     """A step's length, with the files of a local FileLister counted up to `at_most`."""
-    while step.length is None and step.role in _KEEP_COUNT and not step.opaque and step.inputs:
+    while step.length is None and step.role.one_for_one and not step.opaque and step.inputs:
         if step.name == "end_caching":  # One archive may become many files.
             return None
         step = step.inputs[0]
