@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import sys
-from types import FrameType, GeneratorType
+from types import GeneratorType
 from typing import Any
 
 from torch.utils.data.datapipes import datapipe as torch_datapipe
@@ -77,16 +77,16 @@ def is_loaded_map(pipe: DataPipe) -> bool:
     return vars(pipe).get("_map") is not None
 
 
-def has_live_iterator(pipe: DataPipe) -> bool:
-    """Whether a pass over `pipe` is suspended. This searches the heap, so ask last."""
-    for holder in gc.get_referrers(pipe):
-        # Up to Python 3.10 a generator's variables belong to its frame.
-        frame = holder.gi_frame if type(holder) is GeneratorType else holder
-        if type(frame) is not FrameType or frame.f_code.co_name != "wrap_generator":
-            continue
-        if frame.f_locals.get("iterator_id", -1) == vars(pipe).get("_valid_iterator_id"):
-            return True
-    return False
+def ids_being_read() -> set[int]:
+    """The `id` of each pipe with a suspended pass. torch keeps no list of them, so this searches the heap."""
+    generators = (each for each in gc.get_objects() if type(each) is GeneratorType)
+    frames = (each.gi_frame for each in generators if each.gi_code.co_name == "wrap_generator")
+    return {
+        id(names["datapipe"])
+        for names in (frame.f_locals for frame in frames if frame)
+        if "iterator_id" in names
+        and names["iterator_id"] == vars(names["datapipe"]).get("_valid_iterator_id")
+    }
 
 
 def unwrapped_dataset(dataset: Any) -> Any:

@@ -12,6 +12,8 @@ from safeloader.upstream.api import IterDataPipe
 from safeloader.upstream.internals import is_loaded_map
 from safeloader.upstream.stages import is_shuffling
 
+_MAX_OPEN = 16  # Origins that are followed along one path at a time. The limit keeps the search linear.
+
 
 @dataclass(frozen=True)
 class Path:
@@ -58,7 +60,7 @@ def diamonds_in(flow: Flow) -> list[Diamond]:
         replays = is_filled_cache(step) or (step.role is Role.INDEX and is_loaded_map(step.pipe))
         leaving[step] = {
             origin: _extended(path, step)
-            for origin, path in paths.items()
+            for origin, path in list(paths.items())[-_MAX_OPEN:]
             if len(path.references) < len(origin.readers) and not replays
         }
     return diamonds

@@ -26,6 +26,7 @@ With the rule off, the loader starts from the beginning wherever the stages can.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 
 from safeloader.linting.analysis.loops import holds_position
@@ -38,7 +39,7 @@ from safeloader.plan.lengths import Hidden
 from safeloader.plan.model import Graph, Stage
 from safeloader.plan.plan import Plan
 from safeloader.stages import ENDLESS, Role
-from safeloader.upstream.internals import has_live_iterator, is_loaded_map, items_yielded
+from safeloader.upstream.internals import ids_being_read, is_loaded_map, items_yielded
 from safeloader.upstream.stages import was_read
 
 SEVERITY = "error"
@@ -62,6 +63,7 @@ def check(plan: Plan) -> Iterator[Problem]:
         if each.spec.opaque and was_read(each.pipe) and holds_position(each.pipe)
     ]
     advanced = {*holders, *graph.after(*holders)}
+    being_read = functools.cache(ids_being_read)
     # A finding, or a reader that is free to stop early, accounts for these.
     explained = {*spent, *graph.after(*spent)}
     for stage in reversed(graph.stages):
@@ -70,7 +72,7 @@ def check(plan: Plan) -> Iterator[Problem]:
         if stage not in explained and state is Progress.PART_WAY:
             problem = _problem(stage, flow, certain=True)
         elif stage not in explained and state is Progress.UNKNOWN and _is_read_last(stage, graph, progress):
-            live = has_live_iterator(stage.pipe)
+            live = id(stage.pipe) in being_read()
             if live or items_yielded(stage.pipe) == 1 or stage in advanced:
                 problem = _problem(stage, flow, certain=live)
         if problem:
