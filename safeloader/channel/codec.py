@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import pickle
 import sys
 from types import FunctionType, SimpleNamespace
@@ -74,19 +75,39 @@ def unsendable(item: object, where: str, error: Exception) -> WorkerError:
 class _ItemPickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         cls = type(value)
-        if issubclass(cls, torch.Tensor):
-            return _reduce_tensor(value)
         if cls is FunctionType:
             return NotImplemented
+        if issubclass(cls, torch.Tensor):
+            return _reduce_tensor(value)
         if issubclass(cls, type):
             if value.__module__ == "builtins" or classes.is_importable(value):
                 return NotImplemented
             return classes.find_class, classes.token_of(value)
         numpy = sys.modules.get("numpy")
-        if numpy and cls is numpy.ndarray and not (value.flags.writeable and value.flags.forc):
-            # As it is, it would arrive read-only, or be copied into the pickle.
-            return value.copy().__reduce_ex__(5)
+        if numpy and cls is numpy.ndarray:
+            return _reduce_array(value)
+        if numpy and isinstance(value, numpy.number) and value.dtype.type is cls and value.dtype.kind != "m":
+            return _scalar_from, (value.tobytes(), value.dtype.char)
         return NotImplemented
+
+
+def _reduce_array(array: Any) -> Any:
+    flags, dtype = array.flags, array.dtype
+    if not (flags.writeable and flags.forc):
+        # As it is, it would arrive read-only, or be copied into the pickle.
+        return _reduce_array(array.copy())
+    if flags.c_contiguous and dtype.isbuiltin == 1 and dtype.kind in "biufc" and array.size:
+        # NumPy's own recipe spends most of a small array's time on the dtype.
+        return _array_from, (pickle.PickleBuffer(array), dtype.char, array.shape)
+    return array.__reduce_ex__(5)
+
+
+def _array_from(buffer: Any, dtype: str, shape: tuple[int, ...]) -> Any:
+    return (sys.modules.get("numpy") or importlib.import_module("numpy")).ndarray(shape, dtype, buffer)
+
+
+def _scalar_from(data: bytes, dtype: str) -> Any:
+    return _array_from(data, dtype, ())[()]
 
 
 def _reduce_tensor(tensor: torch.Tensor) -> Any:
@@ -112,7 +133,8 @@ def _reduce_plain_tensor(tensor: torch.Tensor) -> Any:
         return tensor.clone().__reduce_ex__(5)
     if not tensor.numel():
         return _empty_tensor, (_DTYPE_NAMES[tensor.dtype], tuple(tensor.shape))
-    tensor = tensor.resolve_conj().resolve_neg()
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.resolve_conj().resolve_neg()
     strides = None
     if not tensor.is_contiguous():
         order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
@@ -134,5 +156,7 @@ def _empty_tensor(dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
 
 def _tensor_from(buffer: Any, dtype: str, shape: tuple[int, ...], strides: Any) -> torch.Tensor:
     flat = torch.frombuffer(buffer, dtype=_DTYPES[dtype])
+    if len(shape) == 1:
+        return flat
     # In place, because a view could not be detached in place.
     return flat.resize_(shape) if strides is None else flat.as_strided_(shape, strides)

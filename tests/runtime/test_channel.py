@@ -71,6 +71,8 @@ def arrays(side):
         np.zeros(side * side, dtype=[("a", "i2"), ("b", "f8")]),
         np.array([[1], "two"], dtype=object),
         np.array(7),
+        *(square.astype(dtype) for dtype in (bool, np.float16, np.longlong, np.complex64)),
+        square[:0],
     ]
 
 
@@ -134,6 +136,13 @@ def test_only_a_slice_is_sent_and_not_its_base(cut):
     assert (len(data) < 1000, encoder.buffers) == (True, [])
     got = pickle.loads(data)
     assert (type(got), got.requires_grad, got.tolist()) == (type(sent), sent.requires_grad, sent.tolist())
+
+
+def test_numpy_scalars_arrive_as_they_were():
+    scalars = [np.int8(-3), np.uint64(2**63), np.float16(0.1), np.float64(0.1), np.longdouble(1) / 3]
+    scalars += [np.complex64(1j), np.True_, np.timedelta64(3, "s"), np.str_("text")]
+    received = through_a_worker(lambda: scalars)
+    assert [(type(each), each) for each in received] == [(type(each), each) for each in scalars]
 
 
 def test_other_items_arrive_as_they_were():
