@@ -7,17 +7,14 @@ import time
 import psutil
 
 from benchmarks.harness import fresh, interleaved, keep, print_table, ratios, seconds, spread
-from benchmarks.speed import cpu_seconds
-from benchmarks.workloads import (
-    OURS,
-    TORCH,
-    UPSTREAM,
-    image_batch,
-    make_loader,
-    mapped,
-    text_and_ints,
-    two_tensors,
-)
+from benchmarks.loaders import OURS, TORCH, UPSTREAM, image_batch, make_loader, mapped, two_tensors
+from benchmarks.workloads import text_and_ints
+
+
+def cpu_seconds():
+    """Of this process and its workers."""
+    me = psutil.Process()
+    return sum(sum(process.cpu_times()[:2]) for process in [me, *me.children(recursive=True)])
 
 
 def idle_share(name):

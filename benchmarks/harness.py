@@ -9,7 +9,7 @@ import time
 
 # Each measurement is forked from a server that has only done the imports.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["safeloader", "benchmarks.workloads"])
+CONTEXT.set_forkserver_preload(["safeloader", "benchmarks.loaders"])
 _KEPT = []
 
 

@@ -1,60 +1,96 @@
-"""How long a resume takes to reach its position, and what saving a state costs."""
+"""The time to the first batch of a resume beside StatefulDataLoader and Grain, and what saving costs."""
 
-import itertools
-import timeit
+import argparse
+import statistics
+import sys
+import tempfile
 
-from safeloader import SafeDataLoader2
+from benchmarks import workloads
+from benchmarks.harness import interleaved, print_table, ratios, spread
+from benchmarks.runner import Runner, peers_python
 
-from torchdata.datapipes.iter import IterableWrapper
-
-from benchmarks.harness import fresh, interleaved, print_table, ratios, seconds, spread
-from benchmarks.workloads import OURS, image_batch, make_loader, mapped, python_work, text_and_ints
-
-CASES = {
-    "200,000 small dicts": (text_and_ints, 200_000),
-    "1,500 items of about 1 ms": (python_work, 1_500),
-    "2,000 image batches": (image_batch, 2_000),
-}
+OURS = "safeloader"
+COST, BATCH_SIZE = 0.001, 32  # Seconds of CPU time for each sample, and samples in a batch.
+PERCENTAGES = (1, 50, 99)
 
 
-def reach(case, state):
-    """Seconds from iter() to the item at the position, and the state just before that item."""
-    make_item, position = CASES[case]
-    with make_loader(OURS, mapped(make_item, 10**9)) as loader:
-        if state:
-            loader.load_state_dict(state)
-        took = seconds(lambda: next(itertools.islice(loader, 0 if state else position - 1, None)))
-        return took, loader.state_dict(include_datapipe=False)
+def position(ours, options):
+    batches = round(options.seconds * workloads.WORKERS / COST / BATCH_SIZE)
+    work = (batches * BATCH_SIZE, BATCH_SIZE, COST)
+    places = [max(1, min(batches * percentage // 100, batches - 2)) for percentage in PERCENTAGES]
+    labels = ["A fresh start", *(f"{each}%" for each in PERCENTAGES), f"The start of epoch {options.epoch:,}"]
+    with Runner(peers_python(), "benchmarks.peers") as peers:
+        runners = {"StatefulDataLoader": peers, "Grain": peers, OURS: ours}
+        saved = {
+            name: [
+                (None, None, None),
+                *runner.once("save", name, *work, 0, places),
+                *runner.once("save", name, *work, options.epoch, [1]),
+            ]
+            for name, runner in runners.items()
+        }
+
+        def first_batch(name, row):
+            state, expected, _ = saved[name][row]
+            seconds, batch = runners[name].once("resume", name, *work, state)
+            assert state is None or batch == expected, f"{name} resumed at another batch"
+            return seconds
+
+        names = [OURS, "StatefulDataLoader", "Grain"]
+        times = [
+            interleaved(options.rounds, names, lambda name, row=row: first_batch(name, row))
+            for row in range(len(labels))
+        ]
+    rows = [[label, *map(spread, found.values())] for label, found in zip(labels, times, strict=True)]
+    print_table(["Seconds to the first batch at", *names], rows)
+    last = len(PERCENTAGES)
+    reading = saved[OURS][last][2]
+    share = statistics.median(times[last][OURS]) / reading
+    print(f"\nAt 99% that is {share:.1%} of the {reading:.1f} s that reading took. The goal is under 2%.")
 
 
-def saving_microseconds(paths):
-    loader = SafeDataLoader2(IterableWrapper([f"/data/{index}.jpg" for index in range(paths)]).shuffle())
-    next(iter(loader))
-    return timeit.timeit(lambda: loader.state_dict(include_datapipe=False), number=1000) * 1000
+def marks(ours, options):
+    rows = []
+    with tempfile.TemporaryDirectory() as folder:
+        workloads.write_shards(folder)
+        for name in "rows", "tar", "dicts":
+            turn = options.seconds / 60
+            jobs = {
+                how: ours.start("speed_with_marks", name, folder, how, turn) for how in ("auto", "replay")
+            }
+            rates = interleaved(options.rounds, list(jobs), lambda how, jobs=jobs: ours.next(jobs[how]))
+            for job in jobs.values():
+                ours.stop(job)
+            speeds = (spread(each, ",.0f") for each in rates.values())
+            rows.append(
+                [workloads.workloads(folder)[name].title, *speeds, spread(ratios(*rates.values())), 0.97]
+            )
+    print_table(["Items per second", '`resume="auto"`', '`resume="replay"`', "Ratio", "Goal"], rows)
+
+
+def state(ours, options):
+    rows = []
+    for paths, workers in (10_000, 0), (10_000, 2), (1_000_000, 2), (10_000, 8):
+        job = ours.start("saving_cost", paths, workers)
+        microseconds, sizes = zip(*(ours.next(job) for _ in range(options.rounds)), strict=True)
+        ours.stop(job)
+        rows.append([f"{paths:,}", workers, spread(microseconds, ",.0f"), f"{max(sizes) / 1000:.1f}"])
+    print_table(["Paths", "Workers", "`state_dict(include_datapipe=False)`, µs", "Pickled, KB"], rows)
 
 
 def main():
-    rows = []
-    for case in CASES:
-        states = {"resume": fresh(reach, case, None)[1], "read": None}
-        resume, read = interleaved(
-            5, list(states), lambda how, case=case, states=states: fresh(reach, case, states[how])[0]
-        ).values()
-        rows.append([case, spread(resume), spread(read), spread(ratios(resume, read))])
-    print_table(["Position", "Resuming, s", "Reading up to it, s", "Ratio"], rows)
-
-    many, few = interleaved(5, [1_000_000, 1_000], lambda paths: fresh(saving_microseconds, paths)).values()
-    print_table(
-        ["Call", "A million paths, µs", "1,000 paths, µs", "Ratio"],
-        [
-            [
-                "state_dict(include_datapipe=False)",
-                spread(many, ".0f"),
-                spread(few, ".0f"),
-                spread(ratios(many, few)),
-            ]
-        ],
+    parts = {part.__name__: part for part in (position, marks, state)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument(
+        "--seconds", type=float, default=60, help="of an epoch; a rate is timed for 1/60 of it"
     )
+    parser.add_argument("--epoch", type=int, default=1000, help="the late epoch to resume in")
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts), help="just these tables")
+    options = parser.parse_args()
+    with Runner(sys.executable, "benchmarks.loaders") as ours:
+        for name in options.only:
+            parts[name](ours, options)
 
 
 if __name__ == "__main__":

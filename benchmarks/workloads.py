@@ -1,122 +1,155 @@
-"""The pipelines that are timed, and the loaders that run them."""
+"""The work that every loader is given, and how it is timed. Both environments import this module."""
 
-import functools
 import io
 import itertools
 import tarfile
-import warnings
-import zlib
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-import torch
 from PIL import Image
-from sklearn.datasets import load_sample_images
 
-from safeloader import (
-    DistributedReadingService,
-    MultiProcessingReadingService,
-    SafeDataLoader2,
-    SequentialReadingService,
-)
-
-from torchdata.dataloader2 import DataLoader2
-from torchdata.datapipes.iter import FileLister, IterableWrapper
-
-warnings.simplefilter("ignore")
 WORKERS = 2
-OURS, UPSTREAM, TORCH, ALONE = "safeloader", "DataLoader2", "torch DataLoader", "pipe alone"
+ENDLESS = 10**9
+READS_AT_ONCE = 64  # That each loader may have open in the workload that waits.
+JPEG_FILES, SHARDS, SHARD_SIZE = 1024, 16, 1000
+SHUFFLE_BUFFER = 1000
+CHECKED_ITEMS = 8
+
+
+def make_row(index):
+    return {"id": index, "text": f"row number {index}"}
+
+
+def add_length(row):
+    return {**row, "length": len(row["text"].split())}
+
+
+def add_score(row):
+    return {**row, "score": row["id"] % 1000 / 1000 - 0.5}
+
+
+def add_label(row):
+    return {"id": row["id"], "length": row["length"], "score": row["score"], "label": row["id"] % 10}
+
+
+def load_row(index):
+    return add_label(add_score(add_length(make_row(index))))
 
 
 def text_and_ints(index):
-    return {"text": f"sample number {index}", "tokens": list(range(index, index + 64))}
+    return {"id": index, "text": f"sample number {index}", "tokens": list(range(index, index + 64))}
 
 
-def two_tensors(index):
-    return {"x": torch.full((4096,), float(index)), "y": torch.full((2048,), index)}
+def large_array(index):
+    return {"id": index, "images": np.full((32, 3, 224, 224), index % 256, dtype=np.uint8)}
 
 
-def image_batch(index):
-    return torch.full((32, 3, 224, 224), index % 256, dtype=torch.uint8)
+def wait_and_read(index):
+    time.sleep(0.01)
+    return {"id": index, "label": index % 10}
 
 
-def python_work(index):
-    total = index
-    for step in range(24_000):
-        total += step
-    return total
+def decode_jpeg(folder, index):
+    image = Image.open(f"{folder}/{index % JPEG_FILES}.jpg").convert("RGB").crop((16, 16, 240, 240))
+    return {"id": index, "image": np.array(image)}
 
 
-def decode_and_crop(sample):
-    image = Image.open(io.BytesIO(sample[".jpg"].read())).convert("RGB").crop((16, 16, 240, 240))
-    return torch.from_numpy(np.array(image)).permute(2, 0, 1)
+def decode_record(text, label):
+    """One sample of a tar shard, from the contents of its two members."""
+    return {"id": int(text[:8]), "length": len(text.decode()), "label": int(label)}
 
 
-def write_jpeg_shards(folder, shards=8, per_shard=256):
+def keep_busy(seconds, index):
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        pass
+    return index
+
+
+@dataclass(frozen=True)
+class Workload:
+    title: str
+    load: Callable | None  # From an index to a sample. None for the tar shards.
+    batch_size: int | None = None
+    threads: int = 0  # That can work at once in one process, because the function releases the GIL.
+    prebatch: int = 1  # Unbatched items that a peer may hand over together.
+    maps: tuple = ()  # The same work as `load`, in the steps that a DataPipe would have.
+
+
+def workloads(folder):
+    rows = partial(Workload, load=load_row, maps=(make_row, add_length, add_score, add_label))
+    return {
+        "rows": rows("Rows, `batch(256)`", batch_size=256),
+        "rows-1024": rows("Rows, `batch(1024)`", batch_size=1024),
+        "tar": Workload("Tar shards, `batch(64)`", None, 64),
+        "dicts": Workload("Small dicts, unbatched", text_and_ints, prebatch=256),
+        "jpegs": Workload("JPEGs, `batch(32)`", partial(decode_jpeg, folder), 32, threads=WORKERS),
+        "waiting": Workload("10 ms for each read, `batch(32)`", wait_and_read, 32, threads=READS_AT_ONCE),
+        "large": Workload("Tensors of 4.8 MB, unbatched", large_array),
+        "one-of-16": rows("Rows, one of 16 shards of a shuffled range", batch_size=256),
+    }
+
+
+def shard_paths(folder):
+    """The same shards over and over."""
+    return [f"{folder}/{shard}.tar" for shard in range(SHARDS)] * 2000
+
+
+def write_shards(folder):
+    for shard, path in enumerate(shard_paths(folder)[:SHARDS]):
+        with tarfile.open(path, "w") as archive:
+            for index in range(shard * SHARD_SIZE, (shard + 1) * SHARD_SIZE):
+                for extension, text in ("txt", f"{index:08} " + "word " * 40), ("cls", str(index % 10)):
+                    member = tarfile.TarInfo(f"{index:08}.{extension}")
+                    member.size = len(text)
+                    archive.addfile(member, io.BytesIO(text.encode()))
+
+
+def write_jpegs(folder):
     """Windows of 256x256 from the two photographs that scikit-learn ships."""
+    from sklearn.datasets import load_sample_images
+
     photographs = load_sample_images().images
-    for shard in range(shards):
-        with tarfile.open(Path(folder, f"{shard}.tar"), "w") as archive:
-            for index in range(shard * per_shard, (shard + 1) * per_shard):
-                top, left, data = index % 170, index % 380, io.BytesIO()
-                Image.fromarray(photographs[index % 2][top : top + 256, left : left + 256]).save(
-                    data, "JPEG", quality=90
-                )
-                member = tarfile.TarInfo(f"{index}.jpg")
-                member.size = data.tell()
-                archive.addfile(member, io.BytesIO(data.getvalue()))
+    for index in range(JPEG_FILES):
+        top, left = index % 170, index % 380
+        window = photographs[index % 2][top : top + 256, left : left + 256]
+        Image.fromarray(window).save(Path(folder, f"{index}.jpg"), quality=90)
 
 
-def indices(count):
-    return IterableWrapper(range(count)).sharding_filter()
+def check(items, workload):
+    """The first items have the right size, no sample twice, and the content that their ids call for."""
+    seen = []
+    for item in itertools.islice(items, CHECKED_ITEMS):
+        ids = np.atleast_1d(np.asarray(item["id"])).tolist()
+        assert len(ids) == (workload.batch_size or 1), ids
+        expected = workload.load(ids[0]) if workload.load else {"length": 209, "label": ids[0] % 10}
+        for name, value in expected.items():
+            assert np.array_equal(np.asarray(item[name][0] if workload.batch_size else item[name]), value), (
+                name
+            )
+        seen += ids
+    assert len(set(seen)) == CHECKED_ITEMS * (workload.batch_size or 1)
 
 
-def mapped(function, count):
-    return indices(count).map(function)
+def rates(loader, workload, seconds):
+    """Items per second, in one turn after another."""
+    items = iter(loader)
+    check(items, workload)
+    while True:
+        rate_of(items, seconds / 4)  # Uses up what was prefetched, which would come for free.
+        yield rate_of(items, seconds)
 
 
-def jpegs(folder):
-    shards = FileLister(folder, "*.tar").sharding_filter().open_files("b")
-    return shards.load_from_tar().webdataset().map(decode_and_crop).batch(32).collate()
-
-
-JPEGS = "JPEGs from tar shards"
-# The pipe's maker, and the speed to reach over torch's DataLoader.
-WORKLOADS = {
-    "an int": (functools.partial(indices, 10**9), 8),
-    "a string and 64 ints": (functools.partial(mapped, text_and_ints, 10**9), 6),
-    "two tensors, 32 KB": (functools.partial(mapped, two_tensors, 10**9), 6),
-    "uint8 32x3x224x224": (functools.partial(mapped, image_batch, 10**9), 2),
-    "about 1 ms of Python": (functools.partial(mapped, python_work, 10**9), 1.1),
-    JPEGS: (lambda folder: jpegs(folder).cycle(), 1),
-}
-
-
-def make_loader(name, pipe, workers=WORKERS, distributed=False):
-    if name == ALONE:
-        return pipe
-    if name == TORCH:
-        return torch.utils.data.DataLoader(
-            pipe,
-            batch_size=None,
-            num_workers=workers,
-            persistent_workers=True,
-            multiprocessing_context="fork",
-        )
-    service = MultiProcessingReadingService(workers, "fork") if workers else None
-    if distributed:
-        service = SequentialReadingService(DistributedReadingService(), service)
-    return (SafeDataLoader2 if name == OURS else DataLoader2)(pipe, reading_service=service)
-
-
-def checksum(items, count):
-    """Of the first `count` items, in any order, since the pipe alone does not interleave its shards."""
-
-    def of(item):
-        if isinstance(item, dict):
-            return sum(map(of, item.values()))
-        return zlib.crc32(
-            item.contiguous().numpy() if isinstance(item, torch.Tensor) else repr(item).encode()
-        )
-
-    return sum(map(of, itertools.islice(items, count)))
+def rate_of(items, seconds):
+    done, start = 0, time.perf_counter()
+    while time.perf_counter() - start < seconds:
+        step = max(1, done // 20)
+        for _ in itertools.islice(items, step - 1):
+            pass
+        next(items)  # Fails if the loader has run out.
+        done += step
+    return done / (time.perf_counter() - start)
