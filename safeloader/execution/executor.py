@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from safeloader.errors import warn_user
 from safeloader.execution import binding, prefetchers
 from safeloader.execution.buffered import Expanding, Replaying
 from safeloader.execution.forms import form_of
@@ -55,6 +56,9 @@ class Executor:
         self.slow_because: str | None = None  # Why the last position that was saved has to be replayed.
         self.nodes: dict[Stage, Node] = {}  # The one that its readers open.
         self.on_progress: Callable[[int, float], object] = lambda done, total: None
+        self.warn: Callable[[str], object] = warn_user
+        self.is_resuming: Callable[[], bool] = bool  # Whether it is making items that were delivered before.
+        self.has_new_evidence = False
         self._tables: dict[Stage, list[Stage]] = {}  # The map-style pipes in which a stage looks items up.
         self._before: dict[Node, list[Node]] = {}
         self._undo: list[Callable[[], object]] = []
@@ -74,6 +78,8 @@ class Executor:
                 vars(stage.pipe)["reset"] = partial(self.reshuffles.reset, stage, stage in shared)
                 self._undo.append(partial(vars(stage.pipe).pop, "reset"))
             node = self._inner(stage)
+            if node.is_required and not self.optimizes:
+                self.bind_stage(stage.pipe, node.open)
             if stage.spec.reads_in_thread and not (self.optimizes and isinstance(node, Prefetch)):
                 prefetchers.shield(stage.pipe)
                 self._undo.append(partial(prefetchers.unshield, stage.pipe))
@@ -89,7 +95,16 @@ class Executor:
         pipe: Any = self.graph.output.pipe
         if not isinstance(pipe, IterDataPipe):
             return iter(pipe)
-        return self.output.open() if self.optimizes else pipe.__class__.__iter__(pipe)  # type: ignore[no-any-return]
+        if self.optimizes or self.output.is_required:
+            return self.output.open()
+        return pipe.__class__.__iter__(pipe)  # type: ignore[no-any-return]
+
+    def inner(self, graph: Graph, forms: Mapping[Stage, type[Node]]) -> Executor:
+        """For stages that one node runs as a whole. None of them seeks or skips."""
+        chosen = {stage: forms.get(stage) or form_of(stage, _try_form) for stage in graph.stages}
+        inner = Executor(graph, self.options, {}, Reshuffles(), Skips(0), {}, seeks=False, forms=chosen)
+        inner.warn = self.warn
+        return inner
 
     def stop_threads(self, seconds: float | None) -> None:
         for node in reversed(self.all_nodes):
@@ -222,7 +237,9 @@ class Executor:
             if stage in asked and stage not in reasons:
                 asked.update(each for each in stage.inputs if isinstance(each.pipe, IterDataPipe))
         for stage in graph.stages:
-            form = forms[stage] if len(graph.readers[stage]) < 2 else None
+            form = forms[stage]
+            if form and len(graph.readers[stage]) > 1 and not form.is_required:
+                form = None
             node = (form or OwnCode)(stage, [self.nodes[each] for each in stage.inputs], self)
             node.seeks = stage in asked and stage not in reasons
             if stage in targets:

@@ -15,6 +15,7 @@ from safeloader.isolation.generators import generators_untouched
 from safeloader.plan.model import Stage
 from safeloader.stages import SPECS
 from safeloader.upstream.api import IterDataPipe
+from safeloader.upstream.caches import cache_parts
 from safeloader.upstream.stages import is_shuffling, is_upstream
 
 _HARMLESS = {"__init__", "__len__", "__getstate__", "__setstate__", "__repr__", "__str__", "__deepcopy__"}
@@ -24,6 +25,8 @@ Trial = Callable[[Any, type[Node]], Iterable[Any]]
 
 def form_of(stage: Stage, trial: Trial) -> type[Node] | None:
     """None for a stage that has to run its own code, and whose position is not known."""
+    if cache_parts(stage.pipe):
+        return FORMS["on_disk_cache"]
     cls, base = stage.pipe.__class__, stage.spec.cls
     form = FORMS.get(SPECS[base].node or "") if base in SPECS else None
     if form is None or not isinstance(stage.pipe, IterDataPipe) or stage.spec.opaque:

@@ -27,6 +27,7 @@ from safeloader.upstream.iteration import THROWN_BY, begin_pass
 
 if TYPE_CHECKING:
     from safeloader.execution.executor import Executor
+    from safeloader.execution.skips import Gap
     from safeloader.execution.state.declared import Declared
 
 # A status, the position, what is kept, and the same for each input. Unless the status is OPEN, the third
@@ -59,6 +60,7 @@ class Node:
     origin: Any = None
 
     opens_inputs: ClassVar[bool] = True  # False if the stage's own code calls `iter()` on them.
+    is_required: ClassVar[bool] = False  # The stage's own code will not do, even under `optimize=False`.
     declares_all: ClassVar[bool] = False  # `keep` covers whatever the stage's attributes remember.
 
     def __init__(self, stage: Stage, inputs: list[Node], executor: Executor) -> None:
@@ -128,8 +130,8 @@ class Node:
     def check(self, evidence: Any) -> None:
         """Raise a StateError unless `evidence` still holds. It is called before the pass starts."""
 
-    def input_skipped(self, item: Any) -> bool:
-        """Hear that a stage before this one left `item` out. True keeps the news from later stages."""
+    def input_skipped(self, gap: Gap) -> bool:
+        """Hear that a stage before this one left an item out. True keeps the news from later stages."""
         return False
 
     def open(self) -> Iterator[Any]:

@@ -15,7 +15,8 @@ from safeloader.execution.state.cross_epoch import CrossEpochState, SharedGenera
 from safeloader.execution.stream import Listener, Stream
 from safeloader.isolation.generators import global_generators
 from safeloader.options import Options
-from safeloader.plan.model import Graph, build_graph
+from safeloader.plan.caches import graph_to_run
+from safeloader.plan.model import Graph
 from safeloader.upstream.api import DataPipe
 
 
@@ -57,7 +58,7 @@ class Runner:
             self.stream.close()
         self.stream = None
         if self._graph is None or self._graph.output.pipe is not pipe:
-            self._graph = build_graph(pipe)
+            self._graph = graph_to_run(pipe)
         ignored = {*map(id, self._share), *global_generators()}
         self._state = CrossEpochState(self._graph, ignored, in_main_process=self._name == "main")
 
@@ -73,7 +74,7 @@ class Runner:
     ) -> Started:
         state, options = self._state, self._options
         assert state is not None
-        graph = self._graph = build_graph(pipe)
+        graph = self._graph = graph_to_run(pipe)
         for stage in graph.stages:
             if isinstance(stage.pipe, EpochAware):
                 with contextlib.ExitStack() as stack:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
+from safeloader.errors import ConfigError, StateError
 from safeloader.execution.node import Node
 from safeloader.execution.state import draws
 from safeloader.stages import Role
@@ -35,6 +36,15 @@ class Skip(NamedTuple):
     before_item: int = 0  # Of this process's stream.
 
 
+class Gap(NamedTuple):
+    """What later stages hear of a skip."""
+
+    node: Node
+    item: Any
+    origin: str
+    recorded_origin: str  # As the run that first skipped it saw it.
+
+
 class Skips:
     """The policy of one executor."""
 
@@ -51,6 +61,10 @@ class Skips:
 
     def repeat(self, recorded: Iterable[Skip]) -> None:
         self._recorded = {(skip.key, skip.call): skip for skip in recorded}
+
+    def mention(self, name: str) -> bool:
+        """Whether the saved run skipped something in a file of this name."""
+        return any(name in skip.shown.origin for skip in self._recorded.values())
 
     def calling(self, node: Node, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
         """`function`, giving SKIPPED in place of an error that may be skipped."""
@@ -105,19 +119,19 @@ class Skips:
             yield
         first = node.executor.first_draws | skip.generators
         draws.restore({name: first[name] for name in draws.changed(draws.current(), before) if name in first})
-        _tell_readers(node, item)
+        tell_readers(node, Gap(node, item, node.origin_of(item), skip.shown.origin))
 
     def _skip(self, node: Node, error: Exception, item: Any, given: int) -> None:
         text = f"{type(error).__name__}: {error}"[:_ERROR_LENGTH]
         shown = Skipped(node.label, node.origin_of(item), text)
         node.blame(error, item, shown.origin)
-        if not self._budget:
+        if not self._budget or isinstance(error, ConfigError | StateError):
             raise error
         if why := self._refusal or _why_not(node):
             explain(error, f"max_skipped did not skip it, because {why}")
             raise error
         self.pass_on(node, Skip(shown, node.key, node.calls, given, node.executor.drawn()), error)
-        _tell_readers(node, item)
+        tell_readers(node, Gap(node, item, shown.origin, shown.origin))
 
     def pass_on(self, node: Node, skip: Skip, error: Exception) -> None:
         """A skip counts when the items before it have been taken, so it waits in any thread's queue."""
@@ -138,8 +152,8 @@ def _after(node: Node) -> Iterator[Any]:
         pending += fresh
 
 
-def _tell_readers(node: Node, item: Any) -> None:
-    any(each.input_skipped(item) for each in _after(node))
+def tell_readers(node: Node, gap: Gap) -> None:
+    any(each.input_skipped(gap) for each in _after(node))
 
 
 def _why_not(node: Node) -> str | None:

@@ -22,6 +22,7 @@ from safeloader.storage.notes import explain
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.02, 0.5
 _INTERVAL_IN_COSTS, _LEAST_INTERVAL_IN_COSTS = 200, 40
 _EARLY_MARKS = (1, 16, 256)  # Whatever the time, so that a short epoch has some too.
+_EARLY_UPDATES = 32
 _DIGESTS = 4
 _DIGEST_SECONDS = 0.0005
 _CHECKPOINT_WAIT = 0.05
@@ -63,6 +64,8 @@ class Stream:
         self._next_count: float = 0
         self._due = self._waiting_since = 0.0
         self._unsent: Mark | None = None  # It waits for the digests of the items after it.
+        self._sent: Mark | None = None
+        self._updates, self._update_due = 0, 0.0
         self._slow_because = bookmark.mark and bookmark.mark.slow_because
         self._replay_began = self._reported = 0.0
         self._use(new_executor())
@@ -135,6 +138,8 @@ class Stream:
         executor.skips.repeat(self._bookmark.skips)
         executor.skips.report = self._report_skip
         executor.on_progress = self._report_progress
+        executor.warn = self._listener.warn
+        executor.is_resuming = lambda: self.count < self._delivered_before
         executor.bind()
 
     def _close_pass(self) -> None:
@@ -148,11 +153,13 @@ class Stream:
         if self.source is None:
             self._unsent = self._mark(seeks=False) if self._is_first_pass else None
             self.source = self.executor.open()
-        self._next_count = self.count + 1
+        self._next_count, executor = self.count + 1, self.executor
         for item in self.source:
             self.count += 1
             if self._unsent:
                 self._add_digest(self._unsent, item)
+            if executor.has_new_evidence:
+                self._update_evidence()
             yield item
             if self.count >= self._next_count or monotonic() > self._due:
                 self._between_items()
@@ -197,7 +204,22 @@ class Stream:
         if is_last:
             self._unsent = None
         if is_last or len(mark.digests) == 1:  # The first at once, so that it arrives before its item.
+            self._sent = mark
             self._listener.marked(mark)
+
+    def _update_evidence(self) -> None:
+        """Add the files that were opened since the last mark to it, before their items are delivered."""
+        started = monotonic()
+        if self._sent is None or not self._is_first_pass or started < self._update_due:
+            return
+        self.executor.has_new_evidence = False
+        body = Body(*plain_data.loads(self._sent.body))._replace(evidence=self.executor.evidence())
+        self._sent = self._sent._replace(body=plain_data.dumps(tuple(body)))
+        self._unsent = self._unsent and self._unsent._replace(body=self._sent.body)
+        self._listener.marked(self._sent)
+        self._updates += 1
+        if self._updates > _EARLY_UPDATES:
+            self._update_due = started + _INTERVAL_IN_COSTS * (monotonic() - started)
 
     def _carried(self) -> tuple[bool, str | None]:
         watches = self._state.look()
@@ -262,6 +284,7 @@ class Stream:
         self.count, self.ended, self._unsent = 0, False, None
         self._use(self._new_executor())
         self.executor.first_draws = first
+        self.executor.check(body.evidence if self._bookmark.in_mid_epoch and not mark.ended else {})
         self.executor.load_kept(self._start)
 
     def _seek(self, mark: Mark, body: Body, target: float) -> bool:
@@ -273,6 +296,7 @@ class Stream:
             executor.is_seeking = False
         draws.restore(executor.first_draws | body.generators)
         self.count, self.source = mark.count, iter(()) if mark.ended else executor.open()
+        self._sent = mark
         checked = min(target, mark.count + len(mark.digests))
         return self._replay(checked) and self.count == checked
 

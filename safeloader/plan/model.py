@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from safeloader.plan.links import inputs_of
@@ -44,7 +44,7 @@ class Graph:
         return _reach(stages, self.readers.__getitem__)
 
 
-def build_graph(output: DataPipe) -> Graph:
+def build_graph(output: DataPipe, inputs_of: Callable[[DataPipe], Sequence[DataPipe]] = inputs_of) -> Graph:
     done: dict[int, Stage] = {}
     entered = {id(output)}
     first_inputs = inputs_of(output)

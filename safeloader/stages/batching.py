@@ -23,7 +23,7 @@ SPECS = (
     Spec(iter_pipes.Collator, "collate", Role.COLLATE, same, function="fn", node="map"),
     Spec(iter_pipes.Rows2Columnar, "rows2columnar", Role.COLLATE, same, node="plain"),
     Spec(iter_pipes.ParagraphAggregator, "lines_to_paragraphs", Role.GROUP),
-    Spec(iter_pipes.WebDataset, "webdataset", Role.GROUP, wraps_items=True),
+    Spec(iter_pipes.WebDataset, "webdataset", Role.GROUP, node="webdataset", wraps_items=True),
     Spec(
         iter_pipes.Grouper,
         "groupby",

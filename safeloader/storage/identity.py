@@ -13,7 +13,7 @@ from safeloader.storage.resuming import Buffered
 from safeloader.storage.window import unwrapped
 
 _BLOCK = 1 << 14
-_BLOCKS = 64
+_BLOCKS = 16
 
 
 class Identity(NamedTuple):
@@ -31,8 +31,8 @@ class Identity(NamedTuple):
         return any(None not in pair and pair[0] != pair[1] for pair in pairs)
 
 
-def identify(name: str, stream: Any) -> Identity:
-    """Without moving the stream. A local file over 1 MiB is sampled, so that the cost stays flat."""
+def identify(name: str, stream: Any, *, content: bool = True) -> Identity:
+    """Without moving the stream. A local file over 256 KiB is sampled, so that the cost stays flat."""
     file = unwrapped(stream)
     if isinstance(file, io.TextIOWrapper):
         file = file.buffer
@@ -42,16 +42,18 @@ def identify(name: str, stream: Any) -> Identity:
     elif isinstance(file, io.BytesIO):
         return Identity(len(file.getvalue()), zlib.crc32(file.getvalue()[: _BLOCK * _BLOCKS]))
     elif isinstance(local := getattr(getattr(file, "f", file), "raw", None), io.FileIO):  # `f` is fsspec's.
-        return _of_descriptor(local.fileno())
+        return _of_descriptor(local.fileno(), content)
     else:
         size, version = describe_fsspec(file)
     return Identity(size, None, _checksum(name), None if version is None else _checksum(version))
 
 
-def _of_descriptor(descriptor: int) -> Identity:
+def _of_descriptor(descriptor: int, content: bool) -> Identity:
     status = os.fstat(descriptor)
     if not stat.S_ISREG(status.st_mode):
         return Identity()
+    if not content:
+        return Identity(status.st_size)
     size, checksum = status.st_size, 0
     step = max(_BLOCK, (size - _BLOCK) // (_BLOCKS - 1))
     for offset in range(0, size, step):

@@ -6,7 +6,7 @@ import gzip
 import re
 import tarfile
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from zlib import adler32
 
@@ -32,14 +32,25 @@ _NO_DATA = (b"1", b"2", b"3", b"4", b"5", b"6")  # Links, devices, folders and p
 class TarReader:
     """The `(path, stream)` pairs that `load_from_tar` gives for one archive.
 
-    `offset` is where the next member starts, and a new reader can begin there. After a failure,
-    `failed_at` is the path of the member that could not be read, if its header told that much.
+    `path` is the last member's, and a new reader can begin at `offset`, where the next one starts. After a
+    failure, `failed_at` is the path of the member that could not be read, if its header tells.
     """
 
-    def __init__(self, path: str, stream: Any, mode: str = "r:*", offset: int = 0, file: Any = None) -> None:
+    def __init__(
+        self,
+        path: str,
+        stream: Any,
+        mode: str = "r:*",
+        offset: int = 0,
+        file: Any = None,
+        warn: Callable[[str], object] = warn_user,
+    ) -> None:
+        """`stream` is the members' parent, and is what is read unless there is a `file`."""
+        self.path: str | None = None
+        self._warn = warn
         self.offset = offset
         self.failed_at: str | None = None
-        self._path = path
+        self._archive = path
         self._stream = stream
         self._path_of = path_maker(path)
         self._window = _open(stream if file is None else file, mode)
@@ -99,7 +110,7 @@ class TarReader:
                     return
                 start = end - base
                 if member:
-                    self.offset = -end if self._globals else end
+                    self.offset, self.path = -end if self._globals else end, member[0]
                     yield member
                 continue
             if kind != b"0":
@@ -122,7 +133,7 @@ class TarReader:
                 stream = self._large(path, base + data, size, None)
                 ahead = 8 * BLOCK
             start = data + (size + 511 & -512)
-            self.offset = base + start
+            self.offset, self.path = base + start, path
             yield path, stream
 
     def _data(self, path: str, offset: int, size: int, ahead: int = CHUNK) -> bytes:
@@ -177,7 +188,7 @@ class TarReader:
         if zeros < BLOCK:
             if not offset:
                 raise self._damaged("truncated header at byte 0")
-            warn_user(f"{self._path} has no end-of-archive marker. It may have been cut after a member.")
+            self._warn(f"{self._archive} has no end-of-archive marker. It may have been cut after a member.")
             return
         end, has_more = offset, False
         try:
@@ -196,12 +207,10 @@ class TarReader:
                 raise
             has_more = True
         if has_more or end - offset > _LONGEST_PADDING:
-            warn_user(
-                f"{self._path} goes on after its end-of-archive marker at byte {offset}. It may be damaged."
-            )
+            self._warn(f"{self._archive} goes on after its end marker at byte {offset}. It may be damaged.")
 
     def _damaged(self, what: str) -> tarfile.ReadError:
-        return tarfile.ReadError(f"{what}: the archive {self._path} is damaged")
+        return tarfile.ReadError(f"{what}: the archive {self._archive} is damaged")
 
 
 def _open(stream: Any, mode: str) -> Window:

@@ -2,6 +2,7 @@
 
 import io
 import tarfile
+import zipfile
 
 
 def tar_bytes(members, mode="w", format=tarfile.USTAR_FORMAT, **settings):
@@ -28,3 +29,20 @@ class Forward(io.RawIOBase):
 
     def readable(self):
         return True
+
+
+def write_shards(folder, count=4, each=10, mode="w"):
+    """Shard N has the keys from N * each."""
+    folder.mkdir(exist_ok=True)
+    for shard in range(count):
+        keys = range(shard * each, (shard + 1) * each)
+        (folder / f"{shard}.tar").write_bytes(tar_bytes(samples(keys), mode))
+    return folder
+
+
+def zip_bytes(members):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, data in members:
+            archive.writestr(name, data)
+    return file.getvalue()

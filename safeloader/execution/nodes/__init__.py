@@ -1,7 +1,17 @@
 """The fast forms of built-in stages, by the names that their specs give in `node`."""
 
 from safeloader.execution.node import Node
-from safeloader.execution.nodes import batching, control, joins, maps, own_code, shuffling, sources, threads
+from safeloader.execution.nodes import (
+    batching,
+    control,
+    files,
+    joins,
+    maps,
+    own_code,
+    shuffling,
+    sources,
+    threads,
+)
 
 FORMS: dict[str, type[Node]] = {
     "plain": own_code.Plain,
@@ -26,4 +36,5 @@ FORMS: dict[str, type[Node]] = {
     "mixture": joins.Mixture,
     "threadpool_map": threads.ThreadPoolMap,
     "prefetch": threads.Prefetch,
+    **files.FORMS,
 }

@@ -21,7 +21,7 @@ _W = iter_pipes.IterableWrapper
 def guarded(node: Node, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """`function` under the loader's `retries` and `max_skipped`."""
     executor = node.executor
-    function = retrying(function, executor.options.retries)
+    function = retrying(function, executor.options.retries, rewind=not executor.threads_before(node))
     return executor.skips.calling(node, function) if executor.skips.are_possible else function
 
 
@@ -101,7 +101,8 @@ class FlatMap(Expanding):
         return [_W([2, 0, 1]).flatmap(range), _W([(1, 2)]).flatmap(range, 1), _W([1]).flatmap(operator.neg)]
 
     def read(self) -> Iterator[Any]:
-        self._function = retrying_items(function_of(self.pipe, "fn"), self.executor.options.retries)
+        retries, is_alone = self.executor.options.retries, not self.executor.threads_before(self)
+        self._function = retrying_items(function_of(self.pipe, "fn"), retries, rewind=is_alone)
         return super().read()
 
     def expand(self, item: Any, offset: Any) -> Iterable[Any]:

@@ -13,7 +13,7 @@ from typing import Any
 from safeloader.execution.buffered import Buffered
 from safeloader.execution.node import Busy, CannotSeek
 from safeloader.execution.prefetchers import cannot_leave_thread
-from safeloader.execution.skips import SKIPPED, Skip
+from safeloader.execution.skips import SKIPPED, Gap, Skip, tell_readers
 from safeloader.storage.retries import retrying
 from safeloader.upstream.api import iter_pipes
 from safeloader.upstream.iteration import function_of
@@ -31,6 +31,16 @@ class ReadingAhead(Buffered):
         super().__init__(*arguments)
         self._source = self.inputs[0].origin_source
         self.sets_origin = self._source is not None  # type: ignore[misc]
+        self._gaps: deque[tuple[int, Gap]] = deque()
+
+    def input_skipped(self, gap: Gap) -> bool:
+        """Later stages hear of it in its place among the items."""
+        self._gaps.append((self.taken, gap))
+        return True
+
+    def _pass_gaps_on(self) -> None:
+        while self._gaps and self._gaps[0][0] <= self.given:
+            tell_readers(self, self._gaps.popleft()[1])
 
     def oldest(self) -> int:
         return self.given
@@ -86,6 +96,7 @@ class ThreadPoolMap(ReadingAhead):
                 submit(pipe.scheduled_tasks)
             while tasks:
                 submit(1)
+                self._pass_gaps_on()
                 item, self.origin, task = tasks.popleft()
                 self.given += 1
                 try:
@@ -95,6 +106,7 @@ class ThreadPoolMap(ReadingAhead):
                     raise
                 if result is not SKIPPED:
                     yield result
+            self._pass_gaps_on()
 
 
 class Prefetch(ReadingAhead):
@@ -149,6 +161,7 @@ class Prefetch(ReadingAhead):
 
     def _take(self, reader: _Reader) -> Any:
         item, self.origin, skips = reader.take(in_thread=not self.executor.is_seeking)
+        self._pass_gaps_on()
         self.given += 1
         for skip, error in skips:
             self.executor.skips.pass_on(self, skip, error)

@@ -1,0 +1,23 @@
+"""Nodes that list, open, unpack, parse and cache files."""
+
+from safeloader.execution.node import Node
+from safeloader.execution.nodes.files import archives, caches, listers, openers, readers, webdataset
+
+FORMS: dict[str, type[Node]] = {
+    "list_files": listers.Lister,
+    "open": openers.Opener,
+    "open_http": openers.HttpOpener,
+    "open_fsspec": openers.FsspecOpener,
+    "each_stream": openers.EachStream,
+    "tar": archives.Tar,
+    "zip_archive": archives.Zip,
+    "archive": archives.Archive,
+    "lines": readers.Lines,
+    "csv": readers.Csv,
+    "chunks": readers.Chunks,
+    "records": readers.Records,
+    "parquet": readers.Parquet,
+    "each_item": readers.EachItem,
+    "webdataset": webdataset.WebDataset,
+    "on_disk_cache": caches.OnDiskCache,
+}

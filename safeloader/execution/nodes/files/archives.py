@@ -1,0 +1,140 @@
+"""Nodes that give the members of archives."""
+
+from __future__ import annotations
+
+import tarfile
+import zipfile
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import Any
+
+from torch.utils.data.datapipes.utils.common import StreamWrapper
+
+from safeloader.execution.buffered import Expanding
+from safeloader.execution.nodes.files.common import name_of, own_code, shown
+from safeloader.execution.skips import Gap
+from safeloader.storage.members import path_maker
+from safeloader.storage.tar import TarReader
+from safeloader.storage.window import unwrapped
+from safeloader.upstream.files import check_pair
+
+_UNREAD = " after member "
+
+
+def is_member(origin: str) -> bool:
+    """Whether the origin of an archive's failure is the member that could not be read."""
+    return _UNREAD not in origin
+
+
+class Archive(Expanding):
+    """Any archive, by the stage's own code. A resume reads the archive's members again."""
+
+    sets_origin = True
+    _member: Any = None
+
+    @property
+    def origin(self) -> Any:  # type: ignore[override]
+        return self._member and shown(self._member)
+
+    def origin_of(self, item: Any) -> str:
+        return f"{shown(name_of(item))}{_UNREAD}{self.given}"
+
+    def input_skipped(self, gap: Gap) -> bool:
+        """A whole archive is missing, which leaves no sample incomplete."""
+        return True
+
+    def pass_over(self, item: Any) -> None:
+        _release(item[1])
+
+    def expand(self, item: Any, offset: Any) -> Iterable[Any]:
+        for member in self._own_code(item):
+            self._member = member[0]
+            yield member
+
+    @cached_property
+    def _own_code(self) -> Any:
+        return own_code(self)
+
+
+class Tar(Archive):
+    """`load_from_tar`."""
+
+    _reader: TarReader | None = None
+
+    @property
+    def origin(self) -> Any:  # type: ignore[override]
+        path = self._reader.path if self._reader else self._member
+        return shown(path) if path and ":/" in path else path
+
+    def origin_of(self, item: Any) -> str:
+        failed_at = self._reader and self._reader.failed_at
+        return shown(failed_at) if failed_at else super().origin_of(item)
+
+    def offset(self) -> Any:
+        return self._reader.offset if self._reader else None
+
+    def expand(self, item: Any, offset: Any) -> Iterable[Any]:
+        self._reader = None
+        check_pair(item)
+        (path, stream), mode = item, self.pipe.mode
+        file = unwrapped(stream)
+        if not isinstance(stream, StreamWrapper) or (
+            isinstance(file, tarfile.TarFile) and not _is_plain(file)
+        ):
+            return super().expand(item, offset)
+        try:
+            if isinstance(file, tarfile.TarFile):  # From `decompress`, which has read the first header.
+                file, mode = file.fileobj, "r:"
+                file.seek(0)
+            self._reader = TarReader(path, stream, mode, offset or 0, file, self.executor.warn)
+        except Exception:
+            _release(stream)
+            raise
+        return _then_release(self._reader, stream)
+
+
+class Zip(Archive):
+    """`load_from_zip`."""
+
+    def offset(self) -> Any:
+        return self.given
+
+    def expand(self, item: Any, offset: Any) -> Iterable[Any]:
+        check_pair(item)
+        return _then_release(self._members(*item, offset or 0), item[1])
+
+    def _members(self, path: str, stream: Any, start: int) -> Iterator[Any]:
+        archive, path_of = zipfile.ZipFile(stream), path_maker(path)
+        for info in [each for each in archive.infolist() if not each.is_dir()][start:]:
+            self._member = name = path_of(info.filename)
+            yield name, StreamWrapper(archive.open(info), stream, name=name)
+
+
+def _is_plain(archive: tarfile.TarFile) -> bool:
+    """Whether it is open as `decompress` opens it."""
+    first = vars(archive).get("firstmember")
+    is_default = (archive.ignore_zeros, archive.encoding, archive.errors) == (
+        False,
+        tarfile.ENCODING,
+        "surrogateescape",
+    )
+    starts_at_zero = first is not None and (first.offset == 0 or bool(archive.pax_headers))
+    return (
+        type(archive) is tarfile.TarFile
+        and is_default
+        and starts_at_zero
+        and hasattr(archive.fileobj, "seekable")
+    )
+
+
+def _then_release(members: Iterable[Any], stream: Any) -> Iterator[Any]:
+    try:
+        yield from members
+    finally:
+        _release(stream)
+
+
+def _release(stream: Any) -> None:
+    """Close it once no member needs it."""
+    if isinstance(stream, StreamWrapper):
+        stream.autoclose()

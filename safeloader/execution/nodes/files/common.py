@@ -1,0 +1,58 @@
+"""What the file nodes share."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from safeloader.execution.node import Node
+from safeloader.upstream.iteration import unwrapped
+
+
+def own_code(node: Node) -> Callable[[Any], Iterator[Any]]:
+    """What the stage's own `__iter__` makes of one item. It runs on a copy whose input is a list."""
+    cls, source = node.pipe.__class__, node.stage.inputs[0].pipe
+    iterate = unwrapped(cls, "__iter__") or cls.__iter__
+    attribute = next(name for name, value in vars(node.pipe).items() if value is source)
+    copy = object.__new__(cls)
+    vars(copy).update(vars(node.pipe))
+
+    def run(item: Any) -> Iterator[Any]:
+        vars(copy)[attribute] = iter((item,))
+        return iterate(copy)  # type: ignore[no-any-return]
+
+    return run
+
+
+def shown(path: Any) -> str:
+    """The path of a member is normalised, which takes a slash from the URL at its start."""
+    path = str(path)
+    return re.sub(r"^(\w{2,}):/(?!/)", r"\1://", path) if ":/" in path else path
+
+
+def name_of(item: Any) -> Any:
+    """Of a path, or of a `(path, stream)` pair."""
+    return item[0] if isinstance(item, tuple | list) and item else item
+
+
+class Recent:
+    """Facts about the last files that a node came to, by their numbers in the epoch.
+
+    They are the node's evidence. A resume compares them as it comes to the same files again.
+    """
+
+    def __init__(self, node: Node, length: int = 32) -> None:
+        self.facts: dict[int, Any] = {}
+        self.saved: dict[int, Any] = {}
+        self._node = node
+        self._length = length
+
+    def add(self, fact: Any) -> Any:
+        """Returns what the saved run had in its place, if the saved position depends on that."""
+        number, executor = self._node.calls, self._node.executor
+        self.facts[number] = fact
+        if len(self.facts) > self._length:
+            del self.facts[next(iter(self.facts))]
+        executor.has_new_evidence = True
+        return self.saved.get(number) if executor.is_resuming() else None

@@ -1,0 +1,133 @@
+"""Nodes that make one item of each path or stream."""
+
+from __future__ import annotations
+
+import gzip
+import os
+import warnings
+from collections.abc import Callable, Generator, Iterable
+from typing import Any
+
+from torch.utils.data.datapipes.utils.common import StreamWrapper
+
+from safeloader.errors import StateError
+from safeloader.execution.node import Node
+from safeloader.execution.nodes.files.common import Recent, own_code, shown
+from safeloader.execution.nodes.maps import called_on_each
+from safeloader.stages import Role
+from safeloader.storage.identity import Identity, identify
+from safeloader.storage.remote import open_fsspec, open_http
+from safeloader.storage.retries import attempt
+from safeloader.storage.window import unwrapped
+from safeloader.upstream.files import is_on_google_drive
+
+
+class Opener(Node):
+    """`open_files`, and any opener that runs its own code. It notices if a file changes under a resume."""
+
+    sets_origin = True
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._own_code = own_code(self)
+        self._recent = Recent(self)
+
+    def evidence(self) -> Any:
+        return dict(self._recent.facts) or None
+
+    def check(self, evidence: Any) -> None:
+        self._recent.saved = evidence
+
+    def opened(self, path: Any) -> Iterable[Any]:
+        """The pair for `path`, or none."""
+        return tuple(self._own_code(path))
+
+    def items(self) -> Generator[Any, Any, None]:
+        self.start()
+        identifies, counts = self._is_read_in_parts(), not self.executor.skips.are_possible
+
+        def call(path: Any) -> Iterable[Any]:
+            self.origin = path
+            self.calls += counts
+            return self.opened(path)
+
+        for pairs in called_on_each(self, call, self.inputs[0].open()):
+            for pair in pairs:
+                if identifies:
+                    self._identify(*pair)
+                yield pair
+
+    def origin_of(self, item: Any) -> str:
+        return str(item)
+
+    def _is_read_in_parts(self) -> bool:
+        """Whether a position can lie inside one of these files."""
+        graph = self.executor.graph
+        return any(
+            stage.spec.role in (Role.EXPAND, Role.UNKNOWN) and vars(stage.pipe).get("chunk", 1) is not None
+            for stage in graph.after(self.stage)
+        )
+
+    def _identify(self, path: str, stream: Any) -> None:
+        name, identity = os.path.basename(path.partition("?")[0]), identify(path, stream)
+        saved = self._recent.add((name[-40:], *identity))
+        differs = saved and saved[0] == name[-40:] and identity.differs_from(Identity(*saved[1:]))
+        # What was skipped is skipped again, so it may have been mended since.
+        if differs and not self.executor.skips.mention(name):
+            raise StateError(
+                f"{path} has changed since this state was saved, and the saved position depends on it. "
+                "Restore the file, or load a state from between two epochs."
+            )
+
+
+class HttpOpener(Opener):
+    """`read_from_http`, and `read_from_remote` except on Google Drive."""
+
+    def opened(self, path: Any) -> Iterable[Any]:
+        pipe, retries = self.pipe, self.executor.options.retries
+        if is_on_google_drive(pipe, path):
+            return super().opened(path)
+        try:
+            return ((path, StreamWrapper(open_http(path, pipe.timeout, pipe.query_params, retries))),)
+        except Exception as error:
+            if not pipe.skip_on_error:
+                raise
+            warnings.warn(f"{error}, skipping...", stacklevel=1)
+            return ()
+
+
+class FsspecOpener(Opener):
+    """`open_files_by_fsspec`."""
+
+    def opened(self, path: Any) -> Iterable[Any]:
+        pipe, retries = self.pipe, self.executor.options.retries
+        if not retries or "r" not in pipe.mode or "+" in pipe.mode:
+            return attempt(lambda: Opener.opened(self, path), retries, path)
+        file = open_fsspec(path, pipe.mode, pipe.kwargs_for_connection, pipe.kwargs_for_open, retries)
+        return ((path, StreamWrapper(file)),)
+
+
+class EachStream(Node):
+    """A stage that runs its own code on one stream at a time, such as `decompress` or `parse_json_files`."""
+
+    def items(self) -> Generator[Any, Any, None]:
+        self.start()
+        yield from called_on_each(self, self._function(), self.inputs[0].open())
+
+    def origin_of(self, item: Any) -> str:
+        is_named = isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str)
+        return shown(item[0]) if is_named and not self.inputs[0].origin_source else super().origin_of(item)
+
+    def _function(self) -> Callable[[Any], Any]:
+        run = own_code(self)
+
+        def call(item: Any) -> Any:
+            (result,) = run(item)
+            # The other formats raise this by themselves.
+            if isinstance(unwrapped(result[1]), gzip.GzipFile) and identify(*item, content=False).size == 0:
+                raise EOFError(
+                    "Compressed file ended before the end-of-stream marker was reached: it is empty"
+                )
+            return result
+
+        return call

@@ -1,0 +1,143 @@
+"""The node that gathers an archive's members into samples."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Generator
+from itertools import islice
+from typing import Any
+
+from safeloader.execution.buffered import Buffered
+from safeloader.execution.node import CannotSeek, describe_origin
+from safeloader.execution.nodes.files.archives import Archive, is_member
+from safeloader.execution.nodes.files.common import name_of, shown
+from safeloader.execution.skips import Gap
+from safeloader.upstream.api import iter_pipes
+from safeloader.upstream.files import split_suffix
+
+
+class WebDataset(Buffered):
+    """`webdataset`. It knows that a sample is whole only when it holds the first member of the next.
+
+    A sample that `max_skipped` has left without one of its members is dropped.
+    """
+
+    sets_origin = True
+    _key: Any = None  # Of the last sample given.
+    _from: Any = None  # The origin of that sample's first member.
+    _gathering: Any = None  # The same for the sample in hand, or else its path.
+    _is_broken = False  # The sample in hand.
+    _lost: str | None = None  # The key of the last member that was skipped.
+    _has_ended = False
+
+    @staticmethod
+    def examples() -> list[Any]:
+        names = [
+            "a.b/c.x.y",
+            "a.b/c.z",
+            "a.b/d",
+            "a\\e.x",
+            "a/e.y",
+            "f\n.x",
+            ".x",
+            "g.x\n",
+            "g.x",
+            "/.x",
+            ".y",
+        ]
+        members = [[(name, index) for index, name in enumerate(names)], [(1, 2)], []]
+        return [iter_pipes.IterableWrapper(each).webdataset() for each in members]
+
+    @property
+    def origin(self) -> Any:  # type: ignore[override]
+        key, member = self._key, self._from
+        if key is None or member is None or (type(member) is str and member.startswith(key)):
+            return key
+        return (
+            shown(key)
+            if describe_origin(member).startswith(shown(key))
+            else (describe_origin(member), "key", key)
+        )
+
+    def origin_of(self, item: Any) -> str:
+        source = self.inputs[0].origin_source
+        return describe_origin(source.origin) if source and source.origin else repr(name_of(item))
+
+    def oldest(self) -> int:
+        return self.taken - (not self._has_ended)
+
+    def progress(self) -> Any:
+        return self.taken, self._has_ended, self._is_broken
+
+    def input_skipped(self, gap: Gap) -> bool:
+        own = self._gathering and _key_of(self._gathering)
+        has_origins = self.inputs[0].origin_source is not None
+        if isinstance(gap.node, Archive):
+            is_inside = own and own.startswith(shown(os.path.normpath(name_of(gap.item))) + "/")
+            # The recorded origin decides, so that a resume on which the archive is whole drops the same.
+            failed = gap.recorded_origin
+            may_go_on = not is_member(failed) or _same_name(_key_of(failed), own)
+            self._is_broken |= bool(may_go_on and (is_inside or not has_origins))
+        else:
+            self._lost = _key_of(gap.origin if has_origins else name_of(gap.item))
+            self._is_broken |= self._lost == own
+        return True
+
+    def items(self) -> Generator[Any, Any, None]:
+        resumption, source = self.start(), self.inputs[0].origin_source
+        self._has_ended, self._is_broken, self._gathering, self._lost = False, False, None, None
+        if resumption is None:
+            self.checkpoint()
+        members = self.inputs[0].open()
+        sample: dict[str, Any] = {}
+        current = ""
+        if resumption:
+            taken, has_ended, is_broken = resumption.progress
+            for self.taken, member in enumerate(islice(members, taken - self.taken), self.taken + 1):  # noqa: B007
+                pass
+            if self.taken < taken:
+                raise CannotSeek(f"{self.label} has fewer members to read than it had")
+            if not has_ended:
+                current, suffix = split_suffix(member[0])
+                sample = {"__key__": current, suffix: member[1]}
+                self._gathering = (source and source.origin) or member[0]
+            self._has_ended, self._is_broken = has_ended, is_broken
+            yield None
+            if has_ended:
+                return
+        for taken, member in enumerate(members, self.taken + 1):
+            try:
+                path, data = member
+                assert isinstance(path, str), path
+            except Exception as error:
+                self.blame(error, member)
+                raise
+            if "\\" in path or "\n" in path:
+                prefix, suffix = split_suffix(path)
+            else:
+                dot = path.find(".", path.rfind("/") + 1)
+                prefix, suffix = path[:dot], path[dot:] if dot >= 0 else ""
+            if not suffix:
+                continue
+            if prefix != current:
+                is_whole, self._key, self._from = not self._is_broken, current, source and self._gathering
+                self._gathering = (source and source.origin) or path
+                self._is_broken = self._lost is not None and self._lost == _key_of(self._gathering)
+                if current and is_whole:
+                    self.taken = taken
+                    yield sample
+                sample, current = {"__key__": prefix}, prefix
+            sample[suffix] = data
+            self.taken = taken
+        if sample and not self._is_broken:
+            self._has_ended, self._key, self._from = True, current, source and self._gathering
+            yield sample
+
+
+def _key_of(origin: Any) -> str:
+    return split_suffix(shown(describe_origin(origin)))[0]
+
+
+def _same_name(key: str, other: str | None) -> bool:
+    """The files may be under another root than when the origin was recorded."""
+    return other is not None and os.path.basename(key) == os.path.basename(other)
