@@ -23,7 +23,7 @@ _HARMLESS = {"__init__", "__len__", "__getstate__", "__setstate__", "__repr__", 
 Trial = Callable[[Any, type[Node]], Iterable[Any]]
 
 
-def form_of(stage: Stage, trial: Trial) -> type[Node] | None:
+def form_of(stage: Stage, trial: Trial | None = None) -> type[Node] | None:
     """None for a stage that has to run its own code, and whose position is not known."""
     if cache_parts(stage.pipe):
         return FORMS["on_disk_cache"]
@@ -38,7 +38,7 @@ def form_of(stage: Stage, trial: Trial) -> type[Node] | None:
     if not form.reads(stage) or not form.fits(stage.pipe):
         is_off = SPECS[base].node == "shuffle" and not is_shuffling(stage.pipe)
         return FORMS["plain"] if is_off and form.reads(stage) else None
-    return form if _agrees(form, tuple(methods.values()), trial) else None
+    return form if trial is None or _agrees(form, tuple(methods.values()), trial) else None
 
 
 def _methods_of(base: type) -> dict[str, Any]:

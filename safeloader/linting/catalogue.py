@@ -21,7 +21,7 @@ _TOPICS = {
         filter-in-cache unsupported-placement""",
     "State and environment": """partially-consumed one-shot-source stale-cache unpicklable-stage
         missing-dependency large-datapipe empty-source""",
-    "Speed and memory": "work-before-sharding source-mutation",
+    "Speed and memory": "work-before-sharding slow-resume source-mutation",
 }
 
 

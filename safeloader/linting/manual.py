@@ -14,7 +14,7 @@ import copy, os, random, threading
 import numpy
 from safeloader import DistributedReadingService, MultiProcessingReadingService, SequentialReadingService
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
-from torchdata.datapipes.iter import FileLister, IterableWrapper
+from torchdata.datapipes.iter import FileLister, IterableWrapper, IterDataPipe
 from torchdata.datapipes.map import SequenceWrapper
 
 numbers = IterableWrapper(range(24))

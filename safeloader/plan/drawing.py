@@ -16,6 +16,8 @@ _FONT = "Helvetica,Arial,sans-serif"
 
 @dataclass(frozen=True)
 class Mark:
+    """A note beside a step, such as a finding."""
+
     text: str
     colour: str
 

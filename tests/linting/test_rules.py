@@ -113,6 +113,26 @@ class Dataset(torch.utils.data.Dataset):
         return range(24)[index]
 
 
+class Saves:
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        pass
+
+
+class Stateful(Saves, Custom):
+    pass
+
+
+class StatefulDataset(Saves, Dataset):
+    pass
+
+
+def draws(item):
+    return item + random.random()
+
+
 def adds_key(row):
     row["y"] = torch.zeros(row["x"])
     return row
@@ -685,6 +705,22 @@ CAUGHT = {
             lambda: S(24).shuffle().sharding_filter().map(Dataset().__getitem__),
         ),
     ],
+    "slow-resume": [
+        (A, "workers", lambda: Custom(sharded(24)).batch(2), lambda: Stateful(sharded(24)).batch(2)),
+        (A, "serial", CustomSource, None),
+        (A, "serial", lambda: IterableWrapper(Dataset()), lambda: IterableWrapper(StatefulDataset())),
+        (A, "serial", lambda: forked(W(24), lambda a, b: a.map(same).zip(b.map(same))), None),
+        (A, "serial", lambda: forked(W(100_000), zipped), lambda: W(100_000).map(twice)),
+        (A, "serial", lambda: W(24).map(twice).to_map_datapipe().map(same).to_iter_datapipe(), None),
+        (A, "workers", lambda: dispatched(W(24)).map(same), lambda: sharded(24).map(same)),
+        (A, "workers", lambda: InMainProcess(sharded(24)).batch(2), None),
+        (
+            A,
+            "serial",
+            lambda: W(24).map(draws).shuffle().map(draws),
+            lambda: W(24).shuffle().map(draws).map(draws),
+        ),
+    ],
     "source-mutation": [
         (A, "serial", lambda: dicts().map(twice, "x", "y"), lambda: dicts().map(dict).map(twice, "x", "y")),
         (A, "workers", lambda: dicts().shuffle().sharding_filter().map(adds_key).map(adds_key), None),
@@ -829,6 +865,15 @@ PASSED = {
         ("workers", lambda: W(1).flatmap(twice).sharding_filter()),
         ("workers", lambda: SequenceWrapper(torch.arange(24)).shuffle().sharding_filter()),
         ("workers", lambda: files().open_files().readlines().bucketbatch(2).sharding_filter()),
+    ],
+    "slow-resume": [
+        ("serial", lambda: forked(W(24), zipped).map(same)),
+        ("workers", lambda: dispatched(W(24)).batch(2)),
+        (
+            "workers",
+            lambda: MyMapper(S(24).shuffle().sharding_filter(), draws).batch(2).collate().prefetch(2),
+        ),
+        ("workers", lambda: SampleMultiplexer({sharded(10**6).map(same): 1, sharded(8).cycle(2): 1})),
     ],
     "source-mutation": [
         ("serial", lambda: dicts().map(copies_first)),

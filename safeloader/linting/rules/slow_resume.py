@@ -1,0 +1,142 @@
+"""A resume in mid-epoch has to read the epoch again up to the saved position.
+
+A resume normally seeks, and takes seconds at any position. It is still exact where it cannot seek, but then
+it replays, which takes longer the later the state was saved. It replays:
+
+- a stage that cannot save its position, and all before it. That is a custom stage or iterable without
+  `state_dict()` and `load_state_dict()`, and a few built-in stages;
+- a stage with several readers, as before a `fork` or `demux`, and all up to where their paths join;
+- everything, under round-robin dispatch, or if a stage after the workers holds items in the main process;
+- everything, if functions draw from the global generators both before and after a shuffle buffer.
+
+Example:
+
+    class Doubled(IterDataPipe):
+        def __init__(self, source):
+            self.source = source
+
+        def __iter__(self):
+            for item in self.source:
+                yield 2 * item
+
+    pipe = Doubled(numbers.sharding_filter())
+
+Fix:
+
+    class Doubled(IterDataPipe):
+        def __init__(self, source):
+            self.source = source
+
+        def __iter__(self):
+            for item in self.source:
+                yield 2 * item
+
+        def state_dict(self):
+            return {}  # It holds nothing between two items, and the loader positions its input.
+
+        def load_state_dict(self, state):
+            pass
+
+    pipe = Doubled(numbers.sharding_filter())
+
+The rule stays quiet where the replay runs no code of yours and reads only file names, or fewer than 100,000
+items from memory. A function that remembers something between calls is replayed too, which only a run shows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from safeloader.execution.forms import form_of
+from safeloader.execution.state.declared import declared_by
+from safeloader.linting.findings import Problem
+from safeloader.plan.analysis.order import is_shuffle
+from safeloader.plan.analysis.sources import is_in_memory
+from safeloader.plan.callables import callables_of, data_of, names_in, reachable_functions
+from safeloader.plan.flow import Flow, Step
+from safeloader.plan.placement import Process
+from safeloader.plan.plan import Loader, Plan
+from safeloader.plan.seeking import causes_of_replay
+from safeloader.stages import Role
+
+SEVERITY = "advice"
+_INSTANT = 100_000
+_DRAWS = {"random", "rand", "randint", "randn", "randperm", "rand_like", "randn_like"}
+_METHODS = "state_dict() and load_state_dict()"
+
+
+def check(plan: Plan) -> Iterator[Problem]:
+    if plan.loader is not Loader.SAFE:
+        return
+    flow = plan.flow
+    costly = _costly_steps(flow)
+    if flow.output not in costly:
+        return
+    if step := plan.dispatch:
+        yield _problem(
+            step, "deals items from one process", "divide the data with .sharding_filter() instead"
+        )
+        return
+    if step := next((each for each in flow.steps if _holds_items_after_workers(each, plan)), None):
+        yield _problem(step, "runs after the workers", "do that work in the workers, or in the training loop")
+        return
+    causes = causes_of_replay(
+        plan.graph, lambda stage: form_of(stage) is not None or declared_by(stage) is stage.pipe
+    )
+    reported: set[Step] = set()
+    for stage, (culprit, _) in causes.items():
+        if flow.step_of[stage] in costly and (step := flow.step_of[culprit]) not in reported:
+            reported.add(step)
+            yield _problem(step, *_cause_and_fix(step, is_shared=culprit is not stage))
+    yield from _draws_around_buffers(flow)
+
+
+def _problem(step: Step, cause: str, fix: str) -> Problem:
+    return Problem(
+        step, f"{step.label} {cause}, so a resume reads the epoch again up to the saved position", fix
+    )
+
+
+def _cause_and_fix(step: Step, *, is_shared: bool) -> tuple[str, str]:
+    if step.role is Role.INDEX:
+        return "reads all its input into a table", "build the table once, and give it to SequenceWrapper"
+    if is_shared and len(step.readers) > 1:
+        return (
+            "is read along several paths",
+            "do the work of the paths in one map, or give each its own source",
+        )
+    if step.opaque or (step.spec.data and not step.inputs):
+        owner = step.label if step.opaque else f"the {type(data_of(step.pipe)).__name__} that it reads"
+        return "cannot save its position", f"give {owner} {_METHODS}, or use built-in stages such as map"
+    return "cannot save its position", f"replace it with map, flatmap, or a stage of your own with {_METHODS}"
+
+
+def _costly_steps(flow: Flow) -> set[Step]:
+    """The steps that take noticeable time to read again."""
+    costly: set[Step] = set()
+    for step in flow.steps:
+        data = data_of(step.pipe)
+        runs_code = step.opaque or callables_of(step.pipe) or not is_in_memory(data)
+        unbounded = step.role in (Role.SOURCE, Role.EXPAND) and not step.spec.lists_files
+        large = unbounded if step.length is None else step.length >= _INSTANT
+        if runs_code or large or step.spec.opens_streams or not costly.isdisjoint(step.inputs):
+            costly.add(step)
+    return costly
+
+
+def _holds_items_after_workers(step: Step, plan: Plan) -> bool:
+    passes_on = step.role is Role.PASS and not step.opaque
+    return bool(plan.topology.workers) and step.process is Process.MAIN and not passes_on
+
+
+def _draws_around_buffers(flow: Flow) -> Iterator[Problem]:
+    drawing = {
+        step for step in flow.steps if any(names_in(each) & _DRAWS for each in reachable_functions(step.pipe))
+    }
+    before, after = flow.nearest_before(drawing.__contains__), flow.nearest_after(drawing.__contains__)
+    for step in flow.steps:
+        if step in before and step in after and is_shuffle(step) and step.spec.read_ahead:
+            first, second = before[step].label, after[step].label
+            cause = f"lies between {first} and {second}, which both draw random numbers"
+            yield _problem(step, cause, f"move {first} after {step.label}")
+            return
