@@ -50,7 +50,7 @@ class Lint(Adapter):  # type: ignore[misc]
         self._warned: set[tuple[str, int | None, str]] = set()
 
     def inspect_original(self, datapipe: DataPipe, share: Iterable[object] = ()) -> None:
-        """Note what SafeDataLoader2's copy of `datapipe` will not show, for the lints that follow."""
+        """Check whether `datapipe` has been read. SafeDataLoader2's copy of it will not show that."""
         self.share = tuple(share)
         rules = [] if self.strictness == "off" else [_NEEDS_ORIGINAL]
         self._of_original = run_rules(Plan(datapipe), rules, self.rules)
@@ -73,7 +73,7 @@ class Lint(Adapter):  # type: ignore[misc]
         return datapipe
 
     def examine(self, plan: Plan, rules: Mapping[str, str]) -> Report:
-        """Every finding, with those of the original, and nothing raised."""
+        """Run every rule, and add the findings of `inspect_original`. Nothing is raised."""
         if self._of_original is None:
             return report_of(run_rules(plan, RULES.values(), rules))
         others = [rule for rule in RULES.values() if rule is not _NEEDS_ORIGINAL]

@@ -1,4 +1,4 @@
-"""What the linter says, as text, JSON and HTML."""
+"""Findings and reports, and their text, JSON and HTML."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`lint()`, and the plan that each kind of target stands for."""
+"""`lint()`, which makes a plan of a DataPipe or a loader and checks it."""
 
 from __future__ import annotations
 

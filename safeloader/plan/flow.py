@@ -87,16 +87,16 @@ class Flow:
         return [step for step in self.steps if step.role in roles]
 
     def nearest_before(self, match: Test, through: Test | None = None) -> dict[Step, Step]:
-        """For each step, a step that feeds it and matches, with only `through` steps in between."""
+        """Maps each step to the nearest earlier step that matches, with only `through` steps in between."""
         return _nearest(self.steps, lambda step: step.feeds, match, through)
 
     def nearest_after(self, match: Test, through: Test | None = None) -> dict[Step, Step]:
-        """For each step, a step that it feeds and that matches, with only `through` steps in between."""
+        """Maps each step to the nearest later step that matches, with only `through` steps in between."""
         return _nearest(reversed(self.steps), lambda step: step.consumers, match, through)
 
 
 def build_flow(graph: Graph, processes: Mapping[Stage, Process], labels: Mapping[int, str]) -> Flow:
-    """`labels` names stages, by their `id`, that stand for something other than a call."""
+    """`labels` replaces the labels of some stages, by their `id`, as for the arguments of torch's DataLoader."""
     lengths = whole_lengths(graph)
     steps: list[Step] = []
     step_of: dict[Stage, Step] = {}

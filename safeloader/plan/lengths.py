@@ -23,7 +23,7 @@ _AMBIGUOUS = "comes after the sharder, where its length could be that of one sha
 
 @dataclass(frozen=True)
 class Hidden:
-    """A length that cannot be known, and the stage that hides it."""
+    """A length that is not known, with the stage that is the reason."""
 
     by: Stage
     why: str = "does not say how many items it yields"

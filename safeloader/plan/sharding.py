@@ -98,7 +98,7 @@ def _obeyed_axes(sharder: Step, classic: bool) -> Axis:
 
 
 def asks_about(step: Step) -> Axis:
-    """The axes on which the user's code in a step looks up its place, as it must to shard by hand."""
+    """WORKERS if the step's code calls `get_worker_info`, and RANKS if it calls `get_rank`."""
     can_drop = step.opaque or step.role in (Role.SOURCE, Role.FILTER, Role.EXPAND, Role.DEMUX)
     names = {name for each in reachable_functions(step.pipe) for name in names_in(each)} if can_drop else ()
     workers = Axis.WORKERS if "get_worker_info" in names else Axis.NONE

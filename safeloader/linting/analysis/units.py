@@ -1,4 +1,4 @@
-"""Whether the sides of a join were sharded in the same units."""
+"""Whether the sides of a join were sharded in the same units, such as samples, batches or files."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from safeloader.stages import ENDLESS, Role
 
 
 def regroupings_in(plan: Plan) -> dict[Step, tuple[float, int]]:
-    """Since its sharder: how many items each step has made of one, and how often an unknown number."""
+    """For each step: the items that it yields per item at its sharder, and how many factors are unknown."""
     found: dict[Step, tuple[float, int]] = {}
     for step in plan.flow.steps:
         source = next((each for each in step.feeds if each in found), None)

@@ -56,7 +56,7 @@ def check(plan: Plan) -> Iterator[Problem]:
 
 
 def _last_changes(flow: Flow) -> dict[Step, Step | None]:
-    """The last step to move each step's items. Steps that are sure to move them alike count as one."""
+    """For each step, the last one that changed its items' positions. Equal changes count as one."""
     reordering = reordering_steps(flow)
     # A filter before a stage that reads files picks the files of its side, and moves no sample.
     unpacked = flow.nearest_after(

@@ -45,19 +45,19 @@ from safeloader.upstream.api import MapDataPipe
 
 SEVERITY = "error"
 # A sharder that is put before one of these changes what it does.
-_WANT_ALL = (Role.LIMIT, Role.NUMBER, Role.INDEX)
+_NEED_ALL_ITEMS = (Role.LIMIT, Role.NUMBER, Role.INDEX)
 
 
 def check(plan: Plan) -> Iterator[Problem]:
     flow, sharding = plan.flow, plan.sharding
     lacking = _lacking_axes(plan)
-    # Steps that nothing has divided yet. The last of each such region gets one finding.
-    bare: dict[Step, Step] = {}
+    # Maps each step that no sharder precedes to its source. Each run of such steps gets one finding.
+    unsharded: dict[Step, Step] = {}
     for step in flow.steps:
         if lacking[step] and not step.feeds:
-            bare[step] = step
-        elif lacking[step] and not _ends_region(step, plan) and all(each in bare for each in step.feeds):
-            bare[step] = bare[step.feeds[0]]
+            unsharded[step] = step
+        elif lacking[step] and not _ends_region(step, plan) and all(each in unsharded for each in step.feeds):
+            unsharded[step] = unsharded[step.feeds[0]]
     opaque = flow.nearest_before(_might_shard)
     opaque_later = flow.nearest_after(
         lambda step: _might_shard(step) and lacking[step] & ~sharding.divided[step]
@@ -66,9 +66,11 @@ def check(plan: Plan) -> Iterator[Problem]:
     endless, reordering = endless_steps(flow), reordering_steps(flow)
     shuffled = flow.nearest_before(reordering.__contains__)
     reported: set[Step] = set()
-    for last, source in bare.items():
+    for last, source in unsharded.items():
         exits = [
-            each for each in last.consumers if each not in bare and (lacking[each] or _stays(each, plan))
+            each
+            for each in last.consumers
+            if each not in unsharded and (lacking[each] or _after_workers(each, plan))
         ]
         if source in reported or last.length == 0 or not (exits or last is flow.output):
             continue
@@ -134,7 +136,7 @@ def _outlasts(side: Step, join: Step) -> bool:
 
 
 def _trusted_axes(plan: Plan) -> Axis:
-    """Where code that asks for its worker or rank gets a true answer."""
+    """The axes on which `get_worker_info()` or `get_rank()` gives a stage the right answer."""
     alone = not plan.flow.with_role(Role.SHARD, Role.DISPATCH) and "worker_init_fn" not in plan.topology.hooks
     informed = plan.loader is Loader.CLASSIC or (plan.loader is Loader.SAFE and alone)
     return Axis.RANKS | Axis.WORKERS if informed else Axis.RANKS
@@ -148,12 +150,12 @@ def _might_shard(step: Step) -> bool:
     return step.opaque and step.role is not Role.SHARD
 
 
-def _stays(step: Step, plan: Plan) -> bool:
+def _after_workers(step: Step, plan: Plan) -> bool:
     return bool(plan.topology.workers) and step.process is Process.MAIN
 
 
 def _ends_region(step: Step, plan: Plan) -> bool:
-    return step.role in (Role.SHARD, Role.DISPATCH) or (_stays(step, plan) and bool(step.feeds))
+    return step.role in (Role.SHARD, Role.DISPATCH) or (_after_workers(step, plan) and bool(step.feeds))
 
 
 def _is_read_by_one_only(last: Step) -> bool:
@@ -176,7 +178,7 @@ def _fix(last: Step, exits: list[Step], axes: Axis, plan: Plan) -> str:
     after = exits[0] if exits else None
     if after and after.role is Role.SHARD and after.setting("sharding_group_filter") is not None:
         return "write .sharding_filter() with no group, so that it divides among both ranks and workers"
-    if after and _stays(after, plan):
+    if after and _after_workers(after, plan):
         later = plan.flow.nearest_after(has_role(Role.SHARD)).get(last)
         verb = "move" if later else "add"
         return f"{verb} .sharding_filter() before {after.label}, from which on all runs in the main process"
@@ -192,9 +194,9 @@ def _fix(last: Step, exits: list[Step], axes: Axis, plan: Plan) -> str:
 
 
 def _best_site(last: Step, replicas: int) -> Step:
-    """As early as can be, so that no replica works on what it then drops; but after the first shuffle."""
+    """Where to add the sharder: after the first shuffle, and otherwise as early as possible."""
     line = [last]
-    while len(line[-1].feeds) == 1 and line[-1].role not in (*_WANT_ALL, Role.BRANCH):
+    while len(line[-1].feeds) == 1 and line[-1].role not in (*_NEED_ALL_ITEMS, Role.BRANCH):
         if is_filled_cache(line[-1]) or line[-1].feeds[0].is_a(MapDataPipe):
             break
         line.append(line[-1].feeds[0])

@@ -85,9 +85,10 @@ def check(plan: Plan) -> Iterator[Problem]:
     )
     reported: set[Step] = set()
     for stage, (culprit, _) in causes.items():
-        if flow.step_of[stage] in costly and (step := flow.step_of[culprit]) not in reported:
-            reported.add(step)
-            yield _problem(step, *_cause_and_fix(step, is_shared=culprit is not stage))
+        blamed = flow.step_of[culprit]
+        if flow.step_of[stage] in costly and blamed not in reported:
+            reported.add(blamed)
+            yield _problem(blamed, *_cause_and_fix(blamed, is_shared=culprit is not stage))
     yield from _draws_around_buffers(flow)
 
 

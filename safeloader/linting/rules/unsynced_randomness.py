@@ -46,7 +46,7 @@ SEVERITY = "error"
 
 
 @dataclass(frozen=True)
-class _Disorder:
+class _Mismatch:
     axes: Axis
     cause: str
     hint: str
@@ -67,22 +67,22 @@ def check(plan: Plan) -> Iterator[Problem]:
     shuffles, mixtures = dict(_shuffles_out_of_step(plan)), dict(_mixtures_cut_short(plan))
     for step in flow.steps:
         before = [axis for axis in sharders if step in sharders[axis] and axis in sharding.replicated[step]]
-        causes = (shuffles.get(step), _own_disorder(step, plan), mixtures.get(step)) if before else ()
-        disorder = next((each for each in causes if each and any(axis in each.axes for axis in before)), None)
-        if disorder is None:
+        causes = (shuffles.get(step), _own_mismatch(step, plan), mixtures.get(step)) if before else ()
+        mismatch = next((each for each in causes if each and any(axis in each.axes for axis in before)), None)
+        if mismatch is None:
             continue
-        hit = [axis for axis in before if axis in disorder.axes]
+        hit = [axis for axis in before if axis in mismatch.axes]
         custom = custom_later.get(step)
         yield Problem(
             step,
-            f"{disorder.cause}, so the {sharding.describe(hit[0] | hit[-1])} reach "
+            f"{mismatch.cause}, so the {sharding.describe(hit[0] | hit[-1])} reach "
             f"{sharders[hit[0]][step].label} in different orders: some samples arrive twice and others never",
-            disorder.hint,
-            disorder.unless or (custom and f"{custom.label} makes the order irrelevant") or None,
+            mismatch.hint,
+            mismatch.unless or (custom and f"{custom.label} makes the order irrelevant") or None,
         )
 
 
-def _shuffles_out_of_step(plan: Plan) -> Iterator[tuple[Step, _Disorder]]:
+def _shuffles_out_of_step(plan: Plan) -> Iterator[tuple[Step, _Mismatch]]:
     flow = plan.flow
     exact = flow.nearest_after(lambda step: step.spec.has_shard_groups and type(step.pipe) is step.spec.cls)
     cut_short = flow.nearest_after(has_role(Role.LIMIT, Role.ZIP, Role.INTERLEAVE))
@@ -96,7 +96,7 @@ def _shuffles_out_of_step(plan: Plan) -> Iterator[tuple[Step, _Disorder]]:
         if step not in exact and plan.loader is not Loader.CLASSIC:
             cause = f"{step.label} gets a shared seed only before a plain sharding_filter"
             hint = f"use .sharding_filter() itself, or move {step.label} after the sharder"
-            yield step, _Disorder(_BOTH, cause, hint, f"{step.label} keeps the order" if custom else None)
+            yield step, _Mismatch(_BOTH, cause, hint, f"{step.label} keeps the order" if custom else None)
         elif step in repeated and not custom:
             again = repeated[step]
             unless = None if plan.topology.workers else "their global generators are in step"
@@ -105,11 +105,11 @@ def _shuffles_out_of_step(plan: Plan) -> Iterator[tuple[Step, _Disorder]]:
             cause = f"{again.label} reads {step.label} again, and the shared seed lasts only one pass"
             yield (
                 step,
-                _Disorder(_BOTH, cause, f"move {step.label} and the sharder after {again.label}", unless),
+                _Mismatch(_BOTH, cause, f"move {step.label} and the sharder after {again.label}", unless),
             )
 
 
-def _mixtures_cut_short(plan: Plan) -> Iterator[tuple[Step, _Disorder]]:
+def _mixtures_cut_short(plan: Plan) -> Iterator[tuple[Step, _Mismatch]]:
     stops = plan.flow.nearest_after(lambda step: step.role is Role.LIMIT or step.spec.ends_with_shortest)
     mixtures = sharded_mixtures(plan)
     if mixtures and plan.loader is Loader.SAFE:
@@ -119,7 +119,7 @@ def _mixtures_cut_short(plan: Plan) -> Iterator[tuple[Step, _Disorder]]:
         if stop := next((stops[each] for each in sharders.values() if each in stops), None):
             cause = f"{stop.label} leaves each copy of {step.label} at another draw for the next pass"
             hint = "shard each source before the SampleMultiplexer, and not after it"
-            yield step, _Disorder(_BOTH, cause, hint, f"{stop.label} reads it to its end")
+            yield step, _Mismatch(_BOTH, cause, hint, f"{stop.label} reads it to its end")
 
 
 def _early_stop(step: Step, cut_short: dict[Step, Step], grown: Step | None) -> Step | None:
@@ -147,20 +147,20 @@ def _read_again(flow: Flow) -> dict[Step, Step]:
     return repeated
 
 
-def _own_disorder(step: Step, plan: Plan) -> _Disorder | None:
+def _own_mismatch(step: Step, plan: Plan) -> _Mismatch | None:
     if step.role is Role.SPLIT and seed_of(step.pipe) is None and len(step.setting("keys")) > 1:
-        return _Disorder(_BOTH, "random_split has seed=None", "give it a seed: random_split(..., seed=0)")
+        return _Mismatch(_BOTH, "random_split has seed=None", "give it a seed: random_split(..., seed=0)")
     if step.spec.mixes_at_random and len(step.inputs) > 1:
         generator = step.setting("random")
         seeded = type(generator) is not random.Random or was_seeded(generator)
         unless = "it was seeded, and has been read equally far on every rank" if seeded is None else None
         hint = "give it a seed: SampleMultiplexer(..., seed=0)"
-        return None if seeded else _Disorder(Axis.RANKS, f"{step.label} has no seed", hint, unless)
+        return None if seeded else _Mismatch(Axis.RANKS, f"{step.label} has no seed", hint, unless)
     if step.spec.lists_files and step.setting("non_deterministic"):
         cause = f"{step.label} has non_deterministic=True"
-        return _Disorder(Axis.RANKS, cause, "leave that argument out", "all ranks list files in one order")
+        return _Mismatch(Axis.RANKS, cause, "leave that argument out", "all ranks list files in one order")
     if is_ordered_by_salted_hash(vars(step.members[0].pipe).get("iterable")):
         axes = _BOTH if plan.topology.start_method == "spawn" else Axis.RANKS
         cause = f"{step.label} reads a set of strings, which every interpreter orders in its own way"
-        return _Disorder(axes, cause, "pass sorted(...) in place of the set")
+        return _Mismatch(axes, cause, "pass sorted(...) in place of the set")
     return None

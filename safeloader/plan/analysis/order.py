@@ -1,4 +1,4 @@
-"""Which steps change the order of items at random, and which never change at all."""
+"""Which steps shuffle, which repeat one item, and which never end."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Tell a `random.Random(seed)` from a `random.Random()`, which keeps no record of how it was made."""
+"""Find orders that will differ between ranks, from one process and before anything runs."""
 
 from __future__ import annotations
 
@@ -13,8 +13,9 @@ _MASK = 0xFFFFFFFF
 
 
 def was_seeded(generator: random.Random) -> bool | None:
-    """None once it has been drawn from.
+    """Tell a `Random(seed)` from a `Random()`. None once it has been drawn from.
 
+    SampleMultiplexer does not keep its `seed` argument, so the generator's state is the only evidence.
     The Mersenne Twister mixes its key into its state in two passes, and both can be undone. A seed is a
     short key, repeated to fill the state. Without a seed, the key is 624 words from the operating system.
     """
@@ -40,6 +41,7 @@ def _initial_state() -> list[int]:
 
 
 def is_ordered_by_salted_hash(items: Any) -> bool:
+    """Whether `items` is a set of strings or paths, which each new interpreter orders differently."""
     if (
         type(items) not in (set, frozenset)
         or len(items) < 2

@@ -1,4 +1,4 @@
-"""The sharders that rely on a step's replicas giving one order."""
+"""Which sharder comes after each step. All replicas have to reach a sharder in the same order."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What can be told about a source without reading it."""
+"""Inspect a source without reading it: its files, its count, and whether it can start again."""
 
 from __future__ import annotations
 
