@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import tarfile
-import zipfile
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
@@ -13,6 +12,7 @@ from torch.utils.data.datapipes.utils.common import StreamWrapper
 from safeloader.execution.buffered import Expanding
 from safeloader.execution.nodes.files.common import name_of, own_code, shown
 from safeloader.execution.skips import Gap
+from safeloader.storage.damage import open_zip
 from safeloader.storage.members import path_maker
 from safeloader.storage.tar import TarReader
 from safeloader.storage.window import unwrapped
@@ -104,7 +104,7 @@ class Zip(Archive):
         return _then_release(self._members(*item, offset or 0), item[1])
 
     def _members(self, path: str, stream: Any, start: int) -> Iterator[Any]:
-        archive, path_of = zipfile.ZipFile(stream), path_maker(path)
+        archive, path_of = open_zip(stream), path_maker(path)
         for info in [each for each in archive.infolist() if not each.is_dir()][start:]:
             self._member = name = path_of(info.filename)
             yield name, StreamWrapper(archive.open(info), stream, name=name)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gzip
 import os
 import warnings
 from collections.abc import Callable, Generator, Iterable
@@ -15,6 +14,7 @@ from safeloader.execution.node import Node
 from safeloader.execution.nodes.files.common import Recent, own_code, shown
 from safeloader.execution.nodes.maps import called_on_each
 from safeloader.stages import Role
+from safeloader.storage.damage import check_decompressor
 from safeloader.storage.identity import Identity, identify
 from safeloader.storage.remote import open_fsspec, open_http
 from safeloader.storage.retries import attempt
@@ -123,11 +123,7 @@ class EachStream(Node):
 
         def call(item: Any) -> Any:
             (result,) = run(item)
-            # The other formats raise this by themselves.
-            if isinstance(unwrapped(result[1]), gzip.GzipFile) and identify(*item, content=False).size == 0:
-                raise EOFError(
-                    "Compressed file ended before the end-of-stream marker was reached: it is empty"
-                )
+            check_decompressor(unwrapped(result[1]), result[0], item[1], self.executor.warn)
             return result
 
         return call

@@ -1,0 +1,54 @@
+"""Find the damage that the standard library's readers of gzip, bz2, xz and zip take for a file's end."""
+
+from __future__ import annotations
+
+import bz2
+import gzip
+import lzma
+import zipfile
+from collections.abc import Callable
+from typing import Any
+
+from safeloader.storage.compression import compression_of
+from safeloader.storage.identity import identify
+
+
+def check_decompressor(file: Any, path: str, source: Any, warn: Callable[[str], object]) -> None:
+    """`file` has just been opened on the stream `source`. Anything but a decompressor is left alone."""
+    if isinstance(file, gzip.GzipFile) and identify(path, source, content=False).size == 0:
+        raise EOFError(f"The compressed file {path} is empty")
+    if isinstance(file, bz2.BZ2File | lzma.LZMAFile):
+        # A file may hold several streams, and these end in silence at one whose start they cannot read.
+        reader = getattr(getattr(file, "_buffer", None), "raw", None)
+        if reader is not None and (factory := getattr(reader, "_decomp_factory", None)):
+            reader._decomp_factory = lambda **settings: _LaterStream(factory(**settings), path, warn)
+
+
+def open_zip(stream: Any) -> zipfile.ZipFile:
+    """A wrong length in the central directory hides the entries after it."""
+    archive = zipfile.ZipFile(stream)
+    private: Any = zipfile
+    stated, found = private._EndRecData(stream)[private._ECD_ENTRIES_TOTAL], len(archive.infolist())
+    if found < stated:  # It may be more, since some writers let the count overflow.
+        raise zipfile.BadZipFile(f"The central directory is damaged: it gives {found} of {stated} entries")
+    return archive
+
+
+class _LaterStream:
+    def __init__(self, decompressor: Any, path: str, warn: Callable[[str], object]) -> None:
+        self._decompressor, self._path, self._warn = decompressor, path, warn
+        self._has_begun = False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._decompressor, name)
+
+    def decompress(self, data: bytes, size: int = -1) -> Any:
+        is_first, self._has_begun = not self._has_begun, True
+        try:
+            return self._decompressor.decompress(data, size)
+        except (OSError, lzma.LZMAError) as error:
+            if is_first and compression_of(data) != "tar":  # The reader would swallow the original.
+                raise EOFError(f"A stream of the compressed file {self._path} is damaged") from error
+            if is_first and any(data):
+                self._warn(f"{self._path} goes on after its last readable stream. It may be damaged.")
+            raise
