@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 from collections.abc import Iterable, Iterator
 from numbers import Integral
 from typing import Any
@@ -132,6 +133,8 @@ def _check_executor(options: Options) -> None:
         raise ConfigError(f"optimize must be True or False, not {options.optimize!r}.")
     if not isinstance(options.resume, str) or options.resume not in ("auto", "seek", "replay"):
         raise ConfigError(f'resume must be "auto", "seek" or "replay", not {options.resume!r}.')
+    if options.retries and importlib.util.find_spec("tenacity") is None:
+        raise ConfigError("retries needs tenacity. Install it with: pip install 'torch-safeloader[retries]'")
     wanted = {
         'resume="seek"': options.resume == "seek",
         "max_skipped": options.max_skipped,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
 import io
 import itertools
 import logging
@@ -14,7 +13,7 @@ from typing import Any, TypeVar
 
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
-from safeloader.errors import ConfigError, warn_user
+from safeloader.errors import warn_user
 from safeloader.storage import draws
 from safeloader.storage.notes import explain
 from safeloader.storage.transient import causes_of, may_pass, retry_after, url_of
@@ -29,11 +28,6 @@ _logger = logging.getLogger("safeloader")
 _jitter = random.SystemRandom()  # The global generator belongs to the user's augmentations.
 _GAVE_UP = "_safeloader_gave_up"
 _END = object()
-
-
-def check_installed(retries: int) -> None:
-    if retries and importlib.util.find_spec("tenacity") is None:
-        raise ConfigError("retries needs tenacity. Install it with: pip install 'torch-safeloader[retries]'")
 
 
 def attempt(call: Callable[[], T], retries: int, url: str | None = None) -> T:

@@ -1,7 +1,8 @@
 """Items are dropped between `on_disk_cache` and `end_caching`.
 
-`on_disk_cache` writes a `.promise` file for each item that it lets in, and `end_caching` removes it once the
-item is saved. A dropped item can leave its promise behind, and the next pass waits for it until it times out.
+Those stages see only the items that are not cached yet, so an item that is already in the cache is never
+dropped. Under torchdata's own loader a dropped item can also leave its `.promise` file behind, and the next
+pass waits for it until it times out.
 
 Example:
 
@@ -39,7 +40,7 @@ def check(plan: Plan) -> Iterator[Problem]:
         if step.role in (Role.FILTER, Role.LIMIT) or step in plan.sharding.divides:
             yield Problem(
                 step,
-                f"{step.label} drops items that {start.label} has promised to write, so their .promise files "
-                "stay and a later pass waits for them until it times out",
+                f"{step.label} drops only the items that {start.label} has not cached yet, and under "
+                "torchdata's own loader a later pass waits for their .promise files until it times out",
                 f"move {step.label} before {start.label}",
             )

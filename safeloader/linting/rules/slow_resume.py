@@ -52,6 +52,7 @@ from safeloader.execution.state.declared import declared_by
 from safeloader.linting.findings import Problem
 from safeloader.plan.analysis.order import is_shuffle
 from safeloader.plan.analysis.sources import is_in_memory
+from safeloader.plan.caches import graph_to_run
 from safeloader.plan.callables import callables_of, data_of, names_in, reachable_functions
 from safeloader.plan.flow import Flow, Step
 from safeloader.plan.placement import Process
@@ -81,12 +82,14 @@ def check(plan: Plan) -> Iterator[Problem]:
         yield _problem(step, "runs after the workers", "do that work in the workers, or in the training loop")
         return
     causes = causes_of_replay(
-        plan.graph, lambda stage: form_of(stage) is not None or declared_by(stage) is stage.pipe
+        graph_to_run(plan.graph.output.pipe),
+        lambda stage: form_of(stage) is not None or declared_by(stage) is stage.pipe,
     )
+    step_of = {id(stage.pipe): step for stage, step in flow.step_of.items()}
     reported: set[Step] = set()
     for stage, (culprit, _) in causes.items():
-        blamed = flow.step_of[culprit]
-        if flow.step_of[stage] in costly and blamed not in reported:
+        blamed = step_of[id(culprit.pipe)]
+        if step_of[id(stage.pipe)] in costly and blamed not in reported:
             reported.add(blamed)
             yield _problem(blamed, *_cause_and_fix(blamed, is_shared=culprit is not stage))
     yield from _draws_around_buffers(flow)
