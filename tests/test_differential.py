@@ -121,7 +121,7 @@ def compare(service, shapes, seeds, keep=lambda item: item):
 
 @pytest.mark.parametrize("service", ["IP", "MP0", "MP", "DI", "DI+IP", "DI+MP"])
 def test_seeding_each_epoch_gives_upstreams_items_and_draws(service):
-    # With ranks and no workers, a second pass's shuffle is seeded from the first: see docs/moving.md.
+    # With ranks and no workers, a second pass's shuffle is seeded from the first: see docs/differences.md.
     shapes = [shape for shape in SHAPES if shape != "reshuffled" or service not in ("DI", "DI+IP")]
     compare(service, shapes, [5, 6])
 

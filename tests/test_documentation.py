@@ -2,7 +2,9 @@
 
 import ast
 import inspect
+import os
 import re
+import runpy
 
 import pytest
 
@@ -15,6 +17,7 @@ from torchdata.datapipes.iter import IterableWrapper
 from tests.support import ROOT, in_processes, run_script
 
 PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}
+GUIDES = re.findall(r"\(docs/([\w-]+\.md)", re.search(r"(?s)\| Guide .*?\n\n", PAGES["README.md"])[0])
 
 
 def snippets(page):
@@ -37,10 +40,31 @@ def test_the_readmes_snippets_print_what_they_say(tmp_path):
     assert (result.stderr, result.stdout.splitlines()) == ("", [*epochs, "True 0 0", "True"])
 
 
-@pytest.mark.parametrize("page", ["isolation.md", "resume.md"])
-def test_a_pages_snippets_hold_their_assertions(page):
+def run_here(source, folder):
+    def as_script():
+        os.chdir(folder)
+        (folder / "script.py").write_text(source)
+        runpy.run_path("script.py", run_name="__main__")
+
+    in_processes(as_script)
+
+
+@pytest.mark.parametrize("page", ["arguments.md", "isolation.md", "resume.md", "stages.md"])
+def test_a_pages_snippets_hold_their_assertions(page, tmp_path):
     assert "assert" in snippets(page)
-    in_processes(lambda: exec(snippets(page), {"__name__": "snippet"}))
+    run_here(snippets(page), tmp_path)
+
+
+# The guide to frameworks runs with their tests, and the one to several GPUs needs torchrun.
+@pytest.mark.parametrize("page", sorted(set(GUIDES) - {"frameworks.md", "distributed.md"}))
+def test_a_guide_opens_with_an_example_that_runs(page, tmp_path):
+    opening = PAGES[page].partition("\n## ")[0]
+    run_here(re.search(r"^```python\n(.*?)^```", opening, re.DOTALL | re.MULTILINE)[1], tmp_path)
+
+
+def test_the_readme_lists_every_page():
+    assert len(GUIDES) >= 7
+    assert set(re.findall(r"\(docs/([\w-]+\.md)", PAGES["README.md"])) == set(PAGES) - {"README.md"}
 
 
 @pytest.mark.soak
@@ -54,7 +78,7 @@ def test_the_guide_to_several_gpus_runs_under_torchrun(tmp_path):
 
 def test_the_signature_its_docstring_and_the_docs_agree():
     parameters = inspect.signature(SafeDataLoader2).parameters
-    documented = {quoted(name)[0]: quoted(default) for name, default, _ in table("moving.md", "Arguments")}
+    documented = {quoted(name)[0]: quoted(default) for name, default, _ in table("arguments.md", "Arguments")}
     assert (
         list(documented)
         == list(parameters)
@@ -97,7 +121,7 @@ def test_all_lists_the_public_names_and_the_docs_mention_ours():
 
 
 def test_the_documented_errors_and_state_keys_are_the_real_ones():
-    errors = {quoted(name)[0]: quoted(base)[0] for name, base, _ in table("moving.md", "Errors")}
+    errors = {quoted(name)[0]: quoted(base)[0] for name, base, _ in table("arguments.md", "Errors")}
     assert errors == {
         cls.__name__: cls.__bases__[1].__name__ for cls in safeloader.SafeLoaderError.__subclasses__()
     }

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 import zipfile
@@ -5,6 +6,17 @@ import zipfile
 import pytest
 
 from tests.support import ROOT
+
+
+def test_only_an_integration_imports_its_framework():
+    for path in (ROOT / "safeloader").rglob("*.py"):
+        imported = re.findall(r"^\s*(?:import|from) (\w+)", path.read_text(), re.MULTILINE)
+        if {"accelerate", "datasets", "lightning", "transformers"} & set(imported):
+            assert path.parent.name == "integrations"
+            assert path.stem in ("lightning", "transformers")
+        assert not re.search(
+            r"^from safeloader.integrations.(lightning|transformers)", path.read_text(), re.M
+        )
 
 
 def test_the_wheel_holds_the_whole_package_and_nothing_else(tmp_path):

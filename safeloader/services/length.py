@@ -10,30 +10,29 @@ from safeloader.plan.sharding import Axis, asks_about
 from safeloader.plan.topology import Topology
 from safeloader.stages.spec import ENDLESS, Role, share_of
 
+_HINT = "To make each epoch exactly n items on each rank, pass epoch_length=n to the loader."
+
 
 def epoch_length(
     graph: Graph, topology: Topology, rank: int, *, lockstep: bool, balanced: bool = False
 ) -> int:
     """Raises a TypeError, as `len` expects, where the number is not certain."""
     for name in (*topology.hooks, *topology.custom_services):
-        raise TypeError(f"The loader has no length: {name} may change the pipeline.")
+        raise TypeError(f"The loader has no length: {name} may change the pipeline. {_HINT}")
     counter = _Counter(Plan(graph.output.pipe, topology))
     ranks = range(topology.ranks) if lockstep else [rank]
     lengths = [counter.on_rank(each) for each in ranks]
     for length in lengths:
         if isinstance(length, Hidden):
-            raise TypeError(
-                f"The loader has no length: {length.by.name} {length.why}. If you know the count at a point "
-                "before the sharder, declare it there with .set_length(n)."
-            )
+            raise TypeError(f"The loader has no length: {length.by.name} {length.why}. {_HINT}")
     if len(ranks) > 1 and not counter.divides_ranks:
         raise TypeError(
-            "The loader has no length: no sharder divides the ranks, so each may have its own data."
+            f"The loader has no length: no sharder divides the ranks, so each may have its own data. {_HINT}"
         )
     known = [length for length in lengths if not isinstance(length, Hidden)]
     total = sum(known) if balanced else min(known)
     if total == ENDLESS:
-        raise TypeError("The loader has no length: cycle never ends.")
+        raise TypeError(f"The loader has no length: cycle never ends. {_HINT}")
     return int(total) // (len(known) if balanced else 1)
 
 

@@ -13,8 +13,9 @@ from tests.support import ROOT, W
 
 
 def source_of(heading):
-    sections = (ROOT / "docs/frameworks.md").read_text().split("\n## ")
-    (section,) = (each for each in sections if each.startswith(f"{heading}\n"))
+    """The code under a heading, or for "" the code above the first."""
+    opening, *sections = (ROOT / "docs/frameworks.md").read_text().split("\n## ")
+    (section,) = (each for each in [f"\n{opening}", *sections] if each.startswith(f"{heading}\n"))
     return "\n".join(re.findall(r"```python\n(.*?)```", section, re.DOTALL))
 
 

@@ -338,6 +338,13 @@ def test_the_recipe_validates_twice_an_epoch_and_resumes_after_a_kill(
         assert (resumed, weight) == (unbroken[0][8:], unbroken[2])
 
 
+def test_the_guides_opening_example_runs_and_then_has_nothing_left_to_do(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    for _ in range(2):
+        assert in_processes(lambda: recipe("").trainer.global_step) == [20]
+
+
 SCRIPT = """
 import json, pathlib
 from tests.frameworks.recipes import batches
