@@ -5,8 +5,7 @@ from __future__ import annotations
 import contextlib
 import pickle
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from safeloader.ranks.dealing import Deal, host_of, taken
@@ -24,7 +23,6 @@ class Dealer:
     Args:
         streams: Those that this rank reads, in order and by their numbers, each at its share of `position`.
         lengths: Of all streams. The dealer fills them in as they run out, alike on every rank.
-        reading: Is entered while the streams are read.
     """
 
     def __init__(
@@ -35,7 +33,6 @@ class Dealer:
         position: int,
         *,
         balanced: bool,
-        reading: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext,
     ) -> None:
         self.position = position  # After the block that is being delivered.
         self.surplus: list[int] = []  # At the end, what each stream has read beyond the position.
@@ -43,7 +40,6 @@ class Dealer:
         self._streams = streams
         self._lengths = lengths
         self._deal = Deal(ranks.size, balanced)
-        self._reading = reading
 
     def items(self, sharing: Sharing, shared: Shared | None) -> Iterator[Any]:
         while True:
@@ -67,10 +63,8 @@ class Dealer:
 
     def _read(self, before: list[int]) -> None:
         needed = self._deal.needed(self.position, self._lengths)
-        with self._reading():
-            for number, stream in self._streams.items():
-                stream.fill(needed[number] - before[number])
         for number, stream in self._streams.items():
+            stream.fill(needed[number] - before[number])
             if stream.error is not None and len(stream.items) < needed[number] - before[number]:
                 self._ranks.announce(stream.error)
                 raise stream.take_error()

@@ -45,10 +45,11 @@ class Ranks:
     """
 
     def __init__(self, members: Sequence[int], timeout: float, first_timeout: float | None = None) -> None:
+        self.group: Any = None
         self.rank = members.index(dist.get_rank())
         self.size = len(members)
         self.has_outsiders = self.size < dist.get_world_size()
-        self.group: Any = None
+        self.occasion: str | None = None  # What parallel groups call the current epoch.
         self._members = members
         self._timeout = timeout
         self._world = weakref.ref(dist.group.WORLD)

@@ -12,7 +12,7 @@ from safeloader.execution.hooks import OwnIteration
 from safeloader.ranks import dealing
 from safeloader.ranks.dealer import Dealer
 from safeloader.ranks.group import Ranks
-from safeloader.ranks.parallel import StageGenerators
+from safeloader.ranks.parallel import StageGenerators, compared_with_peers
 from safeloader.ranks.read_ahead import ReadAhead
 from safeloader.ranks.sharing import Shared, Sharing
 from safeloader.upstream.api import DataPipe, IterDataPipe
@@ -56,28 +56,35 @@ class Lockstep(OwnIteration, IterDataPipe[Any]):
 
     def items(self) -> Iterator[Any]:
         if self.ranks.size > 1 and self._uneven != "keep":
-            return self._in_step()
-        return iter(self.datapipe) if self._generators is None else self._alone()
+            return compared_with_peers(self._in_step(), self.ranks)
+        if self._generators is None or isinstance(self.datapipe, Merge):
+            return compared_with_peers(iter(self.datapipe), self.ranks)
+        return compared_with_peers(self._alone(), self.ranks)
+
+    @property
+    def reads_ahead(self) -> bool:
+        """Whether this process may have read further than the user has."""
+        if self.ranks.size > 1 and self._uneven != "keep":
+            return True
+        return self._generators is not None and not isinstance(self.datapipe, Merge)
 
     def _alone(self) -> Iterator[Any]:
-        source = ReadAhead(self.datapipe)
+        source = ReadAhead(self.datapipe, self.reading)
         while not source.ended:
-            with self.reading():
-                source.fill(1)
+            source.fill(1)
             while source.items:
                 yield source.items.popleft()
             if source.error is not None:
                 raise source.take_error()
 
     def _in_step(self) -> Iterator[Any]:
-        ranks, source = self.ranks, ReadAhead(self.datapipe)
+        ranks, source = self.ranks, ReadAhead(self.datapipe, self.reading)
         dealer = Dealer(
             ranks,
             {ranks.rank: source},
             self.lengths,
             self.skipped * ranks.size,
             balanced=self._uneven == "balance",
-            reading=self.reading,
         )
         yield from dealer.items(self._sharing, self.shared)
         if any(dealer.surplus):
@@ -105,8 +112,7 @@ class Lockstep(OwnIteration, IterDataPipe[Any]):
             )
 
     def _amount(self, steps: int, source: ReadAhead) -> str:
-        with self.reading():
-            rest = source.count_rest(_COUNTING_SECONDS)
+        rest = source.count_rest(_COUNTING_SECONDS)
         answers = self.ranks.exchange(_COUNTING, [rest, source.ended])
         dropped = sum(count for count, _ in answers)
         total = dropped + steps * self.ranks.size

@@ -18,16 +18,19 @@ import weakref
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from itertools import chain, islice
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from safeloader.errors import RankError, warn_user
+from safeloader.execution.digests import quick_digest
 from safeloader.isolation.generators import global_states
 from safeloader.ranks.group import Ranks
 from safeloader.ranks.store import JobStore
 
+_COMPARED_ITEMS = 4
 _AGREEING = "was agreeing with parallel groups"
 
 
@@ -53,6 +56,7 @@ def agree_with_parallel_groups(ranks: Ranks, shape: str, start: Start) -> Any:
         return start.seeds
     attempt, both = _attempt(), None
     epoch, occasion = attempt.begin(f"{ranks.size}/{start.digest}", start.number)
+    ranks.occasion = occasion
     if ranks.rank == 0:
         if not (start.seeded or start.resumed):
             drawn = attempt.store.claim(f"{ranks.size}/{shape}/{epoch}", json.dumps(start.seeds))
@@ -75,6 +79,34 @@ def agree_with_parallel_groups(ranks: Ranks, shape: str, start: Start) -> Any:
             "give loader.seed() the same number on every rank."
         )
     return theirs.seeds
+
+
+def compared_with_peers(items: Iterator[Any], ranks: Ranks) -> Iterator[Any]:
+    """The epoch's items. Agreed seeds cannot reach a generator of the user's, but the first items show it."""
+    occasion, ranks.occasion = ranks.occasion, None
+    if occasion is None or ranks.is_outdated:
+        return items
+
+    store, rank = _attempt().store, dist.get_rank()
+
+    def first_items() -> Iterator[Any]:
+        for index, item in enumerate(islice(items, _COMPARED_ITEMS)):
+            ours = theirs = str(quick_digest(item))
+            with contextlib.suppress(RuntimeError, ValueError):  # The store goes when rank 0 does.
+                key = f"{occasion}/{ranks.rank}/{index}"
+                peer, theirs = store.claim(key, f"{rank} {ours}").split()
+            if theirs != ours:
+                warn_user(
+                    f"Rank {rank} and rank {peer} are at the same place in parallel groups, but "
+                    f"item {index} of this epoch differs between them. A stage has an unseeded generator of "
+                    "its own, or draws random numbers in a prefetching thread of the main process. Give that "
+                    "stage a set_seed(seed) method, or use workers."
+                )
+            yield item
+            if theirs != ours:
+                return
+
+    return chain(first_items(), items)
 
 
 def compare_unshared_seeds(shape: str, start: Start) -> None:

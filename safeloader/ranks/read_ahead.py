@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from time import monotonic, sleep
 from typing import Any
 
@@ -20,12 +21,18 @@ _BLOCK_SECONDS = 0.01
 class ReadAhead:
     """The items of `pipe` that have been read and not yet delivered."""
 
-    def __init__(self, pipe: DataPipe, source: Iterable[Any] | None = None) -> None:
-        """`source` gives the pipe's items, if a pass over it has begun."""
+    def __init__(
+        self,
+        pipe: DataPipe,
+        reading: Callable[[], AbstractContextManager[object]],
+        source: Iterable[Any] | None = None,
+    ) -> None:
+        """`reading` is entered while the pipe runs. `source` gives its items, if it is not to be iterated."""
         self.items: deque[Any] = deque()
         self.ended = False
         self.error: Exception | None = None  # What comes after the items.
         self._iterable = pipe if source is None else source
+        self._reading = reading
         self._source: Iterator[Any] | None = None
         self._pool = pipe.pool if isinstance(pipe, Merge) else None
         self._level = _BLOCK_ITEMS
@@ -45,8 +52,9 @@ class ReadAhead:
         # Topping up only to the last level keeps a fast rank from hoarding while a slow one sets the pace.
         was_empty = not self.items
         try:
-            self._source = self._source or iter(self._iterable)
-            self._read(self._source, least, _BLOCK_ITEMS if was_empty else self._level)
+            with self._reading():
+                self._source = self._source or iter(self._iterable)
+                self._read(self._source, least, _BLOCK_ITEMS if was_empty else self._level)
         except StopIteration:
             self.ended = True
         except Exception as error:

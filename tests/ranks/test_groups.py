@@ -102,6 +102,20 @@ def test_a_loader_that_only_one_of_the_parallel_groups_reads_leaves_their_agreem
     assert first == second
 
 
+def test_peers_whose_items_differ_in_spite_of_their_seeds_get_a_warning():
+    def read(rank):
+        group = [dist.new_group([each]) for each in range(2)][rank]
+        pipe = W(9).map(lambda item: random.SystemRandom().random() if item == 2 else item)
+        with SafeDataLoader2(pipe, None, DI(), process_group=group) as loader:
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                assert len(list(loader)) == 9
+            dist.barrier()
+        return sum("item 2 of this epoch differs" in str(each.message) for each in caught)
+
+    assert sorted(on_ranks(read)) == [0, 1]
+
+
 def test_ranks_outside_the_group_take_no_part_and_can_still_make_groups():
     def run(rank):
         stage, alone = dist.new_group([1, 2]), dist.new_group([0])
