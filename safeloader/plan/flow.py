@@ -96,7 +96,7 @@ class Flow:
 
 
 def build_flow(graph: Graph, processes: Mapping[Stage, Process], labels: Mapping[int, str]) -> Flow:
-    """`labels` replaces the labels of some stages, by their `id`, as for the arguments of torch's DataLoader."""
+    """`labels` replaces the labels of some stages, by `id`, as for the arguments of torch's DataLoader."""
     lengths = whole_lengths(graph)
     steps: list[Step] = []
     step_of: dict[Stage, Step] = {}
