@@ -22,46 +22,22 @@ def _cycled(pipe: Any, inputs: Sequence[Any]) -> Any:
     return ENDLESS if pipe.count is None else pipe.count and inputs[0] * pipe.count
 
 
+def _repeated(pipe: Any, inputs: Sequence[Any]) -> Any:
+    return inputs[0] * pipe.times
+
+
+_passing = partial(_spec, role=Role.PASS, length=same)
+_threaded = partial(_passing, reads_in_thread=True, read_ahead="buffer_size")
+_SHARDER, _DISPATCHER = iter_pipes.ShardingFilter, iter_pipes.ShardingRoundRobinDispatcher
+
 SPECS = (
-    _spec(
-        iter_pipes.ShardingFilter, "sharding_filter", Role.SHARD, _share, has_shard_groups=True, node="shard"
-    ),
-    _spec(
-        iter_pipes.ShardingRoundRobinDispatcher,
-        "sharding_round_robin_dispatch",
-        Role.DISPATCH,
-        same,
-        node="plain",
-    ),
+    _spec(_SHARDER, "sharding_filter", Role.SHARD, _share, has_shard_groups=True, node="shard"),
+    _spec(_DISPATCHER, "sharding_round_robin_dispatch", Role.DISPATCH, same, node="plain"),
     _spec(iter_pipes.Header, "header", Role.LIMIT, _limited, node="header"),
     _spec(iter_pipes.Cycler, "cycle", Role.CYCLE, _cycled, node="cycle"),
-    _spec(
-        iter_pipes.Repeater,
-        "repeat",
-        Role.EXPAND,
-        lambda pipe, n: n[0] * pipe.times,
-        wraps_items=True,
-        node="repeat",
-    ),
-    _spec(
-        iter_pipes.LengthSetter,
-        "set_length",
-        Role.PASS,
-        same,
-        stated_length=lambda pipe: pipe.length,
-        node="plain",
-    ),
-    _spec(
-        iter_pipes.Prefetcher,
-        "prefetch",
-        Role.PASS,
-        same,
-        reads_in_thread=True,
-        read_ahead="buffer_size",
-        node="prefetch",
-    ),
-    _spec(
-        iter_pipes.PinMemory, "pin_memory", Role.PASS, same, reads_in_thread=True, read_ahead="buffer_size"
-    ),
-    _spec(iter_pipes.FullSync, "fullsync", Role.PASS, same, syncs_ranks=True),
+    _spec(iter_pipes.Repeater, "repeat", Role.EXPAND, _repeated, wraps_items=True, node="repeat"),
+    _passing(iter_pipes.LengthSetter, "set_length", stated_length=lambda pipe: pipe.length, node="plain"),
+    _threaded(iter_pipes.Prefetcher, "prefetch", node="prefetch"),
+    _threaded(iter_pipes.PinMemory, "pin_memory"),
+    _passing(iter_pipes.FullSync, "fullsync", syncs_ranks=True),
 )

@@ -708,6 +708,7 @@ CAUGHT = {
     "slow-resume": [
         (A, "workers", lambda: Custom(sharded(24)).batch(2), lambda: Stateful(sharded(24)).batch(2)),
         (A, "serial", CustomSource, None),
+        (A, "serial", lambda: train(W(24).map(same)), lambda: train(W(24)).map(same)),
         (A, "serial", lambda: IterableWrapper(Dataset()), lambda: IterableWrapper(StatefulDataset())),
         (A, "serial", lambda: forked(W(24), lambda a, b: a.map(same).zip(b.map(same))), None),
         (A, "serial", lambda: forked(W(100_000), zipped), lambda: W(100_000).map(twice)),
@@ -868,6 +869,11 @@ PASSED = {
     ],
     "slow-resume": [
         ("serial", lambda: forked(W(24), zipped).map(same)),
+        ("serial", lambda: cached(files(), lambda pipe: pipe.open_files("b")).open_files().readlines()),
+        (
+            "workers",
+            lambda: members(files("*.tar").sharding_filter()).webdataset().map(decode).bucketbatch(2),
+        ),
         ("workers", lambda: dispatched(W(24)).batch(2)),
         (
             "workers",

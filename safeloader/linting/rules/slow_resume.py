@@ -81,14 +81,15 @@ def check(plan: Plan) -> Iterator[Problem]:
     if step := next((each for each in flow.steps if _holds_items_after_workers(each, plan)), None):
         yield _problem(step, "runs after the workers", "do that work in the workers, or in the training loop")
         return
-    causes = causes_of_replay(
-        graph_to_run(plan.graph.output.pipe),
-        lambda stage: form_of(stage) is not None or declared_by(stage) is stage.pipe,
+    graph = (
+        graph_to_run(plan.datapipe) if any(each.name == "end_caching" for each in flow.steps) else plan.graph
     )
+    causes = causes_of_replay(graph, lambda each: form_of(each) is not None or declared_by(each) is each.pipe)
     step_of = {id(stage.pipe): step for stage, step in flow.step_of.items()}
     reported: set[Step] = set()
     for stage, (culprit, _) in causes.items():
         blamed = step_of[id(culprit.pipe)]
+        blamed = blamed.inputs[0] if blamed.role is Role.BRANCH and culprit is stage else blamed
         if step_of[id(stage.pipe)] in costly and blamed not in reported:
             reported.add(blamed)
             yield _problem(blamed, *_cause_and_fix(blamed, is_shared=culprit is not stage))
@@ -109,10 +110,12 @@ def _cause_and_fix(step: Step, *, is_shared: bool) -> tuple[str, str]:
             "is read along several paths",
             "do the work of the paths in one map, or give each its own source",
         )
-    if step.opaque or (step.spec.data and not step.inputs):
-        owner = step.label if step.opaque else f"the {type(data_of(step.pipe)).__name__} that it reads"
-        return "cannot save its position", f"give {owner} {_METHODS}, or use built-in stages such as map"
-    return "cannot save its position", f"replace it with map, flatmap, or a stage of your own with {_METHODS}"
+    cause = "cannot save its position"
+    if step.spec.data or type(step.pipe).__module__.startswith("safeloader."):
+        return cause, f"give the dataset that it reads {_METHODS}"
+    if step.opaque:
+        return cause, f"give {step.label} {_METHODS}, or use built-in stages such as map"
+    return cause, f"do the slow work after it, or replace it with a stage of your own that has {_METHODS}"
 
 
 def _costly_steps(flow: Flow) -> set[Step]:
