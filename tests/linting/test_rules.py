@@ -708,6 +708,7 @@ CAUGHT = {
     "slow-resume": [
         (A, "workers", lambda: Custom(sharded(24)).batch(2), lambda: Stateful(sharded(24)).batch(2)),
         (A, "serial", CustomSource, None),
+        (A, "ranks", lambda: sharded(24).map(same).fullsync(), lambda: sharded(24).map(same)),
         (A, "serial", lambda: train(W(24).map(same)), lambda: train(W(24)).map(same)),
         (A, "serial", lambda: IterableWrapper(Dataset()), lambda: IterableWrapper(StatefulDataset())),
         (A, "serial", lambda: forked(W(24), lambda a, b: a.map(same).zip(b.map(same))), None),
@@ -869,6 +870,7 @@ PASSED = {
     ],
     "slow-resume": [
         ("serial", lambda: forked(W(24), zipped).map(same)),
+        ("both", lambda: sharded(24).map(same).fullsync()),
         ("serial", lambda: cached(files(), lambda pipe: pipe.open_files("b")).open_files().readlines()),
         (
             "workers",

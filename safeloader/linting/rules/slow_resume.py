@@ -6,7 +6,8 @@ it replays, which takes longer the later the state was saved. It replays:
 - a stage that cannot save its position, and all before it. That is a custom stage or iterable without
   `state_dict()` and `load_state_dict()`, and a few built-in stages;
 - a stage with several readers, as before a `fork` or `demux`, and all up to where their paths join;
-- everything, under round-robin dispatch, or if a stage after the workers holds items in the main process;
+- everything, under round-robin dispatch, or if a stage other than `pin_memory`, `prefetch` or `fullsync`
+  runs in the main process after the workers;
 - everything, if functions draw from the global generators both before and after a shuffle buffer.
 
 Example:
@@ -78,7 +79,8 @@ def check(plan: Plan) -> Iterator[Problem]:
             step, "deals items from one process", "divide the data with .sharding_filter() instead"
         )
         return
-    if step := next((each for each in flow.steps if _holds_items_after_workers(each, plan)), None):
+    after_workers = [each for each in flow.steps if plan.topology.workers and each.process is Process.MAIN]
+    if step := next((each for each in after_workers if not _only_delivers(each)), None):
         yield _problem(step, "runs after the workers", "do that work in the workers, or in the training loop")
         return
     graph = (
@@ -86,7 +88,7 @@ def check(plan: Plan) -> Iterator[Problem]:
     )
     causes = causes_of_replay(graph, lambda each: form_of(each) is not None or declared_by(each) is each.pipe)
     step_of = {id(stage.pipe): step for stage, step in flow.step_of.items()}
-    reported: set[Step] = set()
+    reported = set(after_workers)
     for stage, (culprit, _) in causes.items():
         blamed = step_of[id(culprit.pipe)]
         blamed = blamed.inputs[0] if blamed.role is Role.BRANCH and culprit is stage else blamed
@@ -113,6 +115,8 @@ def _cause_and_fix(step: Step, *, is_shared: bool) -> tuple[str, str]:
     cause = "cannot save its position"
     if step.spec.data or type(step.pipe).__module__.startswith("safeloader."):
         return cause, f"give the dataset that it reads {_METHODS}"
+    if step.spec.syncs_ranks:
+        return cause, "remove it, since the loader keeps the ranks in step by itself"
     if step.opaque:
         return cause, f"give {step.label} {_METHODS}, or use built-in stages such as map"
     return cause, f"do the slow work after it, or replace it with a stage of your own that has {_METHODS}"
@@ -131,9 +135,9 @@ def _costly_steps(flow: Flow) -> set[Step]:
     return costly
 
 
-def _holds_items_after_workers(step: Step, plan: Plan) -> bool:
-    passes_on = step.role is Role.PASS and not step.opaque
-    return bool(plan.topology.workers) and step.process is Process.MAIN and not passes_on
+def _only_delivers(step: Step) -> bool:
+    """Such as `pin_memory`. After the workers, it has no position of its own."""
+    return (step.spec.reads_in_thread or step.spec.syncs_ranks) and not step.opaque
 
 
 def _draws_around_buffers(flow: Flow) -> Iterator[Problem]:
