@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
@@ -12,6 +13,7 @@ from typing import Any, TypeVar
 
 from typing_extensions import Self
 
+from safeloader.execution.skips import Skipped
 from safeloader.isolation.copying import isolate
 from safeloader.isolation.generators import generators_untouched
 from safeloader.linting import Lint, Report
@@ -20,13 +22,13 @@ from safeloader.options import Options, Resume, UnevenRanks
 from safeloader.plan.links import searching_once
 from safeloader.resume import pipes
 from safeloader.resume import state as states
-from safeloader.resume.epochs import Epochs
-from safeloader.resume.schedule import Schedule
+from safeloader.resume.position import Position
+from safeloader.runtime.epochs import Epochs
 from safeloader.runtime.iterator import SafeIterator
 from safeloader.runtime.run import Run
 from safeloader.services import arguments, checks
 from safeloader.services.groups import checked_group
-from safeloader.services.topology import has_process_group, restores_itself, topology_of
+from safeloader.services.topology import restores_itself, topology_of
 from safeloader.template import Template
 from safeloader.upstream.api import (
     DataLoader2,
@@ -62,7 +64,7 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
     valid_iterator_id: int | None
     _datapipe_iter: Iterator[T_co] | None
     _template: Template | None = None
-    _run: Run | None = None
+    _epochs: Epochs | None = None
     _iterator: weakref.ref[SafeIterator[T_co]] | None = None
     _terminated = True  # Until construction has succeeded, there is nothing to shut down.
 
@@ -120,8 +122,10 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
         super().__init__(None)  # Given the pipe, upstream would pickle it twice.
         self.datapipe_adapter_fns = adapters or None
         self.reading_service: Any = service
-        self._schedule = Schedule()
+        self._position = Position()
+        self._skipped: list[Skipped] = []  # Once the run has stopped.
         self._loaded: states.Saved | None = None  # Until its topology has been checked with a process group.
+        self._seed_before_load: int | None = None
         self._state_dict: dict[str, Any] | None = None
         self._own_datapipe: object = None
         if template:
@@ -131,6 +135,11 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
     def report(self) -> Report:
         """The findings of the last lint."""
         return self._lint.report
+
+    @property
+    def skipped(self) -> list[Skipped]:
+        """The samples and shards that `max_skipped` has left out of this epoch, on this rank."""
+        return self._epochs.skipped() if self._epochs else list(self._skipped)
 
     @property
     def sampler(self) -> Any:
@@ -144,8 +153,8 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
 
     def seed(self, seed: int) -> None:
         """Seed the next epoch and those after it. After a load, the saved seed keeps the position."""
-        if self._schedule.set_seed(arguments.check_seed(seed)):
-            self._reset_iter, self._state_dict = True, None
+        if self._position.set_seed(arguments.check_seed(seed)):
+            self._state_dict = None
 
     @searching_once()
     def __iter__(self) -> SafeIterator[T_co]:
@@ -154,13 +163,13 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
         self._current_template()
         self._invalidate_iterator()
         self._state_dict = None
-        run = self._run if self._run and self._run.is_usable else self._start()
+        epochs = self._epochs if self._epochs and self._epochs.run.is_usable else self._start()
         if self._is_paused:
             self._resume()
-        if self._reset_iter:  # Otherwise nothing has been read since the last iter(), so its epoch stands.
-            self._begin_epoch(run)
-        assert self._schedule.tally is not None
-        iterator: SafeIterator[T_co] = SafeIterator(self, self._read(run), self._schedule.tally)
+        if self._position.needs_epoch:
+            self._begin_epoch(epochs)
+        assert self._position.tally is not None
+        iterator: SafeIterator[T_co] = SafeIterator(self, epochs.read(), self._position.tally)
         self._iterator = weakref.ref(iterator)
         return iterator
 
@@ -178,22 +187,29 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
         if self._terminated:
             return
         self._terminated = True
-        self._schedule.count_delivered()
-        if self._run is None:
+        if self._epochs is None:
             with contextlib.suppress(AttributeError):  # As upstream: a service may not expect this unstarted.
                 Run(self.datapipe, self.reading_service, self._options, ()).close()
         self._stop()
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        try:
+            self.shutdown()
+        except Exception:
+            if not is_finalizing():  # Then our own modules may be gone, and the workers have been stopped.
+                raise
 
     def state_dict(self, include_datapipe: bool = True) -> dict[str, Any]:
         """The position and the seeds. Without the pickled pipe it is small, and cheap at every step."""
         if self._state_dict is not None and (include_datapipe or states.KEY in self._state_dict):
             return states.repeat_state(self._state_dict, include_datapipe)
         template = self._current_template()
-        if self._run and self._schedule.epoch and self._schedule.epoch.finished:
-            self._schedule.note_carried(self._run.carried_by_unfinished_workers())
+        if self._epochs:
+            self._epochs.save_progress()
         return states.write_state(
-            self._schedule,
-            template.setup(ranks_alike=self._ranks_alike()),
+            self._position,
+            template.setup(self._position.ranks_alike),
+            template.contents.saved,
             pipes.pickle_pipe(template.pipe) if include_datapipe else None,
             self.reading_service.checkpoint() if restores_itself(self.reading_service) else None,
             draws=template.shuffles_in_main_process,
@@ -205,18 +221,19 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
         saved = states.read_state(state_dict)
         if saved.setup and self.datapipe is not None:
             template = self._current_template()
-            states.check_pipeline(saved.setup, template.setup())
+            template.check_pipeline(saved)
         else:
             adapt = pipes.adaptation_for(saved.setup, self._adapt)
             pipe = isolate(pipes.unpickle_pipe(saved.pipe)).value
             template = Template(pipe, adapt, self._lint, self._share, self._options)
             template.adapted |= bool(saved.setup and saved.setup.adapted)
-        self._check_topology(saved, template)
+        template.check_topology(saved)
         service_state = states.service_state(saved, self.reading_service)
 
         self._stop()
         self._adopt(template)
-        self._schedule, self._loaded, self.reading_service_state = saved.schedule, saved, service_state
+        self._loaded, self._seed_before_load = saved, self._position.seed
+        self._position, self.reading_service_state, self._skipped = saved.position, service_state, []
         self._state_dict = copy.deepcopy(dict(state_dict))
 
     @classmethod
@@ -249,8 +266,8 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
         return loader
 
     def _restore_checkpoint_beginning_of_epoch(self) -> None:
-        self._schedule.rewind()
-        self._reset_iter, self._state_dict = True, None
+        self._position.rewind()
+        self._state_dict = None
 
     def _pause(self) -> None:
         if iterator := self._iterator and self._iterator():
@@ -273,17 +290,26 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
             return template
         return self._template
 
-    def _start(self) -> Run:
+    def _start(self) -> Epochs:
         template = self._current_template()
         checks.check_process_group(self.reading_service)
         template.check_again_if_group_changed()
         if self._loaded:
-            self._check_topology(self._loaded, template)
-        if self._run:
+            template.check_topology(self._loaded)
+            template.take_over(self._loaded, self._seed_before_load)
+        if self._epochs:
             self._stop()
             self._adopt(template)
-        has_mixtures = template.mark_mixtures(self.datapipe)
-        run = self._run = Run(self.datapipe, self.reading_service, self._options, self._share)
+        run = Run(self.datapipe, self.reading_service, self._options, self._share)
+        epochs = self._epochs = Epochs(
+            run,
+            self._position,
+            template.setup(),
+            self._options,
+            has_service=self.reading_service is not None,
+            service_restores=self.reading_service_state is not None and restores_itself(self.reading_service),
+            agree_on_seeds=lambda start: template.agree_on_seeds(run.ranks, start),
+        )
         try:
             run.start(self.reading_service_state)
         except BaseException:
@@ -291,75 +317,40 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
                 self._stop()
             self._adopt(template)  # The services may have changed the graph before they failed.
             raise
-        setup = template.setup()
-        self._epochs = Epochs(
-            run,
-            has_service=self.reading_service is not None,
-            lockstep=setup.lockstep,
-            service_restores=self.reading_service_state is not None and restores_itself(self.reading_service),
-            has_mixtures=has_mixtures,
-            agree_on_seeds=partial(template.agree_on_seeds, run.ranks),
-        )
         self._adapted, self._loaded = True, None
         self.datapipe = self._own_datapipe = run.output
-        return run
+        return epochs
 
-    def _begin_epoch(self, run: Run) -> None:
-        assert self._template is not None
-        with run.announcing_errors():
-            after_break = self._template.has_mixture and self._left_in_mid_epoch()
-            self._epochs.begin(self._schedule, self._template.fingerprint.digest, after_break=after_break)
-        self.datapipe = self._own_datapipe = run.output
-        self._datapipe_iter = run.items
-        self._reset_iter = False
-
-    def _read(self, run: Run) -> Iterator[T_co]:
-        self._reset_iter = True
-        with run.announcing_errors():
-            items = self._epochs.read(self._schedule)
-        for item in items:  # noqa: UP028 (`yield from` would close the pipe, and may wait for it, on a `break`)
-            yield item
-        self._epochs.end(self._schedule)
+    def _begin_epoch(self, epochs: Epochs) -> None:
+        with epochs.run.announcing_errors():
+            epochs.begin(delivered_all=self._delivered_all())
+        self.datapipe = self._own_datapipe = epochs.run.output
+        self._datapipe_iter = epochs.run.items
 
     def _set_epoch(self, epoch: int) -> None:
         # Lightning also counts on when `max_steps` stops it in mid-epoch, and then expects the rest.
-        if self._schedule.relabel(int(epoch)) and self._delivered_all():
-            if self._run and not self._reset_iter:
-                self._epochs.leave(self._schedule)
-                self._begin_epoch(self._run)
-            self._schedule.resuming = False
-
-    def _left_in_mid_epoch(self) -> bool:
-        self._schedule.count_delivered()
-        epoch = self._schedule.epoch
-        if epoch is None or epoch.finished or self._schedule.resuming:
-            return False
-        return epoch.delivered > 0 and not self._delivered_all()
+        if self._position.relabel(int(epoch)) and self._delivered_all():
+            has_begun = not self._position.needs_epoch
+            self._position.leave()
+            if self._epochs and has_begun:
+                self._begin_epoch(self._epochs)
 
     def _delivered_all(self) -> bool:
+        epoch = self._position.epoch
         try:
-            return self._schedule.epoch is not None and self._schedule.epoch.delivered == len(self)
+            return epoch is not None and (epoch.finished or self._position.delivered == len(self))
         except TypeError:
             return False
 
     def _stop(self) -> None:
-        run, self._run = self._run, None
-        self._datapipe_iter, self._reset_iter, self._is_paused, self._adapted = None, True, False, False
-        if run:
+        epochs, self._epochs = self._epochs, None
+        self._datapipe_iter, self._is_paused, self._adapted = None, False, False
+        if epochs:
             self._invalidate_iterator()
-            run.close()
+            self._skipped = epochs.skipped()
+            epochs.close()
 
     def _invalidate_iterator(self) -> None:
         self.valid_iterator_id = 0 if self.valid_iterator_id is None else self.valid_iterator_id + 1
         if iterator := self._iterator and self._iterator():
             iterator.guard()
-
-    def _ranks_alike(self) -> bool:
-        return self._epochs.ranks_alike if hasattr(self, "_epochs") else True
-
-    def _check_topology(self, saved: states.Saved, template: Template) -> None:
-        setup = template.setup()
-        group_known = has_process_group() or not setup.distributed
-        states.check_topology(
-            saved, setup, has_service=self.reading_service is not None, group_known=group_known
-        )

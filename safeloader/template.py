@@ -2,29 +2,32 @@
 
 from __future__ import annotations
 
+import zlib
+from functools import cached_property
 from typing import Any
 
-from safeloader.execution.mixtures import Mark, mark
+from safeloader.errors import warn_user
 from safeloader.isolation.copying import isolate
 from safeloader.isolation.sharing import unchanging_data
 from safeloader.linting import Lint
 from safeloader.options import Options
-from safeloader.plan.analysis.sharders import sharded_mixtures, unshared_shuffles
+from safeloader.plan.analysis.sharders import unshared_shuffles
 from safeloader.plan.depth import check_depth
 from safeloader.plan.model import build_graph
 from safeloader.plan.placement import Process, place
 from safeloader.plan.plan import Plan
-from safeloader.plan.sharding import Axis
 from safeloader.ranks.group import Ranks
 from safeloader.ranks.parallel import Start, agree_with_parallel_groups, compare_unshared_seeds
-from safeloader.resume.fingerprint import fingerprint_of
+from safeloader.resume.contents import Contents
+from safeloader.resume.fingerprint import fingerprint_of, portable_fingerprint_of
 from safeloader.resume.pipes import Adapt
-from safeloader.resume.state import Setup
+from safeloader.resume.setup import Setup, check_pipeline, check_topology
+from safeloader.resume.state import Saved
 from safeloader.services import arguments
-from safeloader.services.groups import has_process_group, rank_in
+from safeloader.services.groups import has_process_group, members_of, rank_in
 from safeloader.services.length import epoch_length
 from safeloader.services.topology import Topology, topology_of
-from safeloader.upstream.api import DataPipe, MapDataPipe, iter_pipes
+from safeloader.upstream.api import DataPipe, MapDataPipe
 from safeloader.upstream.stages import SELF_SEEDING
 
 
@@ -55,10 +58,12 @@ class Template:
         self._graph = build_graph(self.pipe)
         check_depth(self._graph)
         self._check()
-        self.fingerprint = fingerprint_of(self._graph)
+        self.contents = Contents(self._graph, share)
+        self.fingerprint = portable_fingerprint_of(self._graph, self.contents.file_lists)
+        self.full_fingerprint = fingerprint_of(self._graph)
         self._lengths: dict[tuple[int, int], int | str] = {}
         placed = place(self._graph, self._topology.workers)
-        self.has_mixture = any(isinstance(stage.pipe, iter_pipes.SampleMultiplexer) for stage in placed)
+        self._shuffles = any(isinstance(stage.pipe, SELF_SEEDING) for stage in placed)
         self.shuffles_in_main_process = any(
             isinstance(stage.pipe, SELF_SEEDING) and process is Process.MAIN
             for stage, process in placed.items()
@@ -74,13 +79,6 @@ class Template:
     def check_again_if_group_changed(self) -> None:
         if self.topology() != self._topology:
             self._check()
-
-    def mark_mixtures(self, working_copy: DataPipe) -> bool:
-        """Mark those whose copies must keep in step. False if there are none."""
-        found = sharded_mixtures(Plan(working_copy, self._topology)) if self.has_mixture else {}
-        for number, (step, axes) in enumerate(found.items()):
-            mark(step.members[0].pipe, Mark(number, Axis.WORKERS in axes, Axis.RANKS in axes))
-        return bool(found)
 
     def agree_on_seeds(self, ranks: Ranks | None, start: Start) -> Any:
         """The epoch's seeds, once they have been compared with those of ranks outside the lockstep."""
@@ -100,10 +98,57 @@ class Template:
             topology.shards_ranks,
             lockstep=topology.ranks > 1 and self._options.uneven_ranks != "keep",
             rank=rank_in(self._options.process_group),
+            job_size=len(members_of(None)),
+            ranks_digest=self._ranks_digest if topology.ranks > 1 else self.full_fingerprint.digest,
             ranks_alike=ranks_alike,
         )
 
+    def check_pipeline(self, saved: Saved) -> None:
+        assert saved.setup is not None
+        rank, epoch = rank_in(self._options.process_group), saved.position.epoch
+        check_pipeline(saved.setup, self.fingerprint if saved.contents else self.full_fingerprint, rank)
+        if saved.contents and (saved.setup.rank == rank or saved.setup.ranks_alike):
+            self.contents.check(
+                saved.contents, in_mid_epoch=bool(epoch and epoch.delivered and not epoch.finished)
+            )
+
+    def check_topology(self, saved: Saved) -> None:
+        setup = self.setup()
+        check_topology(
+            saved.setup,
+            saved.position.epoch,
+            setup,
+            has_service=self.lint.reading_service is not None,
+            group_known=has_process_group() or not setup.distributed,
+        )
+
+    def take_over(self, saved: Saved, own_seed: int | None) -> None:
+        """Outside the lockstep, another rank's state gives this one its count and seeds, but no marks."""
+        setup, position = self.setup(), saved.position
+        if saved.setup is None or saved.setup.rank == setup.rank or setup.lockstep:
+            return
+        position.forget_marks()
+        epoch = position.epoch
+        same_seed = epoch and epoch.seed is not None and own_seed in (None, epoch.seed)
+        if (
+            position.is_resuming
+            and position.delivered
+            and self._shuffles
+            and not (same_seed or setup.distributed)
+        ):
+            warn_user(
+                f"Rank {setup.rank} resumes in mid-epoch from rank {saved.setup.rank}'s state, with that rank's "
+                "seed. If the ranks had different seeds or none, the rest of this epoch may repeat or miss "
+                "samples. Give every rank the same loader.seed(), or its own state.",
+            )
+
     def length(self) -> int:
+        if self._options.epoch_length is not None:
+            return self._options.epoch_length
+        if self._options.max_skipped:
+            raise TypeError(
+                "The loader has no length under max_skipped, because samples may be left out. Pass epoch_length."
+            )
         setup = self.setup()
         if setup.distributed and not has_process_group():
             raise TypeError(
@@ -126,6 +171,10 @@ class Template:
         if isinstance(length, str):
             raise TypeError(length)
         return length
+
+    @cached_property
+    def _ranks_digest(self) -> str:
+        return f"{self.full_fingerprint.digest} {zlib.crc32(repr(self.contents.saved).encode())}"
 
     def _check(self) -> None:
         topology = self.topology()

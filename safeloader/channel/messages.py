@@ -9,22 +9,38 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from safeloader.channel.failures import Failure
-from safeloader.execution.mixtures import Position
+from safeloader.execution import skips
+from safeloader.execution.marks import Bookmark, Leaving, Mark
+from safeloader.execution.runner import Reseeding
 
 
 # To a worker or the dispatcher.
 class Begin(NamedTuple):
+    """Seed the graph and get ready for a pass. `Done` brings a `Started`."""
+
     number: int
     seeds: Any  # None for a further pass within an epoch, which is not seeded again.
-    iter_reset_fn: bytes | None
-    mixture_seed: str | None = None  # For a replacement: what `Reseed` gave the process that it replaces.
+    iter_reset_fn: bytes | None = None
+    epoch: int = 0
+    bookmark: Bookmark = Bookmark()
+    reseeding: Reseeding | None = None
 
 
 class Reseed(NamedTuple):
-    mixture_seed: str
+    """`Done` brings a new `Started`."""
+
+    reseeding: Reseeding
+
+
+class Settle(NamedTuple):
+    """End the epoch. `Done` brings a `Settled`."""
+
+    leaving: Leaving
 
 
 class Skip(NamedTuple):
+    """Pass over items. `Done` brings the number that there were."""
+
     total: float  # Counted from the start of the pass, so that asking twice does no harm.
 
 
@@ -61,25 +77,41 @@ class Booted(NamedTuple):
 
 
 class Done(NamedTuple):
-    """The answer to `Begin`, `Reseed` and `Control`."""
+    """The answer to `Begin`, `Reseed`, `Settle`, `Skip` and `Control`."""
 
     number: int
     failure: Failure | None
-    mixtures: tuple[Position, ...] = ()
+    result: Any = None
 
 
-class Skipped(NamedTuple):
+class Settled(NamedTuple):
+    carried: str | None  # Something that the epoch leaves, and that no mark can hold.
+    fed: int  # The items that a worker had from the dispatcher, if it read to its end.
+
+
+class Progressed(NamedTuple):
+    """A `Skip` is under way."""
+
     number: int
     total: int
-    final: bool
 
 
-class Carried(NamedTuple):
-    """The pass changed something that the next epoch will see."""
+class Marked(NamedTuple):
+    number: int
+    mark: Mark
+
+
+class LeftOut(NamedTuple):
+    """`max_skipped` has left a sample out."""
 
     number: int
-    what: str
-    ended: bool
+    skip: skips.Skip
+    failure: Failure
+
+
+class Warned(NamedTuple):
+    number: int
+    text: str
 
 
 class Chunk(NamedTuple):

@@ -55,6 +55,9 @@ class Buffered(Node):
         """How many items it had read before the oldest one that it still holds."""
         raise NotImplementedError
 
+    def counter(self) -> Any:
+        return self.taken
+
     def memo(self) -> Any:
         """Its own state for a checkpoint, without the items that it holds."""
 

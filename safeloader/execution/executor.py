@@ -63,13 +63,14 @@ class Executor:
         self._before: dict[Node, list[Node]] = {}
         self._undo: list[Callable[[], object]] = []
         self._build(forms or {stage: form_of(stage, _try_form) for stage in graph.stages}, initial, seeks)
-        self._has_threads = any(isinstance(self._inner(stage), Prefetch) for stage in graph.stages)
+        self._has_threads = any(isinstance(self.inner_node(stage), Prefetch) for stage in graph.stages)
         self.output = self.nodes[graph.output]
         self.all_nodes = self.nodes_before(self.output) + [self.output]  # noqa: RUF005
         self._by_key = {node.key: node for node in self.all_nodes}
 
     def bind(self) -> None:
         """Change the stages for this epoch. `release` undoes it."""
+        self.reshuffles.recording = self._not_counting_draws
         shared: set[Stage] = set()  # Every worker and rank has to give these the same order.
         for stage in reversed(self.graph.stages):
             if stage in shared or (stage.spec.has_shard_groups and vars(stage.pipe)["num_of_instances"] > 1):
@@ -77,7 +78,7 @@ class Executor:
             if stage.spec.self_seeding:
                 vars(stage.pipe)["reset"] = partial(self.reshuffles.reset, stage, stage in shared)
                 self._undo.append(partial(vars(stage.pipe).pop, "reset"))
-            node = self._inner(stage)
+            node = self.inner_node(stage)
             if node.is_required and not self.optimizes:
                 self.bind_stage(stage.pipe, node.open)
             if stage.spec.reads_in_thread and not (self.optimizes and isinstance(node, Prefetch)):
@@ -169,6 +170,14 @@ class Executor:
         self.has_drawn |= bool(moved)
         return moved
 
+    @contextlib.contextmanager
+    def _not_counting_draws(self) -> Iterator[None]:
+        """A seed that the state records is no reason to save the generator that it came from."""
+        was_unmoved = draws.current()["torch"] == self.first_draws["torch"]
+        yield
+        if was_unmoved:
+            self.first_draws = self.first_draws | {"torch": draws.current()["torch"]}
+
     def kept_by(self, node: Node) -> dict[int, Any]:
         """What outlives a pass in `node` and all before it."""
         nodes = [*self.nodes_before(node), node]
@@ -186,7 +195,7 @@ class Executor:
 
     def change_in(self, node: Node) -> str | None:
         """What `node`, or a map-style pipe that it reads, remembers."""
-        for each in (node, *map(self._inner, self._tables.get(node.stage, ()))):
+        for each in (node, *map(self.inner_node, self._tables.get(node.stage, ()))):
             if watch := self._undeclared_watch(each):
                 watch.look()
                 if watch.change:
@@ -214,7 +223,7 @@ class Executor:
 
     def carried_by(self, watch: Watch) -> str | None:
         """The name of something that the stage leaves for the next epoch, and that a mark does not hold."""
-        node, paths = self._inner(watch.stage), watch.carried()
+        node, paths = self.inner_node(watch.stage), watch.carried()
         if paths and node.declared:
             try:
                 node.declared.dump()
@@ -259,12 +268,13 @@ class Executor:
                 inner.readers.append(node)
             self.nodes[stage] = node
 
-    def _inner(self, stage: Stage) -> Node:
+    def inner_node(self, stage: Stage) -> Node:
+        """The one that runs the stage, under any that replays it."""
         node = self.nodes[stage]
         return node.inputs[0] if isinstance(node, Replaying) else node
 
     def _open_for_stage(self, stage: Stage) -> Iterator[Any]:
-        node = self._inner(stage)
+        node = self.inner_node(stage)
         items = self.nodes[stage].open()
         return items if isinstance(node, OwnCode) else _checked(node, items)
 

@@ -101,6 +101,10 @@ class Node:
         """Anything but None."""
         return True
 
+    def counter(self) -> Any:
+        """How far it has read, in a form that is the same in every run."""
+        return None
+
     def keep(self) -> Any:
         """What outlives a pass, or None."""
         return None

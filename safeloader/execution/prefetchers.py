@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from safeloader.errors import WorkerError
 from safeloader.execution.hooks import OwnIteration
-from safeloader.upstream.api import IterDataPipe, iter_pipes
+from safeloader.upstream.api import IterDataPipe
 
 
 def cannot_leave_thread(error: BaseException) -> WorkerError:
@@ -52,18 +52,3 @@ def stop(prefetcher: Any, seconds: float | None) -> None:
 def unshield(prefetcher: Any) -> None:
     """A stage of ours in the graph would change the order in which upstream hands out seeds."""
     prefetcher.source_datapipe = prefetcher.source_datapipe.datapipe
-
-
-def shield_prefetchers(pipes: Iterable[object]) -> None:
-    for pipe in pipes:
-        if isinstance(pipe, iter_pipes.Prefetcher) and not isinstance(pipe.source_datapipe, Shield):
-            pipe.source_datapipe = Shield(pipe.source_datapipe)
-
-
-def stop_prefetchers(pipes: Sequence[object], seconds: float | None = None) -> None:
-    """Their threads would go on reading an abandoned pass while the next one is seeded."""
-    for pipe in reversed(pipes):
-        if isinstance(pipe, iter_pipes.Prefetcher) and (thread := pipe.thread) is not None:
-            pipe.thread = None  # So that `shutdown` only tells it to stop, and does not wait for ever.
-            pipe.shutdown()
-            thread.join(seconds)

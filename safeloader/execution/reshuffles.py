@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,6 +46,7 @@ class Reshuffles:
     ) -> None:
         """`derive`: later passes draw nothing, because what one rank draws is not in another's state."""
         self._record, self._draw, self._derive = record, draw, derive
+        self.recording: Callable[[], AbstractContextManager[object]] = nullcontext
         self._last: dict[int, int] = {}
         self._drawn: dict[int, int] = {}
 
@@ -76,7 +78,8 @@ class Reshuffles:
             if record is None:
                 return self._draw()
             if record.find(stage, number) is None and (last is None or len(record.seeds) < MAX_RECORDED):
-                record.seeds.append(self._draw())
+                with self.recording():
+                    record.seeds.append(self._draw())
                 record.stages.append(stage)
             if (seed := record.find(stage, number)) is not None:
                 self._drawn[stage] = number + 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from safeloader.execution.executor import Executor
@@ -71,8 +72,10 @@ class Runner:
         *,
         seeks: bool,
         new_reshuffles: Callable[[], Reshuffles] = Reshuffles,
+        runs_nodes: bool = True,
     ) -> Started:
-        state, options = self._state, self._options
+        """Without `runs_nodes`, other code iterates the stages, and they are only watched."""
+        state, options = self._state, self._options if runs_nodes else replace(self._options, optimize=False)
         assert state is not None
         graph = self._graph = graph_to_run(pipe)
         for stage in graph.stages:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import pickle
+import zlib
 from collections.abc import Callable, Generator, Iterator
 from time import monotonic
 from typing import Any, Protocol
@@ -14,6 +15,7 @@ from safeloader.execution.digests import quick_digest
 from safeloader.execution.executor import Executor
 from safeloader.execution.marks import Body, Bookmark, Leaving, Mark
 from safeloader.execution.node import ENDED, Busy, CannotSeek
+from safeloader.execution.nodes.own_code import OwnCode
 from safeloader.execution.skips import Skip
 from safeloader.execution.state import draws, plain_data
 from safeloader.execution.state.cross_epoch import CrossEpochState
@@ -21,13 +23,18 @@ from safeloader.storage.notes import explain
 
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.02, 0.5
 _INTERVAL_IN_COSTS, _LEAST_INTERVAL_IN_COSTS = 200, 40
-_EARLY_MARKS = (1, 16, 256)  # Whatever the time, so that a short epoch has some too.
+_EARLY_MARKS = (16, 256)  # Whatever the time, so that a short epoch has some too.
 _EARLY_UPDATES = 32
 _DIGESTS = 4
 _DIGEST_SECONDS = 0.0005
 _CHECKPOINT_WAIT = 0.05
 _REPORT_SECONDS = 0.05
 SLOW_SECONDS = 10
+OTHER_ITEMS = (
+    "The resumed pipeline does not give the items that the saved run gave, so the rest of this epoch may "
+    "repeat or lose samples. The data or a function has changed, or a stage draws random numbers that the "
+    "loader does not seed. If only an augmentation differs, no sample is affected."
+)
 
 
 class Listener(Protocol):
@@ -52,7 +59,7 @@ class Stream:
         in_main_process: bool,
     ) -> None:
         self.count = 0
-        self.ended = False
+        self.ended = self.was_cut = False
         self.source: Iterator[Any] | None = None
         self._new_executor, self._state, self._listener = new_executor, state, listener
         self._bookmark = bookmark
@@ -89,6 +96,12 @@ class Stream:
             self._items = self._read()
         return self._items
 
+    def own_iterator(self) -> Any:
+        if not self.executor.optimizes:
+            return self.source or self._open()
+        node = self.executor.inner_node(self.executor.graph.output)
+        return node.own_iterator() if isinstance(node, OwnCode) else None
+
     def read_again(self, count: int) -> None:
         """Begin a further pass in the same epoch, whose first item follows `count` others."""
         self._close_pass()
@@ -102,30 +115,33 @@ class Stream:
             if self._items is None and self._body:
                 self._go_to_mark(target)
             if not self._replay(target):
-                self._listener.warn(
-                    "The resumed pipeline does not give the items that the saved run gave, so the rest of "
-                    "this epoch may repeat or lose samples. The data or a function has changed, or a stage "
-                    "draws random numbers that the loader does not seed. If only an augmentation differs, no "
-                    "sample is affected."
-                )
+                self._listener.warn(OTHER_ITEMS)
                 self._bookmark = self._bookmark._replace(mark=None)
                 self._replay(target)
         finally:
             self._delivered_before = 0
         return self.count
 
+    def counters(self) -> tuple[int, int] | None:
+        """The count, and a digest of how far each stage has read. None unless draws may decide that."""
+        executor = self.executor
+        if not executor.has_drawn or not executor.output.seeks or executor.threads_before(executor.output):
+            return None
+        nodes = (node for node in executor.all_nodes if node.is_suspended and node.key >= 0)
+        return self.count, zlib.crc32(repr([node.counter() for node in nodes]).encode())
+
     def leave(self, leaving: Leaving | None, seconds: float | None = None) -> str | None:
         """End the epoch. Returns the name of something that it leaves and that no mark can hold.
 
         `leaving` is None if nobody has read ahead.
         """
-        cut = not self.ended
+        self.was_cut = not self.ended
         try:
             if leaving:
-                cut = self._state.settle(leaving, self._read_up_to)
+                self.was_cut = self._state.settle(leaving, self._read_up_to)
         finally:
             self.close(seconds)
-        if cut and (leaving or self.count):
+        if self.was_cut and (leaving or self.count):
             self._state.reseed_threaded()
         return self._carried()[1]
 
@@ -149,12 +165,20 @@ class Stream:
             if items is not None:
                 items.close()
 
+    def _open(self) -> Iterator[Any]:
+        if self._is_first_pass:
+            self.executor.first_draws = draws.current()
+            self._unsent = self._mark(seeks=False)
+        self.source = self.executor.open()
+        return self.source
+
     def _read(self) -> Generator[Any, Any, None]:
-        if self.source is None:
-            self._unsent = self._mark(seeks=False) if self._is_first_pass else None
-            self.source = self.executor.open()
+        if self.source is not None:
+            self._state.look()  # A seek may have loaded states that the next epoch depends on.
+        source = self._open() if self.source is None else self.source
+        self._due = monotonic() + _SHORTEST_INTERVAL
         self._next_count, executor = self.count + 1, self.executor
-        for item in self.source:
+        for item in source:
             self.count += 1
             if self._unsent:
                 self._add_digest(self._unsent, item)
@@ -198,6 +222,9 @@ class Stream:
         return now < self._waiting_since + _CHECKPOINT_WAIT
 
     def _add_digest(self, mark: Mark, item: Any) -> None:
+        if self.count == 1:  # Should the process die, this may be all that is known of its stages.
+            remembers, carried = self._carried()
+            mark = mark._replace(remembers=mark.remembers or remembers, carried=carried)
         started = monotonic()
         self._unsent = mark = mark._replace(digests=(*mark.digests, quick_digest(item)))
         is_last = len(mark.digests) == _DIGESTS or monotonic() - started > _DIGEST_SECONDS / _DIGESTS
@@ -258,7 +285,7 @@ class Stream:
         if self._bookmark.in_mid_epoch and not mark.ended:
             executor.check(body.evidence)
         draws.restore(body.first_draws)
-        first = executor.first_draws = executor.first_draws | body.first_draws
+        first = executor.first_draws = draws.current()
         reachable = mark.count < target or (mark.ended and mark.count == target)
         may_seek = executor.output.seeks or mark.ended
         if (

@@ -10,7 +10,7 @@ from safeloader.errors import StateError, warn_user
 from safeloader.isolation.pickling import SourcesFirst, dumps, explain_unpicklable
 from safeloader.plan.model import build_graph
 from safeloader.resume.fingerprint import describe
-from safeloader.resume.state import Setup
+from safeloader.resume.setup import Setup
 from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe
 from safeloader.upstream.states import unwrapped
 

@@ -1,63 +1,58 @@
-"""The saved state's format, version 1. docs/resume.md describes each field."""
+"""Write a position as a state, and read every format back. docs/resume.md describes each field.
+
+torch.distributed.checkpoint loads key by key into a fresh state. So no format may add a key or nest one, and
+what version 2 adds is inside the text of `pipeline`.
+"""
 
 from __future__ import annotations
 
+import base64
 import copy
 import dataclasses
 import json
 import pickle
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from safeloader.errors import StateError
-from safeloader.resume.draws import Entropy
+from safeloader.execution.reshuffles import DrawnSeeds
+from safeloader.resume import fields
+from safeloader.resume.entropy import Entropy
+from safeloader.resume.fields import VERSION
 from safeloader.resume.fingerprint import Fingerprint
-from safeloader.resume.schedule import Epoch, Schedule
+from safeloader.resume.position import Epoch, Phase, Position
+from safeloader.resume.setup import Setup
 from safeloader.services.topology import restores_itself
 from safeloader.upstream import randomness
 from safeloader.upstream.api import SequentialReadingService
 from safeloader.upstream.states import PIPE_KEY, RANDOMNESS_KEY, SERVICE_KEY
 
 KEY = "safeloader"
-VERSION = 1
-
-
-@dataclass(frozen=True)
-class Setup:
-    """What a position depends on, besides the seeds."""
-
-    fingerprint: Fingerprint
-    adapted: bool
-    workers: int
-    world_size: int
-    distributed: bool
-    lockstep: bool
-    rank: int
-    ranks_alike: bool = True
+_EDITABLE = ("delivered", "finished")  # By scripts whose framework reads one item ahead.
+_BYTES = ("torch_generator", "history")
+_EPOCH_EXTRAS = ("reseeds", "alike", "label", "exhausted", "whole")
 
 
 @dataclass(frozen=True)
 class Saved:
-    schedule: Schedule
+    position: Position
     setup: Setup | None  # None for a state that upstream wrote.
+    contents: dict[str, Any] | None  # None before version 2.
     pipe: bytes | None
     service: Any
 
 
 def write_state(
-    schedule: Schedule, setup: Setup, pipe: bytes | None, service: Any, draws: bool
+    position: Position, setup: Setup, contents: dict[str, Any], pipe: bytes | None, service: Any, draws: bool
 ) -> dict[str, Any]:
     """`draws`: shufflers in this process may yet draw seeds from torch's generator."""
-    schedule.count_delivered()
-    epoch = schedule.epoch or Epoch(-1, None, schedule.generator, 0, True)
-    needs_generator = setup.world_size == 1 and draws
-    origin = {**vars(setup.fingerprint), "rank": setup.rank, "ranks_alike": setup.ranks_alike}
-    origin["reseeds_mixtures"] = epoch.reseeds_mixtures
-    history = json.dumps([dataclasses.astuple(past) for past in schedule.history])
-    # Every key is always there, and nothing is nested: torch.distributed.checkpoint loads key by key.
-    own = {
+    position.count_delivered()
+    epoch = position.epoch or Epoch(-1, None, position.generator, 0, True)
+    seed, generator, own_generator = position.seeds_for_all_ranks(draws and setup.world_size == 1)
+    history = json.dumps([dataclasses.asdict(past) for past in position.history])
+    own: dict[str, Any] = {
         "version": VERSION,
         "epoch": epoch.number,
         "delivered": epoch.delivered,
@@ -66,23 +61,39 @@ def write_state(
         "epoch_generator": list(epoch.generator),
         "epoch_repeat": epoch.repeat,
         "epoch_seeds_stages": epoch.seeds_stages,
-        "epoch_draws": list(epoch.draws),
-        "epoch_label": schedule.label,
-        "seed": schedule.seed,
-        "seed_pending": schedule.seed_pending,
-        "generator": list(schedule.generator),
-        "torch_generator": schedule.entropy.state() if schedule.seed is None or needs_generator else None,
-        "history": zlib.compress(history.encode(), 1) if schedule.history else None,
-        "carried": schedule.carried,
+        "epoch_draws": list(epoch.draws.seeds),
+        "epoch_label": position.label,
+        "seed": seed,
+        "seed_pending": position.seed_pending,
+        "generator": list(position.generator),
+        "torch_generator": generator,
+        "history": zlib.compress(history.encode(), 1) if position.history else None,
+        "carried": position.carried,
         "workers": setup.workers,
         "world_size": setup.world_size,
         "distributed": setup.distributed,
         "lockstep": setup.lockstep,
         "adapted": setup.adapted,
-        "pipeline": json.dumps(origin),
     }
-    generators = randomness.pickled(schedule.generator), randomness.pickled(epoch.generator)
-    seeds = (schedule.seed, schedule.seed_pending, *generators)
+    inner = {
+        **vars(setup.fingerprint),
+        "contents": contents,
+        "rank": setup.rank,
+        "job_size": setup.job_size,
+        "ranks_alike": setup.ranks_alike,
+        "epoch": {name: getattr(epoch, name) for name in _EPOCH_EXTRAS},
+        "drawn_by": epoch.draws.stages,
+        "progress": position.progress,
+        "remembers": position.remembers,
+        "own_generator": own_generator,
+        # torch.distributed.checkpoint may keep each field from another rank, so the text has them all.
+        "fields": _as_json(own) if setup.job_size > 1 else None,
+    }
+    if setup.job_size > 1:
+        own["torch_generator"] = None
+    own["pipeline"] = json.dumps(inner | {"checksum": _checksum(own, inner)})
+    generators = randomness.pickled(position.generator), randomness.pickled(epoch.generator)
+    seeds = (position.seed, position.seed_pending, *generators)
     return {PIPE_KEY: pipe, SERVICE_KEY: service, RANDOMNESS_KEY: seeds, KEY: own}
 
 
@@ -102,11 +113,19 @@ def read_state(state: Any) -> Saved:
     if not isinstance(state[PIPE_KEY], bytes | None):
         raise StateError(f"The state's {PIPE_KEY!r} is damaged: it is a {type(state[PIPE_KEY]).__name__}.")
     if KEY not in state:
-        return Saved(_upstream_schedule(state), None, state[PIPE_KEY], state[SERVICE_KEY])
-    own = _checked(state[KEY])
+        return Saved(_upstream_position(state), None, None, state[PIPE_KEY], state[SERVICE_KEY])
+    own = fields.checked(state[KEY])
     try:
-        return Saved(_schedule(own), _setup(own), state[PIPE_KEY], state[SERVICE_KEY])
-    except (ValueError, TypeError, KeyError, RuntimeError, zlib.error) as error:
+        inner = json.loads(own.pop("pipeline"))
+        if own["version"] == 1 and "checksum" not in inner:
+            position = _position_from_version_1(own, inner)
+        else:
+            own = _verified(own, inner)
+            position = _position(own, inner)
+        return Saved(position, _setup(own, inner), inner.get("contents"), state[PIPE_KEY], state[SERVICE_KEY])
+    except StateError:
+        raise
+    except (ValueError, TypeError, LookupError, AttributeError, RuntimeError, zlib.error) as error:
         raise StateError(f"The state is damaged ({type(error).__name__}: {error}).") from error
 
 
@@ -122,95 +141,63 @@ def service_state(saved: Saved, service: object) -> Any:
     return None
 
 
-def check_pipeline(saved: Setup, now: Setup) -> None:
-    current, rank = now.fingerprint, now.rank
-    # Where each rank passes its own arguments, another rank's state can vouch only for the stages.
-    if not saved.ranks_alike and saved.rank != rank and saved.fingerprint.shape == current.shape:
-        return
-    if saved.fingerprint.digest != current.digest:
+def _as_json(own: Mapping[str, Any]) -> dict[str, Any]:
+    encoded = {name: own[name] and base64.b64encode(own[name]).decode() for name in _BYTES}
+    return {name: value for name, value in own.items() if name not in _EDITABLE} | encoded
+
+
+def _checksum(own: Mapping[str, Any], inner: Mapping[str, Any]) -> int:
+    outer = own["version"] if inner["fields"] else _as_json(own)
+    return zlib.crc32(json.dumps([outer, inner], sort_keys=True).encode())
+
+
+def _verified(own: dict[str, Any], inner: dict[str, Any]) -> dict[str, Any]:
+    if inner.pop("checksum") != _checksum(own, inner):
         raise StateError(
-            f"The state is from another pipeline. They differ in {current.difference(saved.fingerprint)}\n"
-            "Build the pipeline as it was, or start afresh without this state."
+            "The state is damaged: its checksum does not match. Only 'delivered' and 'finished' may be edited."
+        )
+    if (whole := inner["fields"]) is None:
+        return own
+    return own | dict(whole) | {name: whole[name] and base64.b64decode(whole[name]) for name in _BYTES}
+
+
+def _position(own: Mapping[str, Any], inner: Mapping[str, Any]) -> Position:
+    draws = DrawnSeeds(list(own["epoch_draws"]), inner["drawn_by"])
+    epoch = Epoch(*_epoch_fields(own), draws, **inner["epoch"])
+    epoch.exhausted &= epoch.finished
+    history = [Epoch(**past | {"draws": DrawnSeeds(**past["draws"])}) for past in _history(own)]
+    position = _loaded(own, epoch, history, inner["own_generator"])
+    position.progress, position.remembers = inner["progress"], inner["remembers"]
+    return position
+
+
+def _position_from_version_1(own: Mapping[str, Any], inner: Mapping[str, Any]) -> Position:
+    """It has no marks, so its epoch is replayed, as is every earlier one that left something behind."""
+
+    def upgraded(*values: Any) -> Epoch:
+        *rest, seeds, reseeds_mixtures = values if len(values) == 9 else (*values, False)
+        epoch = Epoch(*rest)
+        reseeds: list[str] | None = None if reseeds_mixtures else []
+        return replace(
+            epoch, draws=DrawnSeeds(seeds), reseeds=reseeds, label=epoch.number, whole=epoch.finished
         )
 
-
-def check_topology(saved: Saved, current: Setup, *, has_service: bool, group_known: bool) -> None:
-    setup, epoch = saved.setup, saved.schedule.epoch
-    if setup is None or epoch is None:  # There is no position that could be misread.
-        return
-    facts: list[tuple[str, object, object]] = [
-        ("number of workers", setup.workers, current.workers),
-        ("use of DistributedReadingService", setup.distributed, current.distributed),
-    ]
-    if group_known:
-        facts.insert(0, ("world size", setup.world_size, current.world_size))
-    if not epoch.finished:
-        if not epoch.seeds_stages:
-            facts.append(("use of a reading service", False, has_service))
-        if group_known and not (setup.lockstep and current.lockstep) and setup.world_size > 1:
-            facts.append(('use of uneven_ranks="keep"', not setup.lockstep, not current.lockstep))
-            facts.append(
-                ('rank (with uneven_ranks="keep" each needs its own state)', setup.rank, current.rank)
-            )
-    for what, then, now in facts:
-        if then != now:
-            raise StateError(
-                f"The state was saved with another {what}: saved {then}, current {now}. The order "
-                "depends on it. Resume as it was saved, or start a new epoch without this state."
-            )
+    epoch = upgraded(*_epoch_fields(own), list(own["epoch_draws"]), inner.get("reseeds_mixtures", False))
+    history = [upgraded(*past) for past in _history(own)]
+    for past, following in zip(history, [*history[1:], epoch], strict=False):
+        # Mixtures that were left in step had made all their draws, even for items that were dropped.
+        drawn_out = inner["ranks_alike"] and following.reseeds == []
+        past.exhausted = past.finished and (drawn_out or not own["lockstep"])
+    if own["epoch_label"] is not None:
+        epoch.label = own["epoch_label"]
+    position = _loaded(own, epoch, history, None)
+    # Whether an unfinished epoch leaves anything behind shows only once it has been read.
+    position.remembers = not epoch.finished and (bool(history) or epoch.number == 0)
+    return position
 
 
-def _is_int(value: object, least: float = -float("inf")) -> bool:
-    return type(value) is int and least <= value < 2**64
-
-
-def _is_numbers(value: object, count: int | None = None) -> bool:
-    return isinstance(value, list) and count in (None, len(value)) and all(_is_int(each, 0) for each in value)
-
-
-_COUNT = ("a whole number, 0 or more", lambda value: _is_int(value, 0))
-_FLAG = ("True or False", lambda value: type(value) is bool)
-_MAYBE_INT = ("a whole number or None", lambda value: value is None or _is_int(value))
-_MAYBE_BYTES = ("bytes or None", lambda value: isinstance(value, bytes | None))
-_GENERATOR = (f"{randomness.NUMBERS} numbers", lambda value: _is_numbers(value, randomness.NUMBERS))
-_FIELDS: dict[str, tuple[str, Any]] = {
-    **dict.fromkeys(("delivered", "workers", "world_size"), _COUNT),
-    **dict.fromkeys(
-        ("epoch", "epoch_repeat"), ("a whole number, -1 or more", lambda value: _is_int(value, -1))
-    ),
-    **dict.fromkeys(
-        ("finished", "epoch_seeds_stages", "seed_pending", "distributed", "lockstep", "adapted"), _FLAG
-    ),
-    **dict.fromkeys(("seed", "epoch_seed", "epoch_label"), _MAYBE_INT),
-    **dict.fromkeys(("torch_generator", "history"), _MAYBE_BYTES),
-    **dict.fromkeys(("generator", "epoch_generator"), _GENERATOR),
-    "epoch_draws": ("a list of seeds", _is_numbers),
-    "carried": ("text or None", lambda value: isinstance(value, str | None)),
-    "pipeline": ("text", lambda value: isinstance(value, str)),
-}
-
-
-def _checked(own: Any) -> Mapping[str, Any]:
-    version = own.get("version") if isinstance(own, Mapping) else None
-    if type(version) is not int or version < 1:
-        raise StateError(
-            f"The state is damaged: its format version is {version!r}; the current one is {VERSION}."
-        )
-    if version > VERSION:
-        raise StateError(
-            f"The state has format version {version}, and this release reads up to version {VERSION}. "
-            "Upgrade safeloader."
-        )
-    for name, (expected, is_valid) in _FIELDS.items():
-        if name not in own:
-            raise StateError(f"The state is damaged: {name!r} is missing. It should be {expected}.")
-        if not is_valid(own[name]):
-            raise StateError(f"The state is damaged: {name!r} is {own[name]!r:.80}. It should be {expected}.")
-    return own  # type: ignore[no-any-return]
-
-
-def _schedule(own: Mapping[str, Any]) -> Schedule:
-    epoch = Epoch(
+def _epoch_fields(own: Mapping[str, Any]) -> tuple[int, int | None, list[int], int, bool, int, bool]:
+    return (
         own["epoch"],
         own["epoch_seed"],
         list(own["epoch_generator"]),
@@ -218,41 +205,48 @@ def _schedule(own: Mapping[str, Any]) -> Schedule:
         own["epoch_seeds_stages"],
         own["delivered"],
         own["finished"],
-        list(own["epoch_draws"]),
-        dict(json.loads(own["pipeline"])).get("reseeds_mixtures", False),
     )
+
+
+def _history(own: Mapping[str, Any]) -> Any:
+    return json.loads(zlib.decompress(own["history"])) if own["history"] else []
+
+
+def _loaded(
+    own: Mapping[str, Any], epoch: Epoch, history: list[Epoch], own_generator: int | None
+) -> Position:
     started = epoch.number >= 0
-    history = json.loads(zlib.decompress(own["history"])) if own["history"] else []
-    return Schedule(
+    return Position(
         seed=own["seed"],
         seed_pending=own["seed_pending"],
         generator=list(own["generator"]),
         epoch=epoch if started else None,
         label=own["epoch_label"],
-        history=[Epoch(*past) for past in history],
+        history=history,
         carried=own["carried"],
-        entropy=Entropy(own["torch_generator"]),
+        entropy=Entropy(own["torch_generator"], own_generator),
+        phase=Phase.RESUMING if started and not epoch.finished else Phase.BETWEEN,
         loaded=True,
-        resuming=started and not epoch.finished,
     )
 
 
-def _setup(own: Mapping[str, Any]) -> Setup:
-    origin = json.loads(own["pipeline"])
+def _setup(own: Mapping[str, Any], inner: Mapping[str, Any]) -> Setup:
     return Setup(
-        Fingerprint(origin["digest"], origin["shape"], tuple(origin["stages"])),
-        rank=origin["rank"],
-        ranks_alike=origin["ranks_alike"],
+        Fingerprint(inner["digest"], inner["shape"], tuple(inner["stages"])),
+        rank=inner["rank"],
+        job_size=inner.get("job_size", own["world_size"]),
+        # Only DistributedReadingService compares the ranks' pipelines.
+        ranks_alike=inner["ranks_alike"] and own["distributed"],
         **{name: own[name] for name in ("adapted", "workers", "world_size", "distributed", "lockstep")},
     )
 
 
-def _upstream_schedule(state: Mapping[str, Any]) -> Schedule:
+def _upstream_position(state: Mapping[str, Any]) -> Position:
     """Upstream saves no position: the next epoch follows from the generator as it stands."""
     if state[PIPE_KEY] is None:
         raise StateError(f"The state is damaged: it has neither a pipe nor the {KEY!r} part.")
     if RANDOMNESS_KEY not in state:
-        return Schedule()
+        return Position()
     try:
         seed, pending, *pickles = state[RANDOMNESS_KEY]
         now, at_start = (randomness.to_numbers(pickle.loads(each)) for each in pickles)
@@ -261,4 +255,4 @@ def _upstream_schedule(state: Mapping[str, Any]) -> Schedule:
             f"The state's {RANDOMNESS_KEY!r} is damaged ({type(error).__name__}: {error})."
         ) from error
     last = None if pending else Epoch(0, seed, at_start, -1, True, finished=True)
-    return Schedule(seed, pending, now, last)
+    return Position(seed, pending, now, last)

@@ -6,33 +6,37 @@ import contextlib
 import queue
 import threading
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from safeloader.execution.hooks import OwnIteration, call_hook
 from safeloader.upstream.api import DataPipe, IterDataPipe, WorkerInfo
+from safeloader.upstream.threads import with_callers_settings
 
 _ITEM, _END, _ERROR = range(3)
 _STOP_SECONDS = 3
 
 
 class InProcessEnd(OwnIteration, IterDataPipe[Any]):
+    """The last stage of a pipeline that runs in the main process."""
+
     def __init__(self, datapipe: DataPipe, prefetch: int, hook_name: str, reset_fn: Any) -> None:
         self.datapipe = datapipe
-        self._prefetch = prefetch
+        self.prefetch = prefetch
         self._hook_name = hook_name
         self._reset_fn = reset_fn
-        self._this_epochs: Callable[[], Iterator[Any]] = lambda: iter(datapipe)
+        self.epoch_pipe: Callable[[], Any] = lambda: datapipe
         self._reader: _Reader | None = None
 
     def begin_epoch(self, seeds: Any) -> None:
         pipe = call_hook(self._hook_name, self._reset_fn, self.datapipe, WorkerInfo(1, 0), seeds)
-        self._this_epochs = lambda: iter(pipe)  # Not an attribute, where it would count as a second input.
+        self.epoch_pipe = lambda: pipe  # Not an attribute, where it would count as a second input.
 
     def items(self) -> Iterator[Any]:
         self.stop(None)
-        if not self._prefetch:
-            return self._this_epochs()
-        self._reader = _Reader(self._this_epochs(), self._prefetch)
+        if not self.prefetch:
+            return iter(self.epoch_pipe())
+        self._reader = _Reader(iter(self.epoch_pipe()), self.prefetch)
         return self._reader.items()
 
     def stop(self, seconds: float | None = _STOP_SECONDS) -> None:
@@ -47,11 +51,12 @@ class _Reader:
     def __init__(self, source: Iterator[Any], count: int) -> None:
         self._queue: queue.Queue[tuple[int, Any]] = queue.Queue(count)
         self._stopped = False
-        self._thread = threading.Thread(
-            target=self._read, args=(source,), name="safeloader-prefetch", daemon=True
-        )
+        self._source = source
+        self._thread: threading.Thread | None = None
 
     def items(self) -> Iterator[Any]:
+        read = with_callers_settings(partial(self._read, self._source))
+        self._thread = threading.Thread(target=read, name="safeloader-prefetch", daemon=True)
         self._thread.start()
         while True:
             kind, value = self._queue.get()
@@ -65,7 +70,7 @@ class _Reader:
         self._stopped = True
         with contextlib.suppress(queue.Empty):
             self._queue.get_nowait()  # Makes room for the one `put` that may be waiting.
-        if self._thread.is_alive():
+        if self._thread and self._thread.is_alive():
             self._thread.join(seconds)
 
     def _read(self, source: Iterator[Any]) -> None:

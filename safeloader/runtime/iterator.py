@@ -35,7 +35,8 @@ class SafeIterator(itertools.compress, DataLoader2Iterator[T_co]):  # type: igno
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        return super().__getattr__(name)
+        epochs = self.dataloader._epochs
+        return getattr(epochs.run.own_iterator(), name) if epochs else super().__getattr__(name)
 
 
 class _Guarded(SafeIterator[T_co]):
@@ -48,7 +49,8 @@ class _Guarded(SafeIterator[T_co]):
                 "This iterator has been invalidated, because the loader has since been iterated again or has "
                 "loaded a state. To read one pipe twice at once, give it to two loaders."
             )
-        loader._reset_iter = True
+        if not loader._position.needs_epoch:  # Even if it is paused, the next `iter()` begins another.
+            loader._position.read()
         if not loader._is_paused and self._at_limit():
             self._pause()
         if loader._is_paused:

@@ -8,45 +8,44 @@ import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
-from safeloader.execution.cross_epoch_state import Watch
-from safeloader.execution.mixtures import Mixtures, compare
-from safeloader.execution.prefetchers import Shield, shield_prefetchers, stop_prefetchers
+from safeloader.errors import warn_user
+from safeloader.execution.marks import Leaving
+from safeloader.execution.progress import CountedSkip, SkipLedger
+from safeloader.execution.runner import Reseeding
+from safeloader.execution.skips import Skip, Skipped
+from safeloader.execution.state.cross_epoch import SharedGenerator
 from safeloader.options import Options
-from safeloader.plan.links import inputs_of
 from safeloader.plan.model import build_graph
 from safeloader.plan.operations import OPERATIONS
+from safeloader.ranks import dealing
 from safeloader.ranks.group import EPOCH, Ranks, destroy_group
 from safeloader.ranks.lockstep import Lockstep
 from safeloader.ranks.service import Distributed
-from safeloader.runtime.in_process import InProcessEnd
+from safeloader.ranks.sharing import Shared
+from safeloader.resume.progress import EpochStart, RankProgress
+from safeloader.runtime.main_stream import MainStream
 from safeloader.runtime.supervised import MultiProcessing, supervise
 from safeloader.services.topology import leaves
 from safeloader.upstream import stages
-from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe, iter_pipes
+from safeloader.upstream.api import DataPipe
 from safeloader.upstream.services import take_group_of
-from safeloader.workers.merge import Merge
+from safeloader.workers.passes import EpochOrders
 from safeloader.workers.pool import Pool
-
-# They pass every item on unchanged in number, and remember nothing of it.
-_INDIFFERENT = (Lockstep, Shield, iter_pipes.FullSync, iter_pipes.Prefetcher, iter_pipes.PinMemory)
-
-# Something that an epoch changed for later ones, and whether the process it is in read the epoch to its end.
-Leftover = tuple[str, bool]
 
 
 class Run:
+    """Begins, positions and leaves epochs in this process and its workers. It does not know which comes next."""
+
     def __init__(self, pipe: DataPipe, service: Any, options: Options, share: Collection[object]) -> None:
         self.output: Any = pipe  # A custom service may turn it into any iterable.
-        self.local: DataPipe = pipe  # As much of the graph in this process as can be seen.
+        self.items: Iterator[Any] = iter(())
+        self.ledger = SkipLedger(options.max_skipped)
         self._service = service
         self._options = options
-        self._share = share
-        self._watch: Watch | None = None
-        self._mixtures = Mixtures()
-        self._has_begun = False
-        self.local_stages: Sequence[Any] = []
-        self.items: Iterator[Any] = iter(())
+        self._main = MainStream(pipe, options, share, self._count_skip, self._warn)
         self._pid = os.getpid()
+        self._warned: set[str] = set()  # In this epoch. Every worker may say the same.
+        self._counters: tuple[int, int] | None = None
         supervise(service, options)
 
     @property
@@ -61,14 +60,8 @@ class Run:
 
     @property
     def pool(self) -> Pool | None:
-        return next(
-            (
-                part.safe_pool
-                for part in leaves(self._service)
-                if isinstance(part, MultiProcessing) and part.safe_pool
-            ),
-            None,
-        )
+        pools = (part.safe_pool for part in leaves(self._service) if isinstance(part, MultiProcessing))
+        return next(filter(None, pools), None)
 
     @property
     def ranks(self) -> Ranks | None:
@@ -76,21 +69,22 @@ class Run:
             (part.safe_ranks for part in leaves(self._service) if isinstance(part, Distributed)), None
         )
 
+    @property
+    def lockstep(self) -> Lockstep | None:
+        return next(
+            (part.safe_lockstep for part in leaves(self._service) if isinstance(part, Distributed)), None
+        )
+
     def start(self, service_state: bytes | None) -> None:
         for stage in build_graph(self.output).stages:
-            if stages.is_disk_cache_demux(stage.pipe):
+            if stages.is_disk_cache_demux(stage.pipe):  # It runs as written under optimize=False.
                 vars(stage.pipe)["buffer_size"] = -1  # It holds only the names of the cached files.
         if self._service is not None:
             if service_state is None:
                 self.output = self._service.initialize(self.output)
             else:
                 self.output = self._service.restore(self.output, service_state)
-        if isinstance(self.output, DATAPIPE_TYPES):
-            self.local = self.output
-        self.local_stages = [stage.pipe for stage in build_graph(self.local).stages]
-        shield_prefetchers(self.local_stages)
-        self._watch = Watch(self.local, self._share)
-        self._mixtures = Mixtures(self.local_stages)
+        self._main.find_root(self.output)
 
     def agree(self, content: Any) -> list[Any]:
         """What each rank says at the start of an epoch."""
@@ -107,91 +101,122 @@ class Run:
                 ranks.announce(error)
             raise
 
-    def begin_epoch(self, seeds: Any, seed_stages: bool) -> Leftover | None:
-        """Returns what the last epoch turned out to have carried over, if anything."""
-        assert self._watch is not None
-        self.abandon_epoch(None)
-        carried = self._carried_here() if self._has_begun else None
-        self._has_begun = True
-        self._watch.before_seeding()
-        self._mixtures.before_seeding()
+    def begin_epoch(self, start: EpochStart, delivered: Callable[[], int], shared: Shared | None) -> None:
+        """Seed the epoch, and tell each stream where it will resume. The last epoch must have been left."""
+        pool, progress = self.pool, start.progress
+        self._warned.clear()
+        self.ledger = SkipLedger(self._options.max_skipped, progress.skips)
+        self._counters = progress.counters
+        if pool:
+            pool.orders = EpochOrders(
+                start.label,
+                [start.bookmark(1 + index) for index in range(len(pool.supervisor.children))],
+                start.reseeding,
+                lambda: self._merged(delivered()),
+                lambda worker, skip, error, merged: self._count_skip(skip, error, 1 + worker, merged),
+                self._warn,
+            )
+        self._main.before_seeding()
         if self._service is not None:
             with self.waiting():
-                iter_reset_fn = self._service.initialize_iteration(seeds)
+                iter_reset_fn = self._service.initialize_iteration(start.seeds)
             if iter_reset_fn:
                 self.output = iter_reset_fn(self.output)
-        elif seed_stages:
-            OPERATIONS.seed_graph(self.output, seeds)
-        self._watch.after_seeding()
-        self._mixtures.after_seeding()
-        self._note_skipped(0)
+        elif start.seeds_stages:
+            OPERATIONS.seed_graph(self.output, start.seeds)
+        if (lockstep := self.lockstep) is not None:
+            lockstep.shared = shared
+            lockstep.lengths = list(progress.lengths or lockstep.lengths)
+        self._main.start(self.output, start, lambda: self._taken(delivered()))
         self.items = iter(self.output)
-        return self._carried_by_workers() or carried
 
-    def compare_mixtures(self) -> tuple[bool, int]:
-        return compare([*self._mixtures.positions, *(self.pool.mixtures if self.pool else ())])
+    def shared_generators(self) -> list[SharedGenerator]:
+        """Every copy of them in this rank's processes, as the epoch begins."""
+        started = [self._main.started, *(self.pool.started if self.pool else ())]
+        return [generator for each in started if each for generator in each.generators]
 
-    def reseed_mixtures(self, seed: str) -> None:
-        self._mixtures.reseed(seed)
+    def reseed(self, reseeding: Reseeding) -> None:
+        self._main.reseed(reseeding)
         if pool := self.pool:
             with self.waiting():
-                pool.reseed_mixtures(seed)
+                pool.reseed(reseeding)
+
+    def skip(self, steps: float, on_progress: Callable[[int], object]) -> int | None:
+        """Pass over the epoch's first items, seeking where possible. If there are fewer, returns how many."""
+        main, lockstep = self._main, self.lockstep
+        if not main.is_under(self.output):  # A custom service makes the items, so they all have to be read.
+            wanted = steps
+            found = main.discard(self.timed_items(), steps, on_progress)
+        else:
+            wanted = steps if steps == math.inf else self._taken(int(steps))
+            if lockstep is not None and steps < math.inf:
+                lockstep.skipped = int(steps)
+            with self.waiting(), self._as_stages():
+                if main.only_passes_on and (pool := self.pool):
+                    found = pool.skip(wanted, on_progress)
+                else:
+                    found = main.skip(wanted, self._counters, self._noting_progress(on_progress))
+        return found if found < wanted < math.inf else None
+
+    def own_iterator(self) -> Any:
+        """The iterator whose attributes the user's iterator shows."""
+        return self._main.own_iterator() or self.items
 
     def timed_items(self) -> Iterator[Any]:
         pool = self.pool
         return self.items if pool is None or pool.supervisor.timeout is None else _timed(self.items, pool)
 
-    def skip(self, count: int, on_progress: Callable[[int], object]) -> int:
-        """Drop the epoch's first `count` items, in the workers if possible. Returns how many there were."""
-        source = self.output
-        while type(source) in _INDIFFERENT:
-            source = inputs_of(source)[0]
-        if isinstance(source, Merge):
-            self._note_skipped(count)
-            with self.waiting():
-                return source.pool.skip(count, on_progress)
-        skipped = 0
-        for skipped, _ in zip(range(1, count + 1), self.timed_items(), strict=False):  # noqa: B007
-            on_progress(1)
-        return skipped
+    def progress(self, delivered: int) -> RankProgress:
+        """What a state needs of this rank. It asks nothing of the workers."""
+        taken, pool, lockstep = self._taken(delivered), self.pool, self.lockstep
+        marks = [self._main.mark(taken), *(pool.marks(self._merged(delivered)) if pool else ())]
+        lengths = (
+            lockstep.lengths
+            if lockstep is not None and any(each is not None for each in lockstep.lengths)
+            else ()
+        )
+        return RankProgress(
+            tuple(marks), tuple(self.ledger.entries), tuple(lengths), self._main.counters(taken)
+        )
 
-    def end_epoch(self) -> Leftover | None:
-        """Returns what this epoch carries over to the next, if anything."""
+    def skipped(self, delivered: int, finished: bool) -> list[Skipped]:
+        """Without those that the lockstep or a thread has read ahead to."""
+        is_over = finished or self.ledger.is_overdrawn or not self._reads_ahead
+        return [each.skip.shown for each in self.ledger.entries if each.at < self._taken(delivered) + is_over]
+
+    def end_epoch(self) -> None:
         if self._service is not None:
             self._service.finalize_iteration()
-        return self._carried_by_workers() or self._carried_here()
 
-    def carried_by_unfinished_workers(self) -> Leftover | None:
-        """After an epoch that ended before its workers did. It waits for the items that they are making."""
-        if (pool := self.pool) and not self.is_inherited and pool.is_mid_pass:
-            self.abandon_epoch(None)
-            with self.waiting():
-                pool.begin_again()
-        return self._carried_by_workers()
-
-    def abandon_epoch(self, seconds: float | None) -> None:
-        """Stop whatever thread is still reading, waiting at most `seconds` for one that is stuck."""
-        if pool := self.pool:
+    def leave_epoch(self, delivered: int, *, finished: bool, surplus: bool) -> str | None:
+        """Returns the name of something that the epoch leaves for later ones, and that no mark can hold."""
+        pool, main = self.pool, self._main
+        leaving = Leaving(self._taken(delivered), finished, surplus) if self._reads_ahead else None
+        if pool and main.has_threads:
             pool.abandon()
-        for pipe in self.local_stages:
-            if isinstance(pipe, InProcessEnd):
-                pipe.stop(seconds)
-        stop_prefetchers(self.local_stages, seconds)
-        self.items = iter(())
+        with self.waiting():
+            with self._as_stages():
+                carried = main.leave(leaving)
+            self.items = iter(())
+            return (
+                pool and pool.leave(self._merged(delivered), finished=finished, surplus=surplus)
+            ) or carried
 
     def close(self) -> None:
         if self.is_inherited:
             return
         try:
-            self.abandon_epoch(3)
+            if pool := self.pool:
+                pool.abandon()
+            self._main.close(3)
+            self.items = iter(())
             if self._service is not None:
                 self._service.finalize_iteration()
         finally:
             if self._service is not None:
                 self._service.finalize()
-            for pipe in self.local_stages:
-                if isinstance(pipe, iter_pipes.FullSync):
-                    destroy_group(take_group_of(pipe))
+            for pipe in self._main.syncing_stages:
+                destroy_group(take_group_of(pipe))
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
@@ -205,21 +230,48 @@ class Run:
             if pool:
                 pool.supervisor.time_left = math.inf
 
-    def _note_skipped(self, count: int) -> None:
-        for pipe in self.local_stages:
-            if isinstance(pipe, Lockstep):
-                pipe.skipped = count
+    @property
+    def _reads_ahead(self) -> bool:
+        """Whether this process may read its stream further than the user has."""
+        in_step = (
+            (ranks := self.ranks) is not None and ranks.size > 1 and self._options.uneven_ranks != "keep"
+        )
+        return in_step or self._main.is_prefetched
 
-    def _carried_here(self) -> Leftover | None:
-        what = self._watch and self._watch.changed()
-        return (what, False) if what else None
+    def taken(self, steps: int, lengths: Sequence[int | None]) -> int:
+        """How many of this rank's own items that many steps use, once the ranks have these lengths."""
+        ranks = self.ranks
+        if not (ranks and lengths and self._options.uneven_ranks == "balance"):
+            return steps
+        return dealing.taken(steps * ranks.size, list(lengths))[ranks.rank]
 
-    def _carried_by_workers(self) -> Leftover | None:
-        pool = self.pool
-        if pool is None:
-            return None
-        carried, pool.carried = pool.carried, None
-        return carried and (carried.what, carried.ended)
+    def _taken(self, steps: int) -> int:
+        return steps if (lockstep := self.lockstep) is None else lockstep.taken(steps)
+
+    def _merged(self, steps: int) -> int | None:
+        """How many of the workers' items that many steps have used, unless a stage here hides it."""
+        return self._taken(steps) if self._main.only_passes_on and self._main.is_under(self.output) else None
+
+    def _as_stages(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext() if (lockstep := self.lockstep) is None else lockstep.reading()
+
+    def _noting_progress(self, on_progress: Callable[[int], object]) -> Callable[[int], object]:
+        def note(more: int) -> None:
+            if pool := self.pool:
+                pool.supervisor.note_progress()
+            on_progress(more)
+
+        return note
+
+    def _count_skip(self, skip: Skip, error: BaseException, stream: int = 0, merged: int = 0) -> None:
+        self.ledger.add(
+            CountedSkip(stream, merged if self._main.only_passes_on else self._main.count, skip), error
+        )
+
+    def _warn(self, text: str) -> None:
+        if text[:30] not in self._warned:
+            self._warned.add(text[:30])
+            warn_user(text)
 
 
 def _timed(items: Iterable[Any], pool: Pool) -> Iterator[Any]:

@@ -86,7 +86,7 @@ class MultiProcessing(_Local, MultiProcessingReadingService):  # type: ignore[mi
         self.mark_finalized(False)
         if not self.num_workers:
             return super().initialize(datapipe)
-        pool = self.safe_pool = Pool(self.safe_options.timeout, self.safe_options.max_restarts)
+        pool = self.safe_pool = Pool(self.safe_options)
         launcher = Launcher(pool, arguments_of(self))
         try:
             return OPERATIONS.borrow(self.safe_base.initialize, **launcher.replacements())(self, datapipe)

@@ -9,16 +9,21 @@ from __future__ import annotations
 from typing import Any
 
 from safeloader.channel.connection import Connection
-from safeloader.channel.failures import Failure, Notice, plainly
+from safeloader.channel.failures import Notice, plainly
 from safeloader.channel.messages import Begin, Go, Leave, Taken
 from safeloader.channel.sender import Sender, Window
 from safeloader.errors import WorkerError
 from safeloader.execution.hooks import call_hook
+from safeloader.execution.runner import Started
 from safeloader.plan.operations import OPERATIONS
 from safeloader.upstream.api import DataPipe
 from safeloader.workers.producer import Job, Producer
 
 BACKLOG_WARNING_BYTES = 1 << 30
+_NO_SKIPS = (
+    "it comes before sharding_round_robin_dispatch, which would deal every later sample to another worker. "
+    "Move the stage after it"
+)
 
 
 class Dispatcher(Producer):
@@ -27,7 +32,9 @@ class Dispatcher(Producer):
     def __init__(
         self, name: str, job: Job, main: Connection, peers: list[Connection], window: Window
     ) -> None:
-        super().__init__(name, job, main, [Sender(peer, window, name) for peer in peers])
+        super().__init__(
+            name, job, main, [Sender(peer, window, name) for peer in peers], "dispatcher", _NO_SKIPS
+        )
         self._turn = 0
         self._has_warned = False
         self._readings = 0  # Of the branch in this pass. More than one if the workers cycle over it.
@@ -35,11 +42,11 @@ class Dispatcher(Producer):
     def prepare(self) -> DataPipe:
         return self.job.pipe  # type: ignore[no-any-return]
 
-    def begin(self, message: Begin) -> None:
+    def begin(self, message: Begin) -> Started | None:
         for sender in self.senders:  # Wakes the workers that are still waiting for the last pass.
             sender.end(plainly(WorkerError("A new epoch has begun.")))
         self._readings = 0
-        super().begin(message)
+        return super().begin(message)
 
     def reset(self, pipe: DataPipe, seeds: Any, iter_reset_fn: Any) -> DataPipe:
         OPERATIONS.seed_process(pipe, self.job.info, seeds, shared=True)
@@ -49,7 +56,7 @@ class Dispatcher(Producer):
         return pipe
 
     def produce(self) -> bool:
-        for item in self.items:
+        for item in self.stream.items():
             sender = self.senders[self._turn]
             self._turn = (self._turn + 1) % len(self.senders)
             if sender.open and sender.put(item):
@@ -70,10 +77,6 @@ class Dispatcher(Producer):
             )
             self.main.send(Notice(text))
 
-    def finish(self, failure: Failure | None = None) -> None:
-        super().finish(failure)
-        self.close_pass()
-
     def handle(self, message: Any, connection: Connection) -> None:
         sender = next(sender for sender in self.senders if sender.connection is connection)
         if isinstance(message, Taken):
@@ -83,6 +86,8 @@ class Dispatcher(Producer):
         elif isinstance(message, Leave):
             sender.open = False
         elif isinstance(message, Go) and message.repeat == self._readings:
+            if self._readings:
+                self.stream.read_again(self.stream.count)
             self._readings += 1
             self._turn = 0
             self.running = True

@@ -35,13 +35,13 @@ class Launcher:
         return launching(OPERATIONS, self._worker, self._dispatcher, Merge(self._pool))
 
     def _worker(self, context: Any, pipe: DataPipe, info: WorkerInfo, reset_fn: Any) -> ChildProcess:
-        job = Job(pipe, info, self._init_fn, reset_fn)
+        job = Job(pipe, info, self._init_fn, reset_fn, self._pool.options)
         child = ChildProcess(context, Worker, f"worker process {info.worker_id}", job, self._window)
         child.peers = self._feeds[info.worker_id : info.worker_id + 1]
         return self._pool.add(child)
 
     def _dispatcher(self, context: Any, pipe: DataPipe, info: WorkerInfo, reset_fn: Any) -> ChildProcess:
-        job = Job(pipe, info, None, reset_fn)
+        job = Job(pipe, info, None, reset_fn, self._pool.options)
         child = self._pool.add(
             ChildProcess(context, Dispatcher, "dispatching process 0", job, DISPATCH_WINDOW), dispatches=True
         )

@@ -13,30 +13,61 @@ from typing import Any
 from safeloader.channel import connection as connections
 from safeloader.channel.connection import Connection
 from safeloader.channel.failures import Failure, capture
-from safeloader.channel.messages import Begin, Carried, Control, Done, Reseed, Stop
+from safeloader.channel.memory import release_memory
+from safeloader.channel.messages import (
+    Begin,
+    Control,
+    Done,
+    LeftOut,
+    Marked,
+    Progressed,
+    Reseed,
+    Settle,
+    Settled,
+    Skip,
+    Stop,
+    Warned,
+)
 from safeloader.channel.sender import Sender, Unsendable, Window
-from safeloader.execution.cross_epoch_state import Watch
+from safeloader.execution import skips
 from safeloader.execution.hooks import tell_stages
-from safeloader.execution.mixtures import Mixtures
-from safeloader.execution.prefetchers import shield_prefetchers, stop_prefetchers
+from safeloader.execution.marks import Leaving, Mark
+from safeloader.execution.runner import Runner, Started
+from safeloader.execution.stream import Stream
+from safeloader.options import Options
 from safeloader.plan.links import searching_once
-from safeloader.plan.model import build_graph
 from safeloader.upstream.api import DataPipe, WorkerInfo
 
 _STRANDED_SECONDS = 0.02
+_IDLE_SECONDS = 0.5  # After an epoch, before its memory is given back.
 DISPATCH_WINDOW = Window(4)
 
 
 @dataclass(frozen=True)
 class Job:
+    """What a child process is started with."""
+
     pipe: Any
     info: WorkerInfo
     init_fn: Any
     reset_fn: Any
+    options: Options
 
 
 class Producer:
-    def __init__(self, name: str, job: Job, main: Connection, senders: list[Sender]) -> None:
+    """What a worker and the dispatcher have in common. It is also the listener of their stream."""
+
+    seeks = False
+
+    def __init__(
+        self,
+        name: str,
+        job: Job,
+        main: Connection,
+        senders: list[Sender],
+        role: str,
+        refusal: str | None = None,
+    ) -> None:
         self.name = name
         self.job = job
         self.main = main
@@ -44,12 +75,10 @@ class Producer:
         self.number = -1
         self.running = False
         self._pipe: DataPipe = job.pipe  # As it is in this epoch.
-        self._stages: list[DataPipe] = []
         self._base: DataPipe | None = None
-        self._items: Iterator[Any] | None = None
-        self._watch: Watch | None = None
-        self._mixtures = Mixtures()
-        self._unchecked = False
+        self._runner = Runner(role, job.options, self, refusal=refusal)
+        self._skips = 0  # In this epoch.
+        self._has_garbage = False
         self._paused = False
         self._busy = threading.Event()
 
@@ -68,10 +97,24 @@ class Producer:
         raise NotImplementedError
 
     @property
-    def items(self) -> Iterator[Any]:
-        if self._items is None:
-            self._items = iter(self._pipe)
-        return self._items
+    def stream(self) -> Stream:
+        assert self._runner.stream is not None
+        return self._runner.stream
+
+    def marked(self, mark: Mark) -> None:
+        self.main.send(Marked(self.number, mark))
+
+    def skipped(self, skip: skips.Skip, error: Exception) -> None:
+        self.main.send(LeftOut(self.number, skip, capture(error, self.name)))
+        self._skips += 1
+        if self._skips > self.job.options.max_skipped:  # The loader will stop here at the latest.
+            raise error
+
+    def progressed(self, count: int) -> None:
+        self.main.send(Progressed(self.number, count))
+
+    def warn(self, message: str) -> None:
+        self.main.send(Warned(self.number, message))
 
     def serve(self) -> None:
         threading.Thread(target=self._free_stranded_items, name="safeloader-flush", daemon=True).start()
@@ -88,11 +131,17 @@ class Producer:
                 self._busy.clear()
                 for sender in self.senders:
                     sender.flush()
-            ready = connections.wait(listening, 0 if can_produce else None)
+            ready = connections.wait(
+                listening, 0 if can_produce else _IDLE_SECONDS if self._has_garbage else None
+            )
+            if self._has_garbage and not ready:
+                self._has_garbage = False
+                release_memory()
             for connection in listening:
                 for message in connection.receive() if connection.socket.fileno() in ready else ():
                     if isinstance(message, Stop):
-                        self.close_pass()
+                        if self._runner.stream:
+                            self.stream.close(0)
                         return
                     self._obey(message, connection)
 
@@ -108,59 +157,56 @@ class Producer:
             self.finish(capture(error, self.name))
 
     def finish(self, failure: Failure | None = None) -> None:
-        self.running = False
-        self._report_carried(ended=failure is None)
+        self.running, self._has_garbage = False, True
         for sender in self.senders:
             sender.end(failure)
 
-    def close_pass(self) -> None:
-        items, self._items = self._items, None
-        self.running = False
-        if items is not None:
-            # The pass is over for its reader, who has no use for an error from its clean-up.
-            with contextlib.suppress(Exception):
-                getattr(items, "close", lambda: None)()
-                stop_prefetchers(self._stages)
-
-    def begin(self, message: Begin) -> None:
-        self.close_pass()
-        self._report_carried(ended=False)
+    def begin(self, message: Begin) -> Started | None:
+        self.running = self._has_garbage = False
         self.number = message.number
         for sender in self.senders:
             sender.begin(message.number)
-        if self._base is None or self._watch is None:
-            self._base = self.prepare()
-            self._watch = Watch(self._base)
-            self._mixtures = Mixtures(stage.pipe for stage in build_graph(self._base).stages)
-        if message.seeds is not None:
-            self._watch.before_seeding()
-            self._mixtures.before_seeding()
-            pipe = self.reset(self._base, message.seeds, _function(message.iter_reset_fn))
-            if pipe is not self._pipe or not self._stages:
-                self._pipe, self._stages = pipe, [stage.pipe for stage in build_graph(pipe).stages]
-                shield_prefetchers(self._stages)
-            self._watch.after_seeding()
-            self._mixtures.after_seeding()
-            if message.mixture_seed:
-                self._mixtures.reseed(message.mixture_seed)
-        self._unchecked = True
+        if message.seeds is None:
+            self.stream.read_again(0)
+            return None
+        self._skips = 0
+        if self._base is None:
+            self._base = self._pipe = self.prepare()
+        self._runner.before_seeding(self._pipe)
+        self._pipe = self.reset(self._base, message.seeds, _function(message.iter_reset_fn))
+        return self._runner.start(
+            self._pipe, message.epoch, message.bookmark, message.reseeding, seeks=self.seeks
+        )
+
+    def settle(self, leaving: Leaving) -> Settled:
+        self.running = False
+        return Settled(self.stream.leave(leaving), 0)
+
+    def skip(self, total: float) -> int | None:
+        """None if there is no answer to give."""
+        raise NotImplementedError
 
     def _obey(self, message: Any, connection: Connection) -> None:
-        if not isinstance(message, Begin | Reseed | Control):
+        if not isinstance(message, Begin | Reseed | Settle | Control | Skip):
             self.handle(message, connection)
             return
+        result: object = None
         try:
             if isinstance(message, Begin):
                 with searching_once():
-                    self.begin(message)
+                    result = self.begin(message)
             elif isinstance(message, Reseed):
-                self._mixtures.reseed(message.mixture_seed)
-            else:
+                result = self._runner.reseed(message.reseeding)
+            elif isinstance(message, Settle):
+                result = self.settle(message.leaving)
+            elif isinstance(message, Control):
                 self._control(message)
+            elif (result := self.skip(message.total)) is None:
+                return
         except Exception as error:
             self.main.send(Done(self.number, capture(error, self.name)))
         else:
-            self.main.send(Done(self.number, None, self._mixtures.positions))
+            self.main.send(Done(self.number, None, result))
 
     def _control(self, message: Control) -> None:
         if message.action != "limit":
@@ -168,11 +214,6 @@ class Producer:
             tell_stages(self._pipe, message.action)
         if message.function is not None:
             _function(message.function)(self._pipe, *message.arguments)
-
-    def _report_carried(self, ended: bool) -> None:
-        if self._unchecked and self._watch and (what := self._watch.changed()):
-            self.main.send(Carried(self.number, what, ended))
-        self._unchecked = False
 
     def _can_produce(self) -> bool:
         return self.running and not self._paused and any(sender.has_room for sender in self.senders)

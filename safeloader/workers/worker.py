@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from time import monotonic
 from typing import Any
 
 import torch
@@ -11,18 +10,18 @@ import torch
 from safeloader.channel import connection as connections
 from safeloader.channel.connection import Connection
 from safeloader.channel.failures import Failure, rebuild
-from safeloader.channel.messages import Begin, End, Go, Leave, Skip, Skipped, Taken
+from safeloader.channel.messages import Begin, End, Go, Leave, Settled, Taken
 from safeloader.channel.receiver import Receiver
 from safeloader.channel.sender import Sender, Window
 from safeloader.errors import WorkerError
 from safeloader.execution.hooks import OwnIteration, call_hook
+from safeloader.execution.marks import Leaving
+from safeloader.execution.runner import Started
 from safeloader.plan.model import build_graph
 from safeloader.plan.operations import OPERATIONS
 from safeloader.upstream.api import DataPipe, IterDataPipe
 from safeloader.upstream.operations import provide_worker_info
 from safeloader.workers.producer import DISPATCH_WINDOW, Job, Producer
-
-_PROGRESS_SECONDS = 0.05
 
 
 class Feed(OwnIteration, IterDataPipe[Any]):
@@ -33,9 +32,10 @@ class Feed(OwnIteration, IterDataPipe[Any]):
         self._receiver = Receiver(connection, DISPATCH_WINDOW, "the dispatching process")
         self._number = -1
         self._repeat = 0
+        self.count = 0  # Items of this pass.
 
     def begin(self, number: int) -> None:
-        self._number, self._repeat = number, 0
+        self._number, self._repeat, self.count = number, 0, 0
         self._receiver.begin(number)
 
     def items(self) -> Iterator[Any]:
@@ -49,7 +49,9 @@ class Feed(OwnIteration, IterDataPipe[Any]):
                     self._receiver.accept(message)
             message = self._receiver.arrived.popleft()
             if not isinstance(message, End):
-                yield from self._receiver.open(message)
+                for item in self._receiver.open(message):
+                    self.count += 1
+                    yield item
             elif message.failure:
                 self._receiver.arrived.appendleft(message)  # For a stage that catches it and reads again.
                 raise rebuild(message.failure)
@@ -59,13 +61,15 @@ class Feed(OwnIteration, IterDataPipe[Any]):
 
 
 class Worker(Producer):
+    """The loop of a worker process."""
+
     def __init__(
         self, name: str, job: Job, main: Connection, peers: list[Connection], window: Window
     ) -> None:
-        super().__init__(name, job, main, [Sender(main, window, name)])
+        super().__init__(name, job, main, [Sender(main, window, name)], "worker")
         self._feed = Feed(peers[0]) if peers else None
         self._source_may_shard = False
-        self._skipped = 0
+        self.seeks = self._feed is None  # What the dispatcher has dealt cannot be read again.
         self._finished = False
 
     def prepare(self) -> DataPipe:
@@ -79,11 +83,19 @@ class Worker(Producer):
         pipe = OPERATIONS.shard_for_worker(job.pipe, job.info, self._feed)
         return call_hook("worker_init_fn", job.init_fn, pipe, job.info)
 
-    def begin(self, message: Begin) -> None:
-        self._skipped, self._finished = 0, False
-        super().begin(message)
+    def begin(self, message: Begin) -> Started | None:
+        self._finished = False
         if self._feed is not None:
             self._feed.begin(message.number)
+        return super().begin(message)
+
+    def settle(self, leaving: Leaving) -> Settled:
+        settled = super().settle(leaving)
+        return (
+            settled._replace(fed=self._feed.count)
+            if self._feed is not None and not self.stream.was_cut
+            else settled
+        )
 
     def reset(self, pipe: DataPipe, seeds: Any, iter_reset_fn: Any) -> DataPipe:
         OPERATIONS.seed_process(pipe, self.job.info, seeds, shared=False)
@@ -93,7 +105,7 @@ class Worker(Producer):
         return call_hook("worker_reset_fn", self.job.reset_fn, pipe, self.job.info, seeds)
 
     def produce(self) -> bool:
-        return any(map(self.senders[0].put, self.items))
+        return any(map(self.senders[0].put, self.stream.items()))
 
     def finish(self, failure: Failure | None = None) -> None:
         self._finished = True
@@ -109,22 +121,10 @@ class Worker(Producer):
             self.senders[0].taken(message)
         elif isinstance(message, Go):
             self.running = not self._finished
-        elif isinstance(message, Skip):
-            if not self._finished:
-                with self.failures_end_the_pass():
-                    self._skip(message.total)
-            if self._feed is None or not self._feed.connection.closed:
-                self.main.send(Skipped(self.number, self._skipped, final=True))
 
-    def _skip(self, total: float) -> None:
-        report_at = monotonic() + _PROGRESS_SECONDS
-        if self._skipped >= total:
-            return
-        for _ in self.items:
-            self._skipped += 1
-            if self._skipped >= total:
-                return
-            if monotonic() > report_at:
-                self.main.send(Skipped(self.number, self._skipped, final=False))
-                report_at = monotonic() + _PROGRESS_SECONDS
-        self.finish()
+    def skip(self, total: float) -> int | None:
+        if not self._finished:
+            with self.failures_end_the_pass():
+                if self.stream.skip_to(total) < total:
+                    self.finish()
+        return None if self._feed is not None and self._feed.connection.closed else self.stream.count

@@ -35,8 +35,9 @@ def augment(item):
 def saved(loader):
     """The state as a checkpoint holds it. With ranks it is rank 0's, on all of them."""
     file = io.BytesIO()
-    torch.save(loader.state_dict(include_datapipe=False), file)
-    assert file.tell() < 16 * 1024
+    torch.save(state := loader.state_dict(include_datapipe=False), file)
+    workers = state["safeloader"]["workers"] * state["safeloader"]["world_size"]
+    assert file.tell() < 16 * 1024 * (1 + workers)
     states = [file.getvalue()]
     if dist.is_initialized():
         dist.broadcast_object_list(states)
@@ -385,6 +386,21 @@ def test_data_that_has_shrunk_is_an_error(tmp_path):
         for path in list(islice(loader, 5))[:2]:
             os.remove(path)
         loader.load_state_dict(loader.state_dict())
+        with pytest.raises(StateError, match=r"/a, .*/b \(gone\)"):
+            list(loader)
+
+
+def test_a_source_that_now_ends_before_the_position_is_an_error():
+    class Source(IterDataPipe):
+        size = 6
+
+        def __iter__(self):
+            yield from range(self.size)
+
+    with SafeDataLoader2(Source()) as loader:
+        list(islice(loader, 5))
+        loader.load_state_dict(loader.state_dict(include_datapipe=False))
+        Source.size = 4
         with pytest.raises(StateError, match=r"after 5 items.*only 4"):
             list(loader)
 

@@ -101,7 +101,7 @@ def edited(**changes):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (edited(version=2), "version 2.*up to version 1"),
+        (edited(version=3), "version 3.*up to version 2"),
         (edited(version="1"), "version is '1'"),
         (edited(delivered=-1), "'delivered' is -1"),
         (edited(delivered="3"), "'delivered' is '3'"),

@@ -1,6 +1,6 @@
 """Copies of a SampleMultiplexer before the sharder must begin every epoch at the same draw."""
 
-import json
+import warnings
 import os
 import signal
 from itertools import count, islice
@@ -109,10 +109,8 @@ def test_a_resume_after_a_break_is_exact(whole_epochs):
         start, state = list(islice(items, 101)), loader.state_dict()
         expected = [list(items), list(loader)]
     assert sorted(start + expected[0]) == ALL
-    with (
-        SafeDataLoader2.from_state(state, MP(2)) as loader,
-        pytest.warns(LoaderWarning, match="carries over"),
-    ):
+    with SafeDataLoader2.from_state(state, MP(2)) as loader, warnings.catch_warnings():
+        warnings.simplefilter("error", LoaderWarning)
         assert [list(loader), list(loader)] == expected
 
 
@@ -132,18 +130,6 @@ def test_a_resume_is_exact_when_only_one_ranks_worker_had_reached_the_end_at_the
             return list(loader) == rest and len(rest)
 
     assert on_ranks(read) == [4, 4]
-
-
-def test_a_resume_that_cannot_reproduce_the_mixture_says_so():
-    with SafeDataLoader2(mixture().sharding_filter(), reading_service=MP(2)) as loader:
-        next(iter(after_a_break(loader)))
-        state = loader.state_dict()
-    origin = json.loads(state["safeloader"]["pipeline"])
-    assert origin.pop("reseeds_mixtures")
-    state["safeloader"]["pipeline"] = json.dumps(origin)
-    with SafeDataLoader2.from_state(state, MP(2)) as loader, pytest.warns(LoaderWarning) as caught:
-        iter(loader)
-    assert any("may repeat or miss samples" in str(each.message) for each in caught)
 
 
 def test_the_linter_warns_only_of_an_early_stop_that_the_loader_does_not_mend():

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from safeloader.execution.node import NO_ITEM, Node
+from safeloader.execution.node import NO_ITEM, Node, Saved
 from safeloader.plan.callables import names_in, reachable_functions
 from safeloader.upstream.iteration import WRAPPER_ATTRIBUTES, check_pass, unwrapped
 
@@ -25,7 +25,9 @@ class OwnCode(Node):
             names_in(function) & WRAPPER_ATTRIBUTES for function in reachable_functions(self.pipe)
         ):
             self._iterate = None
-        self._iterator: Any = None
+        self._iterator: Any = None  # Made, and not yet read.
+        self._shown: Any = None
+        self._was_opened = False
 
     @property
     def follows_origin(self) -> bool:
@@ -39,13 +41,33 @@ class OwnCode(Node):
         if self._pending or inspect.isgeneratorfunction(self._iterate):
             return super().open()
         # Such an `__iter__` runs at once and before the reset, which the children of a fork rely on.
+        if self._iterator is None or self._was_opened:
+            self._begin_pass()
+        self._was_opened = True
+        items = _WithAttributes(super().open())
+        items.iterator = self._iterator
+        return items
+
+    def own_iterator(self) -> Any:
+        """For a script that asks for its attributes, which it may do before the first item."""
+        if (
+            self._shown is None
+            and not self._was_opened
+            and self._iterator is None
+            and not inspect.isgeneratorfunction(self._iterate)
+        ):
+            self._begin_pass()
+        return self._shown
+
+    def restore(self, saved: Saved) -> None:
+        self._iterator = None
+        super().restore(saved)
+
+    def _begin_pass(self) -> None:
         for node in self.inputs:
             node.forget_pass()
-        self._iterator = iterator = self._iter()
+        self._iterator = self._iter()
         self.reset()
-        items = _WithAttributes(super().open())
-        items.iterator = iterator
-        return items
 
     def items(self) -> Generator[Any, Any, None]:
         pipe, (iterator, self._iterator) = self.pipe, (self._iterator, None)
@@ -72,7 +94,10 @@ class OwnCode(Node):
             raise
 
     def _iter(self) -> Any:
-        return (self._iterate or self._class.__iter__)(self.pipe)
+        iterator = (self._iterate or self._class.__iter__)(self.pipe)
+        if self.stage is self.executor.graph.output and not inspect.isgenerator(iterator):
+            self._shown = iterator
+        return iterator
 
 
 class Plain(OwnCode):

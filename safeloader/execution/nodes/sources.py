@@ -49,6 +49,9 @@ class Wrapped(Node):
     def position(self) -> Any:
         return self._position()
 
+    def counter(self) -> Any:
+        return None if declaring(self.pipe.iterable) else self._position()
+
     def items(self) -> Generator[Any, Any, None]:
         position, data = self.start(), self.pipe.iterable
         try:
@@ -123,6 +126,9 @@ class Lookup(Node):
         return type(pipe.indices) in _INDEXED
 
     def position(self) -> Any:
+        return self._count
+
+    def counter(self) -> Any:
         return self._count
 
     def origin_of(self, item: Any) -> str:

@@ -15,7 +15,7 @@ from safeloader.execution.state.watch import Watch, is_cache
 from safeloader.plan.model import Graph, Stage
 from safeloader.upstream.api import SHARDING_PRIORITIES
 
-_MOST_AHEAD = 1 << 16  # Items. States from further back are dropped.
+_MOST_AHEAD = 1 << 18  # Items. States from further back are dropped.
 _Values = dict[tuple[Watch, str], SavedValue]
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from safeloader.execution.hooks import OwnIteration
 from safeloader.execution.node import EpochAware
 from safeloader.execution.state.snapshots import (
     CONTAINERS,
@@ -48,7 +49,7 @@ class Watch:
 
     @property
     def is_empty(self) -> bool:
-        return not self.start and not self.stage.spec.opaque
+        return not self.start and (not self.stage.spec.opaque or isinstance(self.stage.pipe, OwnIteration))
 
     @contextlib.contextmanager
     def setting_epoch(self) -> Iterator[None]:
@@ -80,7 +81,9 @@ class Watch:
                 self.change = self.change or path
                 continue
             is_part = path.startswith(loaded)
-            if is_part or ((old is None or old.value is None) and _may_be_loaded(fact)):
+            # What a stage with an input has put in an attribute of its own may be a cache of the items.
+            may_be_items = fact.holder is self.stage.pipe and self.stage.inputs and _is_data(fact.value)
+            if is_part or ((old is None or old.value is None) and _may_be_loaded(fact) and not may_be_items):
                 self.start[path] = self._unseeded[path] = fact
                 loaded += (f"{path}.", f"{path}[", f"{path}(")
                 if is_part or not _is_data(fact.value):  # Data may as well be the last item.
@@ -110,6 +113,8 @@ class Watch:
 
     def _snapshot(self) -> Snapshot:
         pipe, spec = self.stage.pipe, self.stage.spec
+        if isinstance(pipe, OwnIteration):  # The loader's own plumbing.
+            return {}
         roots = settings_of(pipe)
         if is_upstream(self._class):
             # Their numbers and collections are settings and data. What can change is what the user gave them.

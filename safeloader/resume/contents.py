@@ -1,0 +1,121 @@
+"""What a pipeline's sources hold: its lists of files, its other lists, and the seeds of its mixtures."""
+
+from __future__ import annotations
+
+import base64
+import json
+import os
+import random
+import re
+import zlib
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from pathlib import PurePath
+from typing import Any
+
+from safeloader.errors import StateError
+from safeloader.plan.analysis.seeding import was_seeded
+from safeloader.plan.model import Graph, Stage
+from safeloader.storage import listings
+from safeloader.upstream.api import iter_pipes, map_pipes
+
+_NAME_BYTES = 2000
+_CHUNK = 10_000
+_FOLDERS = re.compile(r'"(?:/|\w+://)[^"]*/')  # In JSON, of absolute paths and URLs.
+
+
+class Contents:
+    """Nothing is read through until a state is saved or loaded."""
+
+    def __init__(self, graph: Graph, share: Collection[object]) -> None:
+        shared = set(map(id, share))  # The script may change these at any time.
+        lists = {
+            stage: data for stage in graph.stages if (data := _list_of(stage)) and id(data) not in shared
+        }
+        # A lister checks the files under its roots as it runs.
+        roots = {stage for stage in lists if any(each.spec.lists_files for each in graph.readers[stage])}
+        self._files = {
+            stage: data for stage, data in lists.items() if stage not in roots and _are_paths(data)
+        }
+        self.file_lists = {*roots, *self._files}
+        self._others = {stage: data for stage, data in lists.items() if stage not in self.file_lists}
+        self._graph = graph
+
+    @cached_property
+    def saved(self) -> dict[str, Any]:
+        digests = {stage: _digest_of_list(data) for stage, data in self._others.items()}
+        digests |= {
+            stage: _digest_of_seed(stage.pipe) for stage in self._graph.stages if stage not in digests
+        }
+        files = {
+            str(stage.index): [count, checksums, names and base64.b64encode(names).decode()]
+            for stage, (_, (count, checksums, names)) in self._listings.items()
+        }
+        return {
+            "digests": {str(stage.index): each for stage, each in digests.items() if each},
+            "files": files,
+        }
+
+    def check(self, saved: dict[str, Any], *, in_mid_epoch: bool) -> None:
+        """For a pipeline whose fingerprint is the saved one."""
+        for index, digest in self.saved["digests"].items():
+            if saved["digests"].get(index, digest) != digest:
+                stage = self._graph.stages[int(index)]
+                raise StateError(
+                    f"The state is from another pipeline: stage {index}, {stage.name}, has "
+                    f"{'other items' if stage in self._others else 'another seed'}. Build the pipeline as it "
+                    "was, or start afresh without this state."
+                )
+        for stage, (root, now) in self._listings.items():
+            if in_mid_epoch and str(stage.index) in saved["files"]:
+                count, checksums, names = saved["files"][str(stage.index)]
+                before = count, tuple(checksums), names and base64.b64decode(names)
+                if change := listings.difference([root], before, now):
+                    raise StateError(
+                        f"The files have changed since the state was saved in mid-epoch: {change}. Restore "
+                        "them, or resume from a state that was saved between two epochs."
+                    )
+
+    @cached_property
+    def _listings(self) -> dict[Stage, tuple[str, listings.Summary]]:
+        found = {}
+        for stage, data in self._files.items():
+            paths = list(map(str, data))
+            root = os.path.commonprefix(paths).rpartition("/")[0]
+            room = _NAME_BYTES // len(self._files)
+            found[stage] = root, listings.summarise([listings.Listing(root, paths)], room)
+        return found
+
+
+def _list_of(stage: Stage) -> Sequence[Any] | None:
+    name = {iter_pipes.IterableWrapper: "iterable", map_pipes.SequenceWrapper: "sequence"}.get(
+        type(stage.pipe)
+    )
+    data = name and vars(stage.pipe)[name]
+    return data if type(data) in (list, tuple) else None
+
+
+def _are_paths(items: Sequence[Any]) -> bool:
+    return all(
+        isinstance(each, PurePath) or (type(each) is str and "/" in each and "\n" not in each)
+        for each in items
+    )
+
+
+def _digest_of_list(items: Sequence[Any]) -> int | None:
+    """None unless they are plain data. Other lists are left to the resume's own check."""
+    digest = 0
+    try:
+        for start in range(0, len(items), _CHUNK):
+            text = json.dumps(items[start : start + _CHUNK], sort_keys=True)
+            digest = zlib.crc32(_FOLDERS.sub('"', text).encode(), digest)
+    except (TypeError, ValueError, RecursionError):
+        return None
+    return digest
+
+
+def _digest_of_seed(pipe: Any) -> int | None:
+    generator = vars(pipe).get("random") if isinstance(pipe, iter_pipes.SampleMultiplexer) else None
+    if type(generator) is random.Random and was_seeded(generator):
+        return zlib.crc32(repr(generator.getstate()).encode())
+    return None

@@ -1,0 +1,225 @@
+"""The loader's position: which epoch comes next and with what seed, and how far the current one has got.
+
+This is the one owner of that state. It starts no process and reads no item.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import sys
+import zlib
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+
+from safeloader.execution.reshuffles import DrawnSeeds
+from safeloader.resume.entropy import Entropy
+from safeloader.resume.progress import RankProgress
+from safeloader.upstream.randomness import DRAWING_ADVANCES, numbers_for
+
+
+class Phase(Enum):
+    """What the next `iter()` does."""
+
+    BETWEEN = auto()  # It begins a new epoch.
+    RESUMING = auto()  # It enters the current epoch again, at its position.
+    BEGUN = auto()  # Nothing, because no item has been asked for since the last one.
+    RESUMED = auto()  # The same, for an epoch that was entered again.
+    READING = auto()  # It leaves the current epoch, and begins a new one.
+
+
+@dataclass
+class Epoch:
+    """All that it takes to read an epoch again."""
+
+    number: int
+    seed: int | None  # The last one given to `loader.seed`.
+    generator: list[int]  # Upstream's seed generator as the epoch began.
+    repeat: int  # Epochs since that generator was seeded.
+    seeds_stages: bool  # False only with no service and no seed, where shufflers seed themselves.
+    delivered: int = 0
+    finished: bool = False
+    draws: DrawnSeeds = field(default_factory=DrawnSeeds)
+    # The generators before a sharder that it reseeded. None, from a version 1 state, is every mixture.
+    reseeds: list[str] | None = field(default_factory=list)
+    alike: list[str] = field(default_factory=list)  # Those whose copies agreed as it began.
+    label: int = 0  # What stages are told that its number is.
+    exhausted: bool = False  # Every stream of this rank was read to its end.
+    whole: bool = False  # All its items were delivered, though perhaps without a StopIteration.
+    skips: list[str] = field(default_factory=list)  # In the history: each rank's progress, without marks.
+    needs_replay: bool = True  # In the history. False if only a rank without marks has to read it again.
+
+
+@dataclass
+class Leader:
+    """What rank 0 said as the epoch began. Its seeds are the ones that count."""
+
+    seed: int | None
+    own_seed: int | None  # This rank's, at that moment.
+    torch_generator: bytes | None
+
+
+@dataclass
+class Position:
+    """The state machine. `seed`, `begin`, `read`, `finish`, `rewind` and `stop` are its transitions."""
+
+    seed: int | None = None
+    seed_pending: bool = True
+    generator: list[int] = field(default_factory=lambda: numbers_for(0))  # As the last epoch left it.
+    epoch: Epoch | None = None
+    label: int | None = None  # What a framework calls the epoch.
+    history: list[Epoch] = field(default_factory=list)  # The epochs that left something that no mark holds.
+    carried: str | None = None  # One thing that they left.
+    entropy: Entropy = field(default_factory=Entropy)
+    progress: list[str] = field(default_factory=list)  # Of `epoch`, for each rank: a `RankProgress` as text.
+    remembers: bool = False  # The next epoch depends on `epoch`, on some rank.
+    ranks_alike: bool = True  # Every rank has the same pipeline, arguments and all.
+    leader: Leader | None = None
+    phase: Phase = Phase.BETWEEN
+    loaded: bool = False  # From a state, with nothing read since.
+
+    def __post_init__(self) -> None:
+        self.tally: itertools.repeat[bool] | None = None
+        self._counted = 0
+        self._as_loaded: tuple[int | None, bool, Phase] | None = None
+
+    @property
+    def needs_epoch(self) -> bool:
+        """Whether `iter()` has an epoch to begin or to enter."""
+        return self.phase not in (Phase.BEGUN, Phase.RESUMED)
+
+    @property
+    def is_resuming(self) -> bool:
+        return self.phase in (Phase.RESUMING, Phase.RESUMED)
+
+    @property
+    def delivered(self) -> int:
+        """The items of the current epoch that the user has had."""
+        if self.epoch is None:
+            return 0
+        return self.epoch.delivered + self._tallied() - self._counted
+
+    def set_seed(self, seed: int) -> bool:
+        """False if this only repeats the seed of a state that was just loaded."""
+        if self.loaded and (
+            seed == self.seed or (self.is_resuming and self.epoch and seed == self.epoch.seed)
+        ):
+            return False
+        if self.loaded:
+            self._as_loaded = (
+                self.seed,
+                self.seed_pending,
+                Phase.RESUMING if self.is_resuming else Phase.BETWEEN,
+            )
+        self.seed, self.seed_pending = seed, True
+        self.loaded, self.phase = False, Phase.BETWEEN
+        return True
+
+    def undo_reseeding(self) -> None:
+        """For a rank whose new seed does not count, because rank 0 keeps the loaded position."""
+        if self._as_loaded:
+            (self.seed, self.seed_pending, self.phase), self.loaded = self._as_loaded, True
+
+    def relabel(self, label: int) -> bool:
+        """True if a framework, having just loaded a state, has moved on from that state's epoch."""
+        last, self.label = self.label, label
+        return self.loaded and self.is_resuming and last not in (None, label)
+
+    def next_epoch(self, has_service: bool) -> Epoch:
+        """The epoch to begin. It becomes the current one only through `begin`."""
+        if self.is_resuming and self.epoch:
+            return self.epoch
+        number = self.epoch.number + 1 if self.epoch else 0
+        label = number if self.label is None else self.label
+        if self.seed is None:
+            # With no service it is the shufflers that draw, and from the generator as upstream leaves it.
+            drawn = self.entropy.epoch_seed() if has_service or self._draws_unused_seed() else 0
+            return Epoch(number, None, numbers_for(drawn), 0, has_service, label=label)
+        if self.seed_pending:
+            return Epoch(number, self.seed, numbers_for(self.seed), 0, True, label=label)
+        repeat = self.epoch.repeat + 1 if self.epoch else 0
+        return Epoch(number, self.seed, self.generator, repeat, True, label=label)
+
+    def begin(self, epoch: Epoch, generator: list[int]) -> None:
+        """`generator` is upstream's, as seeding the epoch has left it."""
+        self.count_delivered()
+        self.phase = Phase.RESUMED if epoch is self.epoch else Phase.BEGUN
+        if epoch is not self.epoch:
+            self.seed_pending, self.progress, self.remembers = self.seed is None, [], False
+        self.epoch, self.generator, self._as_loaded = epoch, generator, None
+        # The iterator takes one from this for each item, which counts them without running any Python.
+        self.tally = self.tally or itertools.repeat(True, sys.maxsize)
+
+    def read(self) -> None:
+        """The user has asked for an item."""
+        if self.is_resuming:
+            self.entropy.look()
+        self.phase, self.loaded = Phase.READING, False
+
+    def finish(self, *, exhausted: bool) -> None:
+        assert self.epoch is not None
+        self.count_delivered()
+        self.epoch.finished, self.epoch.exhausted, self.phase = True, exhausted, Phase.BETWEEN
+
+    def leave(self) -> None:
+        """Give up a resumed epoch before its first item."""
+        self.phase = Phase.BETWEEN
+
+    def rewind(self) -> None:
+        """Go back to the start of the current epoch."""
+        if self.epoch:
+            self.count_delivered()
+            self.history = [past for past in self.history if past.number != self.epoch.number]
+            self.epoch.delivered, self.epoch.repeat = 0, max(self.epoch.repeat, 0)
+            self.epoch.finished = self.epoch.exhausted = self.epoch.whole = False
+            self.phase = Phase.RESUMING
+
+    def stop(self) -> None:
+        """The run has ended, so a later `iter()` has to begin one."""
+        self.phase = Phase.RESUMING if self.is_resuming else Phase.BETWEEN
+
+    def note_carried(self, name: str, *, needs_replay: bool = True) -> None:
+        """The current epoch has left something for later ones."""
+        if self.epoch and not (self.history and self.history[-1].number == self.epoch.number):
+            self.carried = name if needs_replay else self.carried
+            progress = (
+                replace(RankProgress.from_text(each), marks=(), counters=None) for each in self.progress
+            )
+            skips = [each.to_text() if each.skips or each.lengths else "" for each in progress]
+            self.history.append(
+                replace(self.epoch, needs_replay=needs_replay, skips=skips if any(skips) else [])
+            )
+
+    def seeds_for_all_ranks(self, needs_generator: bool) -> tuple[int | None, bytes | None, int | None]:
+        """The seed and torch's generator as rank 0 has them, and a digest of this rank's generator if it differs."""
+        seed, leader = self.seed, self.leader
+        if leader and seed == leader.own_seed:
+            seed = leader.seed
+        elif leader and seed is not None and leader.seed is not None and leader.own_seed is not None:
+            seed += leader.seed - leader.own_seed  # The script has gone on from `seed(s + rank)`.
+        if seed is not None and not needs_generator:
+            return seed, None, None
+        if leader and leader.torch_generator:
+            return seed, leader.torch_generator, zlib.crc32(self.entropy.state())
+        return seed, self.entropy.state(), None
+
+    def forget_marks(self) -> None:
+        """They are another rank's."""
+        self.progress = []
+        self.history = [replace(past, skips=[]) for past in self.history]
+
+    def count_delivered(self) -> None:
+        if self.epoch:
+            self.epoch.delivered, self._counted = self.delivered, self._tallied()
+
+    def _tallied(self) -> int:
+        return 0 if self.tally is None else sys.maxsize - operator.length_hint(self.tally)
+
+    def _draws_unused_seed(self) -> bool:
+        """Whether to draw a seed that nothing uses, as torchdata 0.7.1 does and 0.9 does not.
+
+        A resumed run does what it did before it was saved. Otherwise its shufflers would draw other seeds.
+        """
+        if self.epoch is None or self.epoch.seeds_stages:
+            return DRAWING_ADVANCES
+        return self.epoch.generator != numbers_for(0)

@@ -1,0 +1,185 @@
+"""The stages that run in the main process: all of them without workers, or else those after the merge."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+from safeloader.execution import binding
+from safeloader.execution.hooks import OwnIteration
+from safeloader.execution.marks import Bookmark, Leaving, Mark
+from safeloader.execution.progress import MAIN_STREAM, MarkLog
+from safeloader.execution.runner import Reseeding, Runner, Started
+from safeloader.execution.skips import Skip
+from safeloader.execution.stream import OTHER_ITEMS
+from safeloader.isolation.generators import generators_untouched
+from safeloader.options import Options
+from safeloader.plan.model import build_graph
+from safeloader.ranks.lockstep import Lockstep
+from safeloader.resume.progress import EpochStart
+from safeloader.runtime.in_process import InProcessEnd
+from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe, IterDataPipe
+from safeloader.workers.merge import Merge
+
+_MOST_MARKS = 8
+
+
+class MainStream:
+    """Runs the graph below the lockstep and the service's prefetching, and listens to its stream."""
+
+    def __init__(
+        self,
+        pipe: DataPipe,
+        options: Options,
+        share: Collection[object],
+        on_skip: Callable[[Skip, Exception], None],
+        warn: Callable[[str], None],
+    ) -> None:
+        self.started: Started | None = None
+        self.only_passes_on = False  # Its items are the workers', one for one.
+        self.has_threads = self.is_prefetched = False
+        self.skipped, self.warn = on_skip, warn
+        self.syncing_stages: list[Any] = []
+        self._root: Any = pipe
+        self._end: InProcessEnd | None = None
+        self._runner = Runner("main", options, self, share)
+        self._marks = MarkLog()
+        self._delivered: Callable[[], int] = lambda: 0
+        self._is_bound = self._was_opened = self._may_seek = self._is_left = False
+        self._on_progress: Callable[[int], object] = lambda more: None
+        self._reported = 0
+
+    @property
+    def count(self) -> int:
+        return self._runner.stream.count if self._runner.stream else 0
+
+    def is_under(self, output: Any) -> bool:
+        """Whether the user's items are this stream's. A custom service may make others of them."""
+        return isinstance(output, IterDataPipe) and self._may_skip
+
+    def find_root(self, output: Any) -> None:
+        root = output.datapipe if isinstance(output, Lockstep) else output
+        self._end = root if isinstance(root, InProcessEnd) else None
+        root = root if self._end is None else self._end.epoch_pipe()
+        self._root = root if isinstance(root, DATAPIPE_TYPES) else self._root
+        stages = build_graph(self._root).stages
+        self.syncing_stages = [stage.pipe for stage in stages if stage.spec.syncs_ranks]
+        self.is_prefetched = self._end is not None and self._end.prefetch > 0
+        self.has_threads = self.is_prefetched or any(stage.spec.reads_in_thread for stage in stages)
+        self.only_passes_on = isinstance(stages[0].pipe, Merge) and all(
+            (stage.spec.reads_in_thread or stage.spec.syncs_ranks) and not stage.spec.opaque
+            for stage in stages[1:]
+        )
+        ours = [stage.pipe for stage in stages if isinstance(stage.pipe, OwnIteration)]
+        self._may_skip = isinstance(root, IterDataPipe) and all(isinstance(each, Merge) for each in ours)
+        self._may_seek = self._may_skip and not ours and not self.syncing_stages
+        self._is_iterated = isinstance(root, IterDataPipe)
+
+    def before_seeding(self) -> None:
+        self.close(None)
+        if not isinstance(self._root, Merge):
+            self._runner.before_seeding(self._root)
+
+    def start(self, output: Any, start: EpochStart, delivered: Callable[[], int]) -> None:
+        was_merge = isinstance(self._root, Merge)
+        self.find_root(output)
+        self.started, self._marks, self._was_opened, self._delivered = None, MarkLog(), False, delivered
+        if isinstance(self._root, Merge):
+            return
+        if was_merge:  # A hook has added stages for this epoch.
+            self._runner.before_seeding(self._root)
+        bookmark = Bookmark() if self.only_passes_on else start.bookmark(MAIN_STREAM)
+        self.started = self._runner.start(
+            self._root,
+            start.label,
+            bookmark,
+            start.reseeding,
+            seeks=self._may_seek,
+            new_reshuffles=start.new_reshuffles,
+            runs_nodes=self._is_iterated,
+        )
+        self._marks, self._is_left = MarkLog(bookmark.mark or self.started.mark), False
+        if self._is_iterated:
+            binding.bind(self._root, self._open)
+            self._is_bound = True
+
+    def reseed(self, reseeding: Reseeding) -> None:
+        if self.started:
+            self.started = self._runner.reseed(reseeding)
+            self._marks = MarkLog(self.started.mark)
+
+    def skip(
+        self, count: float, counters: tuple[int, int] | None, on_progress: Callable[[int], object]
+    ) -> int:
+        """`counters` are the saved run's, if it has any for this count."""
+        stream = self._runner.stream
+        assert stream is not None
+        self._on_progress, self._reported = on_progress, 0
+        found = stream.skip_to(count)
+        now = stream.counters()
+        if counters and now and now[0] == counters[0] and now[1] != counters[1]:
+            self.warn(OTHER_ITEMS)
+        return found
+
+    def discard(self, items: Iterable[Any], count: float, on_progress: Callable[[int], object]) -> int:
+        found = 0
+        for found, _ in enumerate(islice(items, None if count == math.inf else int(count)), 1):  # noqa: B007
+            on_progress(1)
+        return found
+
+    def mark(self, taken: int) -> Mark | None:
+        stream = self._runner.stream
+        if self.only_passes_on or stream is None:
+            return None
+        # A state's `delivered` may be lowered by one, for a framework that reads one item ahead.
+        return self._marks.before(taken - 1 if self._may_skip else 0, stream.ended and stream.count == taken)
+
+    def counters(self, taken: int) -> tuple[int, int] | None:
+        stream = self._runner.stream
+        return stream.counters() if stream and stream.count == taken and not self.has_threads else None
+
+    def leave(self, leaving: Leaving | None) -> str | None:
+        stream = self._runner.stream
+        self._release(None)
+        if stream is None or self._is_left:
+            return None
+        self._is_left = True
+        was_read = stream.count or stream.ended or not self._is_iterated
+        with generators_untouched():
+            return stream.leave(leaving if was_read and self._may_skip and not self.only_passes_on else None)
+
+    def close(self, seconds: float | None) -> None:
+        self._release(seconds)
+        if self._runner.stream:
+            self._runner.stream.close(seconds)
+
+    def own_iterator(self) -> Any:
+        """What the last stage's own `__iter__` returned, if that is more than a generator."""
+        return self._runner.stream and self._runner.stream.own_iterator()
+
+    def marked(self, mark: Mark) -> None:
+        self._marks.add(mark)
+        if len(self._marks) > _MOST_MARKS:
+            self._marks.forget_before(self._delivered() - 1, keep_first=not self._may_skip)
+
+    def progressed(self, count: int) -> None:
+        self._on_progress(count - self._reported)
+        self._reported = count
+
+    def _open(self) -> Iterator[Any]:
+        stream = self._runner.stream
+        assert stream is not None
+        if self._was_opened:
+            stream.read_again(stream.count)
+        self._was_opened = True
+        return stream.items()
+
+    def _release(self, seconds: float | None) -> None:
+        """Stop the thread that reads the stream, waiting at most `seconds` for one that is stuck."""
+        if self._end is not None:
+            self._end.stop(seconds)
+        if self._is_bound:
+            binding.unbind(self._root)
+            self._is_bound = False

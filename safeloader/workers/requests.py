@@ -1,0 +1,76 @@
+"""Ask the child processes something, and take in whatever else they send meanwhile."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from safeloader.channel.connection import socket_pair
+from safeloader.channel.failures import rebuild
+from safeloader.channel.messages import Begin, Booted, Done
+from safeloader.workers.process import ChildProcess
+from safeloader.workers.supervisor import Supervisor, kill
+
+
+class Reported(Exception):
+    """Wraps an error that arrived whole. Any other exception may have torn a message."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+
+class Requests:
+    """The workers, the dispatcher, and the last request that each of them has been sent."""
+
+    def __init__(self, supervisor: Supervisor, on_news: Callable[[ChildProcess, Any], None]) -> None:
+        self.workers: list[ChildProcess] = []
+        self.dispatcher: ChildProcess | None = None
+        self._supervisor = supervisor
+        self._on_news = on_news
+        self._asked: dict[ChildProcess, object] = {}
+        self._answers: dict[ChildProcess, Any] = {}
+
+    def connect(self, workers: int) -> list[Any]:
+        """Give the dispatcher a connection for each worker, and return the workers' ends."""
+        assert self.dispatcher is not None
+        pairs = [socket_pair() for _ in range(workers)]
+        self.dispatcher.peers = [ours for ours, _ in pairs]
+        return [theirs for _, theirs in pairs]
+
+    def launch(self, group: Sequence[ChildProcess]) -> None:
+        kill(group)
+        if self.dispatcher:
+            for worker, end in zip(self.workers, self.connect(len(self.workers)), strict=True):
+                worker.peers = [end]
+        for child in group:
+            self._asked.pop(child, None)
+            child.start()
+
+    def ask(self, requests: Mapping[ChildProcess, object]) -> dict[ChildProcess, Any]:
+        """Send each child its request, unless it has it already, and wait for the answers."""
+        while True:
+            for child, request in requests.items():
+                if self._asked.get(child) is not request and child.booted:
+                    self._asked[child] = request
+                    self._answers.pop(child, None)
+                    if isinstance(request, Begin):
+                        child.receiver.begin(request.number)
+                    child.connection.send(request)
+            silent = [child for child in requests if not child.booted or child not in self._answers]
+            if not silent:
+                return {child: self._answers[child] for child in requests}
+            self.listen(silent)
+
+    def listen(self, awaited: Sequence[ChildProcess] = ()) -> None:
+        if awaited:
+            self._supervisor.raise_if_late(dict.fromkeys([*awaited, *filter(None, [self.dispatcher])]))
+        for child, message in self._supervisor.poll(awaited):
+            if isinstance(message, Done) and message.failure:
+                raise Reported(rebuild(message.failure))
+            if isinstance(message, Booted) or message.number != child.receiver.number:
+                continue
+            if isinstance(message, Done):
+                self._answers[child] = message.result
+            else:
+                self._on_news(child, message)
+        self._supervisor.raise_if_dead()
