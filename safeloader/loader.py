@@ -25,6 +25,7 @@ from safeloader.resume import state as states
 from safeloader.resume.position import Position
 from safeloader.runtime.epochs import Epochs
 from safeloader.runtime.iterator import SafeIterator
+from safeloader.runtime.resharding import Resharding
 from safeloader.runtime.run import Run
 from safeloader.services import arguments, checks
 from safeloader.services.groups import checked_group
@@ -64,7 +65,7 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
     valid_iterator_id: int | None
     _datapipe_iter: Iterator[T_co] | None
     _template: Template | None = None
-    _epochs: Epochs | None = None
+    _epochs: Epochs | Resharding | None = None
     _iterator: weakref.ref[SafeIterator[T_co]] | None = None
     _terminated = True  # Until construction has succeeded, there is nothing to shut down.
 
@@ -163,11 +164,11 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
         self._current_template()
         self._invalidate_iterator()
         self._state_dict = None
-        epochs = self._epochs if self._epochs and self._epochs.run.is_usable else self._start()
+        epochs = self._epochs if self._epochs and self._epochs.is_usable else self._start()
         if self._is_paused:
             self._resume()
         if self._position.needs_epoch:
-            self._begin_epoch(epochs)
+            epochs = self._begin_epoch(epochs)
         assert self._position.tally is not None
         iterator: SafeIterator[T_co] = SafeIterator(self, epochs.read(), self._position.tally)
         self._iterator = weakref.ref(iterator)
@@ -272,7 +273,20 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
     def _pause(self) -> None:
         if iterator := self._iterator and self._iterator():
             iterator.guard()
-        super()._pause()
+        if isinstance(self._epochs, Resharding):  # The loader's own service is not running.
+            self._is_paused = True
+        else:
+            super()._pause()
+
+    def _resume(self) -> None:
+        if isinstance(self._epochs, Resharding):
+            self._is_paused = False
+        else:
+            super()._resume()
+
+    def _limit(self, num_batches: int | None) -> None:
+        if not isinstance(self._epochs, Resharding):
+            super()._limit(num_batches)
 
     def _adopt(self, template: Template) -> None:
         self._template, self._lint = template, template.lint
@@ -290,7 +304,7 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
             return template
         return self._template
 
-    def _start(self) -> Epochs:
+    def _start(self) -> Epochs | Resharding:
         template = self._current_template()
         checks.check_process_group(self.reading_service)
         template.check_again_if_group_changed()
@@ -300,6 +314,10 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
         if self._epochs:
             self._stop()
             self._adopt(template)
+        if not template.runs_as_begun(self._position):
+            if self._loaded or self._position.is_resuming:
+                return self._start_resharding(template)
+            self._position.forget_streams()  # The process group was made again between two epochs.
         run = Run(self.datapipe, self.reading_service, self._options, self._share)
         epochs = self._epochs = Epochs(
             run,
@@ -321,11 +339,36 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
         self.datapipe = self._own_datapipe = run.output
         return epochs
 
-    def _begin_epoch(self, epochs: Epochs) -> None:
+    def _start_resharding(self, template: Template) -> Resharding:
+        position = self._position
+        template.reshard(position)
+        self._epochs = Resharding(
+            position,
+            template.setup(),
+            template.streams(),
+            template.pipe,
+            partial(template.working_copy, position.streams),
+            self.reading_service,
+            self._options,
+            self._share,
+            template.agree_on_seeds,
+        )
+        self._loaded = None
+        return self._epochs
+
+    def _begin_epoch(self, epochs: Epochs | Resharding) -> Epochs | Resharding:
+        if isinstance(epochs, Resharding):
+            if epochs.begin():
+                return epochs
+            self._stop()
+            self._position.forget_streams()
+            return self._begin_epoch(self._start())
         with epochs.run.announcing_errors():
             epochs.begin(delivered_all=self._delivered_all())
         self.datapipe = self._own_datapipe = epochs.run.output
         self._datapipe_iter = epochs.run.items
+        self._position.streams = self._current_template().streams()
+        return epochs
 
     def _set_epoch(self, epoch: int) -> None:
         # Lightning also counts on when `max_steps` stops it in mid-epoch, and then expects the rest.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import zlib
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -21,12 +22,14 @@ from safeloader.ranks.parallel import Start, agree_with_parallel_groups, compare
 from safeloader.resume.contents import Contents
 from safeloader.resume.fingerprint import fingerprint_of, portable_fingerprint_of
 from safeloader.resume.pipes import Adapt
-from safeloader.resume.setup import Setup, check_pipeline, check_topology
+from safeloader.resume.position import Position
+from safeloader.resume.setup import Setup, check_own_state, check_pipeline, check_topology
 from safeloader.resume.state import Saved
+from safeloader.resume.streams import DISTRIBUTED, Streams, check_resharding, streams_of
 from safeloader.services import arguments
 from safeloader.services.groups import has_process_group, members_of, rank_in
 from safeloader.services.length import epoch_length
-from safeloader.services.topology import Topology, topology_of
+from safeloader.services.topology import Topology, restores_itself, topology_of
 from safeloader.upstream.api import DataPipe, MapDataPipe
 from safeloader.upstream.stages import SELF_SEEDING
 
@@ -72,8 +75,18 @@ class Template:
     def topology(self) -> Topology:
         return topology_of(self.lint.reading_service, group=self._options.process_group)
 
-    def working_copy(self) -> DataPipe:
-        unchanging = unchanging_data(self._graph, self._large_data, self._topology)
+    def streams(self) -> Streams:
+        """Those of an epoch that begins now."""
+        return streams_of(self.lint.reading_service, self._options, self.topology().ranks)
+
+    def working_copy(self, streams: Streams | None = None) -> DataPipe:
+        """`streams` are those of a saved run, if the copy will run as one of them."""
+        topology = self._topology
+        if streams:
+            topology = replace(
+                topology, workers=streams.workers, shards_ranks=DISTRIBUTED in streams.services
+            )
+        unchanging = unchanging_data(self._graph, self._large_data, topology)
         return isolate(self.pipe, [*self._share, *unchanging]).value
 
     def check_again_if_group_changed(self) -> None:
@@ -113,19 +126,44 @@ class Template:
             )
 
     def check_topology(self, saved: Saved) -> None:
-        setup = self.setup()
+        setup, position = self.setup(), saved.position
+        group_known = has_process_group() or not setup.distributed
+        if saved.setup and position.streams and not (group_known and self.runs_as_begun(position)):
+            position.ranks_alike = saved.setup.ranks_alike or saved.setup.job_size == 1
+            if group_known:
+                self.reshard(position)
+                check_own_state(saved.setup, setup, position)
+            return
         check_topology(
             saved.setup,
             saved.position.epoch,
             setup,
             has_service=self.lint.reading_service is not None,
-            group_known=has_process_group() or not setup.distributed,
+            group_known=group_known,
         )
+
+    def runs_as_begun(self, position: Position) -> bool:
+        """Whether this loader's own services make the streams that the position's epoch began with."""
+        streams, epoch = position.streams, position.epoch
+        return not (streams and epoch) or streams.runs_as(
+            self.streams(), seeded=epoch.seeds_stages or epoch.finished
+        )
+
+    def reshard(self, position: Position) -> None:
+        """Count the position in this loader's steps. A StateError if it cannot finish that epoch."""
+        assert position.streams is not None
+        now, service = self.streams(), self.lint.reading_service
+        if position.is_resuming or restores_itself(service):
+            plan = Plan(self.pipe, self.topology())
+            check_resharding(position.streams, now, plan, service, ranks_alike=position.ranks_alike)
+        position.deal_to(now.ranks, balanced=self._options.uneven_ranks in ("balance", "keep"))
 
     def take_over(self, saved: Saved, own_seed: int | None) -> None:
         """Outside the lockstep, another rank's state gives this one its count and seeds, but no marks."""
         setup, position = self.setup(), saved.position
         if saved.setup is None or saved.setup.rank == setup.rank or setup.lockstep:
+            return
+        if position.streams and position.streams.in_step and position.streams.ranks > 1:
             return
         position.forget_marks()
         epoch = position.epoch

@@ -85,7 +85,7 @@ class Deal:
         """How much of the sequence has been read, and whether that is all of it."""
         if not self.balanced:
             return min(read) * len(read), min(read) in lengths
-        waiting = [(read[stream], stream) for stream, length in enumerate(lengths) if length is None]
+        waiting = [(read[stream], stream) for stream, length in enumerate(lengths) if length != read[stream]]
         if not waiting:
             return sum(read), True
         turn, first = min(waiting)

@@ -39,20 +39,22 @@ class Ranks:
     """This rank's connection to the other data-parallel ranks. Making it waits for them.
 
     Args:
-        members: Their ranks in the job.
+        members: Their ranks in the job. None for a process that is on its own, and needs no process group.
         timeout: Seconds to wait for them in an exchange.
         first_timeout: Seconds to wait for them now, if that is less.
     """
 
-    def __init__(self, members: Sequence[int], timeout: float, first_timeout: float | None = None) -> None:
+    def __init__(
+        self, members: Sequence[int] | None, timeout: float = 0, first_timeout: float | None = None
+    ) -> None:
         self.group: Any = None
-        self.rank = members.index(dist.get_rank())
-        self.size = len(members)
-        self.has_outsiders = self.size < dist.get_world_size()
+        self.rank = members.index(dist.get_rank()) if members else 0
+        self.size = len(members) if members else 1
+        self.has_outsiders = members is not None and self.size < dist.get_world_size()
         self.occasion: str | None = None  # What parallel groups call the current epoch.
-        self._members = members
+        self._members = members or [0]
         self._timeout = timeout
-        self._world = weakref.ref(dist.group.WORLD)
+        self._world = weakref.ref(dist.group.WORLD) if members else None
         self._recent: deque[Collective] = deque(maxlen=3)  # gloo's threads may still hold their tensors.
         self._posted = 0
         self._unfinished: tuple[AllGather, bytes | None] | None = None  # And the text for a second round.
@@ -60,7 +62,9 @@ class Ranks:
         self._pid = os.getpid()
         if self.size > 1:
             # gloo's own timeout comes after ours, which can say who is missing.
-            self.group, self._store = connect(members, min(first_timeout or timeout, timeout), timeout + 5)
+            self.group, self._store = connect(
+                self._members, min(first_timeout or timeout, timeout), timeout + 5
+            )
             self._absence = Absence(self._store, self.rank)
 
     def __del__(self) -> None:
@@ -70,7 +74,7 @@ class Ranks:
     @property
     def is_outdated(self) -> bool:
         """Whether the job's process group has been destroyed since, and maybe made again."""
-        return not dist.is_initialized() or self._world() is not dist.group.WORLD
+        return self._world is not None and not (dist.is_initialized() and self._world() is dist.group.WORLD)
 
     def named(self, ranks: Iterable[int]) -> str:
         """These ranks of the group, by their numbers in the job."""

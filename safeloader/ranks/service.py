@@ -6,6 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from safeloader.options import Options
 from safeloader.plan.operations import OPERATIONS
 from safeloader.ranks.group import SEED, Ranks, destroy_group
 from safeloader.ranks.lockstep import Lockstep
@@ -27,21 +28,15 @@ class Distributed(Layer, DistributedReadingService):  # type: ignore[misc]
     safe_lockstep: Lockstep | None = None
 
     def initialize(self, datapipe: DataPipe) -> Any:
-        ranks = self.safe_ranks = self._safe_connect(datapipe)
+        ranks = self.safe_ranks = connect_ranks(
+            self, self.safe_options, datapipe, has_workers=self.safe_has_workers
+        )
         compare_sources(datapipe, ranks)
         # A subclass may use the service's group for collectives of its own.
         extended = any(overrides(self, method) for method in ("initialize", "initialize_iteration"))
-        group = Overlay(
-            dist,
-            get_world_size=lambda: ranks.size,
-            get_rank=lambda: ranks.rank,
-            new_group=dist.new_group if extended and not ranks.has_outsiders else lambda **_: None,
+        return self._safe_shard(
+            datapipe, ranks.rank, ranks.size, with_group=extended and not ranks.has_outsiders
         )
-        synced = OPERATIONS.borrow(self.safe_base.initialize, dist=group)(self, datapipe)
-        assert isinstance(synced, iter_pipes.FullSync)
-        lockstep = Lockstep(synced.datapipe, ranks, self.safe_options.uneven_ranks)
-        self.safe_output = self.safe_lockstep = lockstep
-        return lockstep
 
     def initialize_iteration(self, seed_generator: Any, iter_reset_fn: Any = None) -> Any:
         ranks, lockstep = self.safe_ranks, self.safe_lockstep
@@ -64,11 +59,40 @@ class Distributed(Layer, DistributedReadingService):  # type: ignore[misc]
             ranks.close()
         destroy_group(self.take_group())
 
-    def _safe_connect(self, datapipe: DataPipe) -> Ranks:
-        options, timeout = self.safe_options, arguments_of(self)["timeout"]
-        if isinstance(datapipe, iter_pipes.FullSync):
-            timeout = min(timeout, datapipe.timeout)
-        # Later waits include the other ranks' training steps, which a limit for workers must not count.
-        if options.timeout and not self.safe_has_workers:
-            timeout = min(timeout, options.timeout)
-        return Ranks(members_of(options.process_group), timeout, options.timeout)
+    def _safe_shard(self, datapipe: DataPipe, rank: int, size: int, *, with_group: bool) -> Lockstep:
+        group = Overlay(
+            dist,
+            is_initialized=lambda: True,
+            get_world_size=lambda: size,
+            get_rank=lambda: rank,
+            new_group=dist.new_group if with_group else lambda **_: None,
+        )
+        synced = OPERATIONS.borrow(self.safe_base.initialize, dist=group)(self, datapipe)
+        assert isinstance(synced, iter_pipes.FullSync)
+        assert self.safe_ranks is not None
+        lockstep = Lockstep(synced.datapipe, self.safe_ranks, self.safe_options.uneven_ranks)
+        self.safe_output = self.safe_lockstep = lockstep
+        return lockstep
+
+
+class AsSavedRank(Distributed):
+    """Shards and seeds as one rank of a saved run did, and talks to no other."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        super().__init__()
+        self.safe_place = rank, size
+
+    def initialize(self, datapipe: DataPipe) -> Any:
+        self.safe_ranks = Ranks(None)
+        return self._safe_shard(datapipe, *self.safe_place, with_group=False)
+
+
+def connect_ranks(service: object, options: Options, datapipe: DataPipe, *, has_workers: bool) -> Ranks:
+    """Wait for the ranks of a DistributedReadingService, and connect to them."""
+    timeout = arguments_of(service)["timeout"]
+    if isinstance(datapipe, iter_pipes.FullSync):
+        timeout = min(timeout, datapipe.timeout)
+    # Later waits include the other ranks' training steps, which a limit for workers must not count.
+    if options.timeout and not has_workers:
+        timeout = min(timeout, options.timeout)
+    return Ranks(members_of(options.process_group), timeout, options.timeout)

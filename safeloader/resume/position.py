@@ -14,7 +14,8 @@ from enum import Enum, auto
 
 from safeloader.execution.reshuffles import DrawnSeeds
 from safeloader.resume.entropy import Entropy
-from safeloader.resume.progress import RankProgress
+from safeloader.resume.progress import RankProgress, known_lengths
+from safeloader.resume.streams import Streams
 from safeloader.upstream.randomness import DRAWING_ADVANCES, numbers_for
 
 
@@ -74,6 +75,7 @@ class Position:
     progress: list[str] = field(default_factory=list)  # Of `epoch`, for each rank: a `RankProgress` as text.
     remembers: bool = False  # The next epoch depends on `epoch`, on some rank.
     ranks_alike: bool = True  # Every rank has the same pipeline, arguments and all.
+    streams: Streams | None = None  # Of `epoch`. A version 1 state has none.
     leader: Leader | None = None
     phase: Phase = Phase.BETWEEN
     loaded: bool = False  # From a state, with nothing read since.
@@ -98,6 +100,11 @@ class Position:
         if self.epoch is None:
             return 0
         return self.epoch.delivered + self._tallied() - self._counted
+
+    @property
+    def carries_over(self) -> bool:
+        """Whether the next epoch depends on this one or an earlier one."""
+        return self.remembers or bool(self.history)
 
     def set_seed(self, seed: int) -> bool:
         """False if this only repeats the seed of a state that was just loaded."""
@@ -172,7 +179,24 @@ class Position:
             self.history = [past for past in self.history if past.number != self.epoch.number]
             self.epoch.delivered, self.epoch.repeat = 0, max(self.epoch.repeat, 0)
             self.epoch.finished = self.epoch.exhausted = self.epoch.whole = False
-            self.phase = Phase.RESUMING
+            self.phase, self.streams = Phase.RESUMING, self.streams and replace(self.streams, offset=0)
+
+    def deal_to(self, ranks: int, *, balanced: bool) -> None:
+        """Count the epoch's steps as they are on so many ranks, which take over its streams."""
+        streams = self.streams
+        assert streams is not None
+        assert self.epoch is not None
+        self.count_delivered()
+        count, ranks = (streams.ranks, ranks) if streams.in_step else (1, 1)
+        items = self.epoch.delivered * (streams.dealt_to if streams.in_step else 1) + streams.offset
+        self.epoch.delivered, offset = divmod(items, ranks)
+        lengths = list(streams.lengths or known_lengths(self.progress) or [None] * count)
+        balanced |= streams.balanced
+        self.streams = replace(streams, dealt_to=ranks, offset=offset, lengths=lengths, balanced=balanced)
+
+    def forget_streams(self) -> None:
+        """The next epoch has other streams, to which nothing of these can carry over."""
+        self.streams, self.progress, self.history, self.carried, self.remembers = None, [], [], None, False
 
     def stop(self) -> None:
         """The run has ended, so a later `iter()` has to begin one."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import functools
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,6 +60,12 @@ class EpochStart:
         marks, skips = self.progress.marks, self.progress.skips
         own = tuple(each.skip for each in skips if each.stream == stream)
         return Bookmark(marks[stream] if stream < len(marks) else None, own, self.in_mid_epoch)
+
+
+def known_lengths(progress: Iterable[str]) -> tuple[int | None, ...]:
+    """The lengths of the ranks' streams. The rank that saved a state knows more than the others shared."""
+    every = (_decoded(head)[1] for head in {text.partition(" ")[0] for text in progress} if head)
+    return tuple(max(every, key=lambda lengths: sum(each is not None for each in lengths), default=()))
 
 
 @functools.lru_cache(maxsize=256)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from safeloader.errors import StateError
 from safeloader.resume.fingerprint import Fingerprint
-from safeloader.resume.position import Epoch
+from safeloader.resume.position import Epoch, Position
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,19 @@ def check_pipeline(saved: Setup, current: Fingerprint, rank: int) -> None:
         raise StateError(
             f"The state is from another pipeline. They differ in {current.difference(saved.fingerprint)}\n"
             "Build the pipeline as it was, or start afresh without this state."
+        )
+
+
+def check_own_state(saved: Setup, current: Setup, position: Position) -> None:
+    if (
+        position.is_resuming
+        and position.streams
+        and not position.streams.in_step
+        and saved.rank != current.rank
+    ):
+        raise StateError(
+            f'The state is from rank {saved.rank}, and this is rank {current.rank}. With uneven_ranks="keep" '
+            "each rank needs its own state."
         )
 
 

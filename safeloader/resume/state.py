@@ -24,6 +24,7 @@ from safeloader.resume.fields import VERSION
 from safeloader.resume.fingerprint import Fingerprint
 from safeloader.resume.position import Epoch, Phase, Position
 from safeloader.resume.setup import Setup
+from safeloader.resume.streams import Streams
 from safeloader.services.topology import restores_itself
 from safeloader.upstream import randomness
 from safeloader.upstream.api import SequentialReadingService
@@ -85,6 +86,7 @@ def write_state(
         "drawn_by": epoch.draws.stages,
         "progress": position.progress,
         "remembers": position.remembers,
+        "streams": position.streams and dataclasses.asdict(position.streams),
         "own_generator": own_generator,
         # torch.distributed.checkpoint may keep each field from another rank, so the text has them all.
         "fields": _as_json(own) if setup.job_size > 1 else None,
@@ -168,6 +170,7 @@ def _position(own: Mapping[str, Any], inner: Mapping[str, Any]) -> Position:
     history = [Epoch(**past | {"draws": DrawnSeeds(**past["draws"])}) for past in _history(own)]
     position = _loaded(own, epoch, history, inner["own_generator"])
     position.progress, position.remembers = inner["progress"], inner["remembers"]
+    position.streams = inner.get("streams") and Streams(**inner["streams"])
     return position
 
 

@@ -25,7 +25,7 @@ from safeloader.options import Options
 from safeloader.ranks.parallel import Start
 from safeloader.resume import agreement
 from safeloader.resume.position import Epoch, Position
-from safeloader.resume.progress import EpochStart, RankProgress
+from safeloader.resume.progress import EpochStart, RankProgress, known_lengths
 from safeloader.resume.setup import Setup
 from safeloader.runtime.run import Run
 from safeloader.upstream.randomness import for_epoch, to_numbers
@@ -55,6 +55,10 @@ class Epochs:
         self._entered: Epoch | None = None  # The epoch that the run is in.
         self._to_skip: float | None = None
         self._shared_skips = -1  # How many skips the other ranks know of.
+
+    @property
+    def is_usable(self) -> bool:
+        return self.run.is_usable
 
     def begin(self, *, delivered_all: bool) -> None:
         """`delivered_all`: the user has had every item of the last epoch."""
@@ -228,6 +232,8 @@ class Epochs:
 
     def _saved_progress(self, epoch: Epoch) -> RankProgress:
         progress = RankProgress.from_text("".join(self._position.progress[self._slot : self._slot + 1]))
+        if self._options.uneven_ranks == "balance":
+            progress = replace(progress, lengths=known_lengths(self._position.progress))
         delivered = self.run.taken(epoch.delivered, progress.lengths) + epoch.finished
         return replace(progress, skips=tuple(each for each in progress.skips if each.at < delivered))
 

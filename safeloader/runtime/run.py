@@ -151,7 +151,7 @@ class Run:
             wanted = steps if steps == math.inf else self._taken(int(steps))
             if lockstep is not None and steps < math.inf:
                 lockstep.skipped = int(steps)
-            with self.waiting(), self._as_stages():
+            with self.waiting(), self.as_stages():
                 if main.only_passes_on and (pool := self.pool):
                     found = pool.skip(wanted, on_progress)
                 else:
@@ -181,7 +181,7 @@ class Run:
 
     def skipped(self, delivered: int, finished: bool) -> list[Skipped]:
         """Without those that the lockstep or a thread has read ahead to."""
-        is_over = finished or self.ledger.is_overdrawn or not self._reads_ahead
+        is_over = finished or self.ledger.is_overdrawn or not self.reads_ahead
         return [each.skip.shown for each in self.ledger.entries if each.at < self._taken(delivered) + is_over]
 
     def end_epoch(self) -> None:
@@ -191,11 +191,11 @@ class Run:
     def leave_epoch(self, delivered: int, *, finished: bool, surplus: bool) -> str | None:
         """Returns the name of something that the epoch leaves for later ones, and that no mark can hold."""
         pool, main = self.pool, self._main
-        leaving = Leaving(self._taken(delivered), finished, surplus) if self._reads_ahead else None
+        leaving = Leaving(self._taken(delivered), finished, surplus) if self.reads_ahead else None
         if pool and main.has_threads:
             pool.abandon()
         with self.waiting():
-            with self._as_stages():
+            with self.as_stages():
                 carried = main.leave(leaving)
             self.items = iter(())
             return (
@@ -231,7 +231,7 @@ class Run:
                 pool.supervisor.time_left = math.inf
 
     @property
-    def _reads_ahead(self) -> bool:
+    def reads_ahead(self) -> bool:
         """Whether this process may read its stream further than the user has."""
         in_step = (
             (ranks := self.ranks) is not None and ranks.size > 1 and self._options.uneven_ranks != "keep"
@@ -252,7 +252,7 @@ class Run:
         """How many of the workers' items that many steps have used, unless a stage here hides it."""
         return self._taken(steps) if self._main.only_passes_on and self._main.is_under(self.output) else None
 
-    def _as_stages(self) -> contextlib.AbstractContextManager[object]:
+    def as_stages(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext() if (lockstep := self.lockstep) is None else lockstep.reading()
 
     def _noting_progress(self, on_progress: Callable[[int], object]) -> Callable[[int], object]:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from safeloader import SafeDataLoader2
+from safeloader import SafeDataLoader2, StateError
 
 from tests.pipelines import EPOCH_LIMIT, PIPELINES
 from tests.support import DI, IP, MP, SEQ, on_ranks
@@ -54,6 +54,15 @@ def test_a_released_state_resumes_as_it_did(path):
 
     results = on_ranks(resume) if path.stem == "ranks" else [resume()]
     assert results == [[each, each] for each in expected]
+
+
+def test_a_state_in_format_1_resumes_only_on_its_own_topology():
+    for case, message in (
+        ("workers", "workers: saved 2, current 0"),
+        ("ranks", "world size: saved 2, current 1"),
+    ):
+        with pytest.raises(StateError, match=message):
+            SafeDataLoader2.from_state(torch.load(FIXTURES / "v1" / f"{case}.pt"), strictness="off")
 
 
 def test_each_case_has_a_state_in_format_1():

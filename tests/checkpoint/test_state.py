@@ -121,10 +121,9 @@ def edited(**changes):
         (lambda state: in_mid_epoch(pipeline(amount=5))[0], r"(?s)saved: .*\[5\].*current: .*\[0\]"),
         (lambda state: in_mid_epoch(pipeline().collate())[0], r"(?s)saved: +collate.*current: \(no stage\)"),
         (lambda state: in_mid_epoch(adapters=Shuffle(False))[0], "enabled=False"),
-        (lambda state: in_mid_epoch(service=MP(2))[0], "workers: saved 2, current 0"),
         (
-            lambda state: on_ranks(lambda rank: in_mid_epoch(service=DI())[0])[0],
-            "world size: saved 2, current 1",
+            lambda state: in_mid_epoch(service=MP(2, worker_init_fn=lambda pipe, _: pipe))[0],
+            "on 1 rank with 2 workers, and this loader has 1 rank with 0 workers.*hooks",
         ),
     ],
 )
@@ -154,11 +153,11 @@ def test_a_state_loaded_before_the_process_group_is_checked_at_the_first_iter():
     loader.load_state_dict(state)
     assert on_ranks(lambda rank: list(loader))[0] == rest
 
-    def refused(rank):
-        with pytest.raises(StateError, match="world size: saved 2, current 1"):
-            iter(loader)
+    def alone(rank):
+        with pytest.warns(LoaderWarning, match="saved on 2 ranks .* has 1 rank"):
+            return list(loader)
 
-    on_ranks(refused, 1)
+    assert on_ranks(alone, 1)[0][::2] == rest
 
 
 @pytest.mark.parametrize("rewind", [False, True])

@@ -26,8 +26,8 @@ def test_the_global_sequence_is_dealt_however_far_the_streams_are_read_ahead(
     sequence, deal = global_sequence(true, balanced), Deal(ranks, balanced)
     position = start = data.draw(st.integers(0, len(sequence)))
     read = [sum(stream == each for each, _ in sequence[:start]) for stream in range(len(true))]
-    # What a state holds: the lengths of the streams that the sequence has passed over.
-    lengths = [length if length < max(read) else None for length in true]
+    # What a state holds: the lengths of the streams that have been passed over, and maybe of others.
+    lengths = [length if length < max(read) or rng.random() < 0.3 else None for length in true]
     assert taken(start, lengths) == read
     used, dealt = list(read), []
     for _ in range(200):

@@ -1,0 +1,247 @@
+"""Finish an epoch that was saved on another topology.
+
+The saved ranks are shared out among the ranks that exist now, and their global sequence is dealt to these.
+The next epoch gets a run of its own, on the new topology.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import os
+from collections.abc import Callable, Collection, Iterator
+from itertools import islice
+from typing import Any
+
+from safeloader.errors import ConfigError, RankError, StateError, warn_user
+from safeloader.execution.skips import Skipped
+from safeloader.options import Options
+from safeloader.ranks import dealing
+from safeloader.ranks.dealer import Dealer
+from safeloader.ranks.group import EPOCH, Ranks
+from safeloader.ranks.parallel import StageGenerators, Start, compared_with_peers
+from safeloader.ranks.read_ahead import ReadAhead
+from safeloader.ranks.service import connect_ranks
+from safeloader.ranks.sharing import Sharing
+from safeloader.resume import agreement
+from safeloader.resume.position import Position
+from safeloader.resume.setup import Setup
+from safeloader.resume.streams import Streams
+from safeloader.runtime.saved_rank import SavedRank
+from safeloader.services.topology import leaves
+from safeloader.upstream.api import DataPipe, DistributedReadingService
+
+_AFRESH = (
+    "stages that carry something from one epoch to the next, such as a mixture's generator, start afresh"
+)
+
+
+class Resharding:
+    """Stands in for `Epochs` until that epoch is over. Making it waits for the other ranks.
+
+    `pipe` is the loader's template, and `new_pipe` makes a copy of it to run.
+    """
+
+    def __init__(
+        self,
+        position: Position,
+        setup: Setup,
+        now: Streams,
+        pipe: DataPipe,
+        new_pipe: Callable[[], DataPipe],
+        service: Any,
+        options: Options,
+        share: Collection[object],
+        agree_on_seeds: Callable[[Ranks | None, Start], Any],
+    ) -> None:
+        assert position.streams is not None
+        self._position, self._setup, self._now = position, setup, now
+        self._new_pipe, self._service, self._options, self._share = new_pipe, service, options, share
+        self._agree_on_seeds = agree_on_seeds
+        self._hosted: dict[int, SavedRank] = {}
+        self._sources: dict[int, ReadAhead] = {}
+        self._shared_skips = -1
+        self._pid = os.getpid()
+        distributed = next(
+            (part for part in leaves(service) if isinstance(part, DistributedReadingService)), None
+        )
+        self.ranks = (
+            connect_ranks(distributed, options, pipe, has_workers=now.workers > 0)
+            if distributed
+            else Ranks(None)
+        )
+        # Ranks that each read to their own end pass nothing to one another.
+        self._dealt_to = self.ranks if position.streams.in_step else Ranks(None)
+
+    @property
+    def is_usable(self) -> bool:
+        return self._pid == os.getpid() and not self.ranks.is_outdated
+
+    def begin(self) -> bool:
+        """Enter the saved epoch. False if it is over or has been given up, and a new one is due."""
+        position, streams = self._position, self._streams
+        position.count_delivered()
+        self.save_progress()
+        agreement.on_resuming(self._agree, position, is_new_run=not self._sources)
+        epoch = position.epoch
+        if epoch is None or not position.is_resuming:
+            if position.carries_over and not self._sources:
+                warn_user(f"The state was saved on {streams}, and this loader has {self._now}. So {_AFRESH}.")
+            return False
+        self._close_hosted()
+        position.streams = streams  # The agreement may have rewound the epoch, to go back to its end.
+        agreement.on_epoch(self._agree, position, epoch, self._setup, None)
+        if not position.ranks_alike and streams.ranks != self._now.ranks:
+            raise StateError(
+                f"The state was saved in mid-epoch on {streams}, and these ranks cannot take over, because "
+                "their pipelines or data differ. Give every rank the same arguments, with the same paths."
+            )
+        digest, seeded = self._setup.ranks_digest, epoch.seed is not None
+        start = Start(
+            [epoch.generator, epoch.repeat], epoch.number, epoch.delivered, digest, True, seeded, True
+        )
+        self._agree_on_seeds(self.ranks, start)
+        self._warn()
+        with self._announcing_errors():
+            self._host()
+        position.begin(epoch, position.generator)
+        return True
+
+    def read(self) -> Iterator[Any]:
+        position, streams, ranks = self._position, self._streams, self._dealt_to
+        position.read()
+        start = self._count(position.delivered)
+        dealer = Dealer(ranks, self._sources, streams.lengths, start, balanced=streams.balanced)
+        items = compared_with_peers(dealer.items(Sharing(ranks), self), self.ranks)
+        steps = self._steps_in_epoch()
+        # Not `yield from`, which would close the pipe, and may wait for it, on a `break`.
+        for item in items if steps is None else islice(items, max(steps - position.delivered, 0)):  # noqa: UP028
+            yield item
+        if steps is not None and position.delivered < steps:
+            raise ConfigError(
+                "The pipeline ended before the epoch_length that this epoch began with. Lower epoch_length, "
+                "or add .cycle() to the pipeline."
+            )
+        read = dealing.taken(dealer.position, streams.lengths)
+        uneven = len({used + more for used, more in zip(read, dealer.surplus, strict=False)}) > 1
+        if uneven and self._options.uneven_ranks == "error":
+            raise RankError(
+                'One of the saved ranks ran out while others had more, and uneven_ranks="error". Even out '
+                'the shards, or pass "balance" or "drop".'
+            )
+        position.finish(exhausted=False)
+
+    def skipped(self) -> list[Skipped]:
+        epoch, taken = self._position.epoch, self._taken(self._position.delivered)
+        is_over = bool(epoch and epoch.finished)
+        return [
+            each for number, rank in self._hosted.items() for each in rank.skipped(taken[number] + is_over)
+        ]
+
+    def save_progress(self) -> None:
+        self._advance()
+        for number, rank in self._hosted.items():
+            self._note(number, rank.progress(), rank.remembers)
+
+    def close(self) -> None:
+        if self._pid == os.getpid():
+            with contextlib.ExitStack() as stack:
+                for step in self.ranks.close, self._close_hosted, self._position.stop:
+                    stack.callback(step)
+                self.save_progress()
+
+    # The dealer calls these three to share the saved ranks' marks.
+    def urgent(self) -> bool:
+        self._advance()
+        return self._skips() != self._shared_skips
+
+    def outgoing(self) -> str:
+        self._shared_skips = self._skips()
+        self._advance()
+        return json.dumps(
+            [[number, rank.progress(), rank.remembers] for number, rank in self._hosted.items()]
+        )
+
+    def incoming(self, texts: list[str]) -> None:
+        for text in texts:
+            for entry in json.loads(text):
+                self._note(*entry)
+
+    @property
+    def _streams(self) -> Streams:
+        assert self._position.streams is not None
+        return self._position.streams
+
+    def _agree(self, content: Any) -> list[Any]:
+        return self.ranks.exchange(EPOCH, content)
+
+    def _host(self) -> None:
+        position, streams, ranks = self._position, self._streams, self._dealt_to
+        assert position.epoch is not None
+        # Several streams must not draw from one generator, nor may peers draw from their scripts'.
+        are_private = max(len(streams.lengths), ranks.size) > 1 or self.ranks.has_outsiders
+        for number, taken in enumerate(self._taken(position.delivered)):
+            if dealing.host_of(number, len(streams.lengths), ranks.size) != ranks.rank:
+                continue
+            rank = number if streams.in_step else self.ranks.rank
+            generators = StageGenerators(f"{position.epoch.generator} {rank}") if are_private else None
+            pipe, service = self._new_pipe(), self._service
+            hosted = SavedRank(
+                rank, taken, position, self._setup, pipe, service, self._options, self._share, generators
+            )
+            self._hosted[number] = hosted
+            self._sources[number] = hosted.begin()
+
+    def _warn(self) -> None:
+        saved, now = self._streams, self._now
+        most = math.ceil(len(saved.lengths) / self._dealt_to.size) * saved.workers
+        more = f", for which a rank starts up to {most} workers" if most > now.workers else ""
+        warn_user(
+            f"The state was saved on {saved}, and this loader has {now}. The rest of this epoch keeps the "
+            f"saved run's items and their order{more}. The next epoch uses the new topology"
+            f"{f', where {_AFRESH}' if self._position.carries_over else ''}."
+        )
+
+    def _count(self, steps: int) -> int:
+        """The items of the global sequence that so many steps use."""
+        return max(steps * self._dealt_to.size + self._streams.offset, 0)
+
+    def _taken(self, steps: int) -> list[int]:
+        streams = self._streams
+        return dealing.taken(self._count(steps), streams.lengths)
+
+    def _steps_in_epoch(self) -> int | None:
+        streams = self._streams
+        if streams.epoch_length is None:
+            return self._options.epoch_length
+        return (streams.epoch_length * len(streams.lengths) - streams.offset) // self._dealt_to.size
+
+    def _advance(self) -> None:
+        if self._hosted:  # A framework that reads one item ahead lowers a state's `delivered` by one.
+            taken = self._taken(self._position.delivered - 1)
+            for number, rank in self._hosted.items():
+                rank.advance(taken[number])
+
+    def _note(self, number: int, progress: str, remembers: bool) -> None:
+        position = self._position
+        position.progress += [""] * (number + 1 - len(position.progress))
+        position.progress[number] = progress
+        position.remembers |= remembers
+
+    def _skips(self) -> int:
+        return sum(len(rank.run.ledger.entries) for rank in self._hosted.values())
+
+    def _close_hosted(self) -> None:
+        hosted, self._hosted, self._sources = self._hosted, {}, {}
+        with contextlib.ExitStack() as stack:
+            for rank in hosted.values():
+                stack.callback(rank.run.close)
+
+    @contextlib.contextmanager
+    def _announcing_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._dealt_to.announce(error)
+            raise

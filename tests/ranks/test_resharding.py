@@ -1,0 +1,223 @@
+"""A state is saved on one topology, and its epoch is finished on another."""
+
+import random
+import warnings
+from itertools import islice, zip_longest
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from safeloader import LoaderWarning, SafeDataLoader2, StateError
+
+from torchdata.datapipes.iter import IterDataPipe
+
+from tests.support import DI, FORK, IP, MP, SEQ, InMainProcess, W, dispatched, in_processes, on_ranks
+
+
+def service_for(ranks, workers, **hooks):
+    """0 ranks is a process without a group, and None workers is no local service."""
+    local = [] if workers is None else [MP(workers, "fork", **hooks) if workers else IP()]
+    parts = [DI(), *local] if ranks else local
+    return SEQ(*parts) if len(parts) > 1 else next(iter(parts), None)
+
+
+def run(topology, make_pipe, state=None, steps=None, lower=0, **arguments):
+    """Rank 0's state after `steps`, the items in their global order, and the warnings that rank 0 got."""
+
+    def read(rank):
+        service = service_for(*topology)
+        loader = SafeDataLoader2(make_pipe(), None, service, strictness="off", **arguments)
+        with loader, warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            loader.load_state_dict(state) if state else loader.seed(3)
+            items = list(islice(loader, steps))
+            saved = loader.state_dict(include_datapipe=False)
+            if topology[0]:
+                dist.barrier()
+        saved["safeloader"]["delivered"] -= lower
+        said = [str(each.message) for each in caught if each.category is LoaderWarning]
+        return saved, items[: len(items) - lower], said
+
+    results = on_ranks(read, topology[0]) if topology[0] else in_processes(lambda: read(0))
+    states, items, said = zip(*results, strict=True)
+    assert len(set(map(len, items))) == 1
+    return states[0], [item for step in zip_longest(*items) for item in step], said[0]
+
+
+def assert_finishes(whole, done, rest, ranks):
+    left = whole[len(done) :]
+    assert done + rest == whole[: len(whole) - len(left) % max(ranks, 1)]
+
+
+class Shards(IterDataPipe):
+    """Gives each item with the number of shards."""
+
+    def __init__(self, sharder):
+        self.sharder = sharder
+
+    def __iter__(self):
+        return ((item, self.sharder.num_of_instances) for item in self.sharder)
+
+
+def shuffled():
+    return W(240).shuffle().sharding_filter().shuffle(buffer_size=5).batch(2).map(tuple)
+
+
+def augmented():
+    return shuffled().map(lambda batch: (batch, random.random(), torch.rand(()).item()))
+
+
+def uneven():
+    return (
+        W(240).sharding_filter().filter(lambda item: item < (240, 27, 120)[item % 3]).shuffle(buffer_size=4)
+    )
+
+
+@pytest.mark.parametrize(
+    ("make_pipe", "saved", "now"),
+    [
+        (augmented, (2, 2), (2, 1)),
+        (augmented, (3, 1), (2, 2)),
+        (augmented, (2, 2), (0, None)),
+        (augmented, (0, 2), (3, 0)),
+        (shuffled, (3, None), (2, 1)),
+        (shuffled, (2, 0), (2, None)),
+        (shuffled, (0, None), (0, 2)),
+        (lambda: dispatched(shuffled()).map(list), (2, 2), (3, 1)),
+        (lambda: InMainProcess(shuffled()).shuffle(buffer_size=3), (3, 1), (1, 0)),
+    ],
+)
+def test_the_rest_of_the_epoch_keeps_the_global_order_and_one_warning_names_both(make_pipe, saved, now):
+    _, whole, _ = run(saved, make_pipe)
+    state, done, _ = run(saved, make_pipe, steps=19)
+    _, rest, (warning,) = run(now, make_pipe, state)
+    assert_finishes(whole, done, rest, now[0])
+    for ranks, workers in saved, now:
+        assert f"{max(ranks, 1)} rank{'s' * (ranks > 1)} with {workers or 0} worker" in warning
+
+
+@pytest.mark.parametrize(
+    ("make_pipe", "policy"), [(augmented, "drop"), (uneven, "balance"), (uneven, "drop")]
+)
+def test_a_later_state_resumes_on_a_third_topology_and_on_the_first(make_pipe, policy):
+    _, whole, _ = run((3, 1), make_pipe, uneven_ranks=policy)
+    state, done = None, []
+    for topology, steps in ((3, 1), 3), ((2, 0), 4), ((0, 2), 5), ((5, None), 2):
+        state, items, _ = run(topology, make_pipe, state, steps, lower=1, uneven_ranks=policy)
+        done += items
+    assert_finishes(whole, done, run((3, 1), make_pipe, state, uneven_ranks=policy)[1], 3)
+
+
+@pytest.mark.parametrize("workers", [None, 2])
+def test_balance_resumes_from_rank_0s_state_after_ranks_have_run_out(workers):
+    _, whole, _ = run((3, workers), uneven, uneven_ranks="balance")
+    state, done, _ = run((3, workers), uneven, steps=36, uneven_ranks="balance")
+    _, rest, said = run((3, workers), uneven, state, uneven_ranks="balance")
+    assert (done + rest, said) == (whole, [])
+    assert done + run((3, workers), uneven, state)[1] == whole  # That epoch stays balanced under "drop".
+    assert_finishes(whole, done, run((2, 1), uneven, state, uneven_ranks="balance")[1], 2)
+
+
+def test_the_next_epoch_has_the_new_topology_whether_or_not_the_saved_one_was_over():
+    def make_pipe():
+        return Shards(W(24).sharding_filter())
+
+    def read(rank, state):
+        with SafeDataLoader2(make_pipe(), None, service_for(2, 1)) as loader, warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            loader.load_state_dict(state)
+            epochs = [list(loader) for _ in range(2)]
+            dist.barrier()
+        return epochs
+
+    new = [[(item, 2) for item in range(rank, 24, 2)] for rank in range(2)]
+    unfinished, finished = (run((3, 2), make_pipe, steps=steps)[0] for steps in (2, None))
+    for rank, (rest, following) in enumerate(on_ranks(lambda rank: read(rank, unfinished))):
+        assert (len(rest), {shards for _, shards in rest}, following) == (9, {6}, new[rank])
+    assert on_ranks(lambda rank: read(rank, finished)) == [[each, each] for each in new]
+
+
+def test_it_seeks_and_keeps_the_saved_epoch_length():
+    calls = FORK.Array("q", 1, lock=False)
+
+    def make_pipe():
+        return W(10**9).sharding_filter().map(count)
+
+    def count(item):
+        calls[0] += item < 400
+        return item
+
+    state, done, _ = run((0, 2), make_pipe, steps=6000, epoch_length=6060, resume="seek")
+    calls[0] = 0
+    _, rest, _ = run((3, 0), make_pipe, state, epoch_length=2020, resume="seek")
+    assert done + rest == list(range(6060))
+    assert calls[0] == 0
+
+
+def test_ranks_that_keep_their_own_items_can_change_their_workers():
+    def read(rank):
+        def loader(workers):
+            return SafeDataLoader2(
+                uneven(), None, service_for(3, workers), uneven_ranks="keep", strictness="off"
+            )
+
+        with loader(2) as first, loader(0) as second:
+            iterator = iter(first)
+            next(iterator)
+            second.load_state_dict(first.state_dict())
+            with pytest.warns(LoaderWarning, match="3 ranks with 2 workers"):
+                assert list(second) == list(iterator)
+            dist.barrier()
+
+    on_ranks(read, 3)
+
+
+def shards_by_hand(pipe, info):
+    return pipe.filter(lambda item: item % info.num_workers == info.worker_id)
+
+
+def test_a_hook_that_does_not_shard_runs_as_it_did():
+    def loader(workers):
+        service = MP(
+            workers, "fork", worker_init_fn=lambda pipe, info: pipe.map(lambda x: (x, info.worker_id))
+        )
+        return SafeDataLoader2(shuffled(), None, service)
+
+    with loader(3) as first, loader(2) as second:
+        iterator = iter(first)
+        next(iterator)
+        second.load_state_dict(first.state_dict())
+        with pytest.warns(LoaderWarning, match="starts up to 3 workers"):
+            assert list(second) == list(iterator)
+
+
+def test_what_cannot_be_done_is_a_state_error():
+    def refused(why, pipe, saved, now):
+        with SafeDataLoader2(pipe, None, saved, strictness="off") as first:
+            next(iter(first))
+            with pytest.raises(StateError, match=why):
+                SafeDataLoader2(pipe, None, now, strictness="off").load_state_dict(first.state_dict())
+
+    class Own(MP):
+        def initialize(self, datapipe):
+            return super().initialize(datapipe)
+
+    refused("shard by hand", W(9), *(MP(count, "fork", worker_init_fn=shards_by_hand) for count in (1, 2)))
+    refused("same init and reset hooks", W(9), MP(1, "fork", worker_init_fn=lambda pipe, _: pipe), None)
+    refused("service of your own", W(9), Own(1, "fork"), Own(2, "fork"))
+
+    def by_rank():
+        return W(40).filter(lambda item: item % 2 == (dist.get_rank() if dist.is_initialized() else 0))
+
+    def own_data():
+        return W(40 + dist.get_rank() if dist.is_initialized() else 40)
+
+    for why, make_pipe, policy in (
+        ("looks up its rank", by_rank, "drop"),
+        ("arguments of its own", own_data, "drop"),
+        ('uneven_ranks="keep"', shuffled, "keep"),
+    ):
+        state = run((2, None), make_pipe, steps=2, uneven_ranks=policy)[0]
+        with pytest.raises(StateError, match=why):
+            SafeDataLoader2(make_pipe(), strictness="off").load_state_dict(state)
