@@ -19,6 +19,8 @@ from safeloader.errors import (
 )
 from safeloader.linting import Finding, Lint, Report, lint
 from safeloader.loader import SafeDataLoader2
+from safeloader.profiling import Profile, profile
+from safeloader.runtime.stats import Stats
 from safeloader.upstream.api import (
     Adapter,
     CacheTimeout,
@@ -54,6 +56,7 @@ __all__ = [
     "LoaderWarning",
     "MultiProcessingReadingService",
     "PauseIteration",
+    "Profile",
     "RankError",
     "ReadingServiceInterface",
     "Report",
@@ -62,8 +65,10 @@ __all__ = [
     "SequentialReadingService",
     "Shuffle",
     "StateError",
+    "Stats",
     "WorkerError",
     "audit",
     "from_dataset",
     "lint",
+    "profile",
 ]

@@ -24,9 +24,11 @@ from safeloader.resume import pipes
 from safeloader.resume import state as states
 from safeloader.resume.position import Position
 from safeloader.runtime.epochs import Epochs
+from safeloader.runtime.exiting import shut_down_at_exit
 from safeloader.runtime.iterator import SafeIterator
 from safeloader.runtime.resharding import Resharding
 from safeloader.runtime.run import Run
+from safeloader.runtime.stats import EpochTimer, Stats
 from safeloader.services import arguments, checks
 from safeloader.services.groups import checked_group
 from safeloader.services.topology import restores_itself, topology_of
@@ -67,6 +69,7 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
     _template: Template | None = None
     _epochs: Epochs | Resharding | None = None
     _iterator: weakref.ref[SafeIterator[T_co]] | None = None
+    _timer: EpochTimer | None = None
     _terminated = True  # Until construction has succeeded, there is nothing to shut down.
 
     @searching_once()
@@ -121,6 +124,7 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
         )
 
         super().__init__(None)  # Given the pipe, upstream would pickle it twice.
+        shut_down_at_exit(self)
         self.datapipe_adapter_fns = adapters or None
         self.reading_service: Any = service
         self._position = Position()
@@ -143,6 +147,11 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
         return self._epochs.skipped() if self._epochs else list(self._skipped)
 
     @property
+    def stats(self) -> Stats:
+        """The items, seconds and waiting of the current or last epoch."""
+        return self._timer.stats() if self._timer else Stats()
+
+    @property
     def sampler(self) -> Any:
         """Has `set_epoch`, through which Lightning says which epoch it is about to run."""
         return SimpleNamespace(set_epoch=self._set_epoch)
@@ -161,6 +170,7 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
     def __iter__(self) -> SafeIterator[T_co]:
         if self._terminated:
             raise RuntimeError("Cannot iterate over a loader that has been shut down. Make a new one.")
+        timer = self._timer = EpochTimer()
         self._current_template()
         self._invalidate_iterator()
         self._state_dict = None
@@ -170,7 +180,8 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
         if self._position.needs_epoch:
             epochs = self._begin_epoch(epochs)
         assert self._position.tally is not None
-        iterator: SafeIterator[T_co] = SafeIterator(self, epochs.read(), self._position.tally)
+        timer.count_with(self._position.tally)
+        iterator: SafeIterator[T_co] = SafeIterator(self, epochs.read(timer), self._position.tally)
         self._iterator = weakref.ref(iterator)
         return iterator
 

@@ -2,11 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 UnevenRanks = Literal["drop", "keep", "error", "balance"]
 Resume = Literal["auto", "seek", "replay"]
+
+
+class Probe(Protocol):
+    """What `profile` gives a loader, to time each of its processes."""
+
+    def attach(self, executor: Any, process: str) -> None:
+        """Time the stages of an executor that has not started."""
+
+    def timed(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Time a part of the channel."""
+
+    def timed_in_pool(self, node: Any, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """Time a function that a node calls in threads."""
 
 
 @dataclass(frozen=True)
@@ -22,3 +36,4 @@ class Options:
     max_skipped: int = 0
     retries: int = 0
     epoch_length: int | None = None
+    probe: Probe | None = None  # No argument: only `profile` sets it.

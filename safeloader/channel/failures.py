@@ -21,12 +21,6 @@ class Failure(NamedTuple):
     whole: bytes | None
 
 
-class Notice(NamedTuple):
-    """A warning from a child process, which the main process shows."""
-
-    text: str
-
-
 class RemoteTraceback(Exception):
     """The cause of an exception whose own message cannot show the worker's traceback."""
 

@@ -14,12 +14,14 @@ from safeloader.channel.messages import Chunk, End, Taken
 from safeloader.channel.segments import SegmentReader
 from safeloader.channel.sender import SOCKET_BYTES, Window
 from safeloader.errors import WorkerError
+from safeloader.options import Probe
 
 
 class Receiver:
     """Queues one sender's chunks, unpickles them, and tells the sender what has been taken."""
 
-    def __init__(self, connection: Connection, window: Window, where: str) -> None:
+    def __init__(self, connection: Connection, window: Window, where: str, probe: Probe | None) -> None:
+        self._probe = probe
         self.arrived: deque[Chunk | End] = deque()
         self._connection = connection
         self._where = where
@@ -54,6 +56,13 @@ class Receiver:
 
     def open(self, chunk: Chunk) -> list[Any]:
         """Its items. If one cannot be unpickled: those before it, with the failure next in line."""
+        return (self._probe.timed("deserialising", self._open) if self._probe else self._open)(chunk)
+
+    def close(self) -> None:
+        self.arrived.clear()
+        self._segments.close()
+
+    def _open(self, chunk: Chunk) -> list[Any]:
         parts: list[Any] = chunk.parts
         if chunk.segment is not None:
             parts = self._segments.lend(chunk.segment, parts)
@@ -76,10 +85,6 @@ class Receiver:
             self._connection.send(Taken(self.number, self._unreported, self._segments.take_released()))
             self._unreported = 0
         return items
-
-    def close(self) -> None:
-        self.arrived.clear()
-        self._segments.close()
 
     def _discard(self, message: Chunk | End) -> None:
         if isinstance(message, Chunk) and message.segment is not None:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import threading
 from collections import deque
+from collections.abc import Iterable
 from time import monotonic
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from safeloader.channel.codec import Encoder, unsendable
 from safeloader.channel.connection import Connection
 from safeloader.channel.failures import Failure, plainly
 from safeloader.channel.messages import Chunk, End, Taken
 from safeloader.channel.segments import SegmentWriter
+from safeloader.options import Probe
 
 CHUNK_ITEMS = 256
 CHUNK_BYTES = 512 * 1024
@@ -37,12 +39,14 @@ class Unsendable(Exception):
 class Sender:
     """Pickles items and sends them in chunks. One thread puts; another may flush at any time."""
 
-    def __init__(self, connection: Connection, window: Window, where: str) -> None:
+    def __init__(self, connection: Connection, window: Window, where: str, probe: Probe | None) -> None:
         self.connection = connection
         self.open = False
         self._window = window
         self._where = where
+        self._chunk_items = window.chunk_items
         self._encoder = Encoder()
+        self._encode = probe.timed("serialising", self._encoder.encode) if probe else self._encoder.encode
         self._segments = SegmentWriter(connection.send_file)
         self._lock = threading.Lock()
         self._number = -1
@@ -65,27 +69,30 @@ class Sender:
     def has_room(self) -> bool:
         return self.open and not self.connection.unsent and self._within_window()
 
-    def put(self, item: object) -> bool:
-        """Serialise `item` at once, since its source may reuse it. True if a chunk went out."""
-        try:
-            data = self._encoder.encode(item)
-        except Exception as error:
-            raise Unsendable(plainly(unsendable(item, self._where, error))) from None
-        if self._encoder.buffers:
-            with self._lock:
-                self._pending.append(data)
-                self._send(self._encoder.buffers)
-            self._encoder.buffers.clear()
+    def put(self, items: Iterable[Any]) -> bool:
+        """Take items until a chunk goes out, or else return False.
+
+        Each is serialised before the next is asked for, since its source may reuse it.
+        """
+        encode, buffers, pending, most = self._encode, self._encoder.buffers, self._pending, self._chunk_items
+        for item in items:
+            try:
+                data = encode(item)
+            except Exception as error:
+                raise Unsendable(plainly(unsendable(item, self._where, error))) from None
+            if buffers:
+                with self._lock:
+                    pending.append(data)
+                    self._send(buffers)
+                buffers.clear()
+                break
+            pending.append(data)
+            size = self._pending_bytes = self._pending_bytes + len(data)
+            if len(pending) >= most or size >= CHUNK_BYTES or monotonic() >= self._due:
+                self.flush()
+                break
         else:
-            self._pending.append(data)
-            self._pending_bytes += len(data)
-            if (
-                len(self._pending) < self._window.chunk_items
-                and self._pending_bytes < CHUNK_BYTES
-                and monotonic() < self._due
-            ):
-                return False
-            self.flush()
+            return False
         self._due = monotonic() + CHUNK_SECONDS
         return True
 

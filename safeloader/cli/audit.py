@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import inspect
-import os
-import sys
-from collections.abc import Iterator
 from typing import Any
 
 from safeloader.auditing import audit
-from safeloader.cli.options import add_target_options, check_target_options, service_of
+from safeloader.cli.options import add_target_options, check_target_options, output_to_stderr, service_of
 from safeloader.cli.targets import load_function, load_target
 from safeloader.errors import ConfigError, LintError
 from safeloader.upstream.api import DATAPIPE_TYPES, DataLoader2
@@ -61,7 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
     is_loader = isinstance(target, DataLoader2)
     service = service_of(target, arguments)
     options = vars(target).get("_options") if is_loader else None
-    with _output_to_stderr():
+    with output_to_stderr():
         report = audit(
             unsharded_pipe(target) if is_loader else target,
             vars(target)["reading_service"] if is_loader and service is None else service,
@@ -79,17 +75,3 @@ def run(arguments: argparse.Namespace) -> int:
     if report.outcome == "failed":
         return 1
     return 0 if report.outcome == "passed" or (report.ok and not arguments.strict) else _NOT_CHECKED
-
-
-@contextlib.contextmanager
-def _output_to_stderr() -> Iterator[None]:
-    """What the pipeline prints, in whichever process, must not end up in the JSON."""
-    sys.stdout.flush()
-    stdout = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            yield
-    finally:
-        os.dup2(stdout, 1)
-        os.close(stdout)

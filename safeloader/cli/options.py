@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import copy
 import os
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -27,6 +29,11 @@ from safeloader.upstream.services import arguments_of
 
 
 def add_target_options(parser: argparse.ArgumentParser) -> None:
+    add_target(parser)
+    parser.add_argument("--world-size", type=int, metavar="N", help="ranks in the job (default: 1)")
+
+
+def add_target(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "target",
         metavar="TARGET",
@@ -36,7 +43,6 @@ def add_target_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--workers", type=int, metavar="N", help="worker processes on each rank (default: the loader's, or 0)"
     )
-    parser.add_argument("--world-size", type=int, metavar="N", help="ranks in the job (default: 1)")
 
 
 def service_for(workers: int, *, distributed: bool) -> Any:
@@ -85,3 +91,17 @@ def _with_workers(own: Any, workers: int) -> Any:
 
 def wants_colour() -> bool:
     return sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+@contextlib.contextmanager
+def output_to_stderr() -> Iterator[None]:
+    """What the pipeline prints, in whichever process, must not end up in the JSON."""
+    sys.stdout.flush()
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)

@@ -92,6 +92,9 @@ class Executor:
         binding.bind(pipe, opener)
         self._undo.append(partial(binding.unbind, pipe))
 
+    def on_release(self, undo: Callable[[], object]) -> None:
+        self._undo.append(undo)
+
     def open(self) -> Iterator[Any]:
         pipe: Any = self.graph.output.pipe
         if not isinstance(pipe, IterDataPipe):

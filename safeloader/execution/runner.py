@@ -91,9 +91,12 @@ class Runner:
 
         def new_executor() -> Executor:
             skips, may_seek = Skips(options.max_skipped, self._refusal), seeks and options.resume != "replay"
-            return Executor(
+            executor = Executor(
                 graph, options, state.watches, new_reshuffles(), skips, self._initial, seeks=may_seek
             )
+            if options.probe:
+                options.probe.attach(executor, self._name)
+            return executor
 
         self.stream = Stream(
             new_executor, state, self._listener, bookmark, in_main_process=self._name == "main"

@@ -28,6 +28,7 @@ from safeloader.resume.position import Epoch, Position
 from safeloader.resume.progress import EpochStart, RankProgress, known_lengths
 from safeloader.resume.setup import Setup
 from safeloader.runtime.run import Run
+from safeloader.runtime.stats import EpochTimer
 from safeloader.upstream.randomness import for_epoch, to_numbers
 
 
@@ -107,16 +108,20 @@ class Epochs:
         ):  # A state saved before the first item needs every rank's marks.
             self.incoming(run.agree(self.outgoing() if run.progress(0).remembers else "0"))
 
-    def read(self) -> Iterator[Any]:
+    def read(self, timer: EpochTimer) -> Iterator[Any]:
         """The epoch's items from the position on. Nothing happens until the first is asked for."""
+        return timer.read(self._start_reading, self._finish_reading)
+
+    def _start_reading(self) -> Iterator[Any]:
         position, length = self._position, self._options.epoch_length
         position.read()
         with self.run.announcing_errors():
             self._fast_forward()
         items = self.run.timed_items()
-        # Not `yield from`, which would close the pipe, and may wait for it, on a `break`.
-        for item in items if length is None else islice(items, max(length - position.delivered, 0)):  # noqa: UP028
-            yield item
+        return items if length is None else islice(items, max(length - position.delivered, 0))
+
+    def _finish_reading(self) -> None:
+        position, length = self._position, self._options.epoch_length
         if length is not None and position.delivered < length:
             raise ConfigError(
                 f"epoch_length={length}, but the pipeline ended after {position.delivered} items. Lower "

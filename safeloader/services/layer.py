@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from typing import Any
 
 from safeloader.options import Options
@@ -16,7 +17,9 @@ class Layer(ServiceAttributes):
     safe_options: Options
     safe_pid: int
     safe_has_workers = False  # Whether any service in its chain starts some.
+    safe_is_finalizing = staticmethod(sys.is_finalizing)
 
     def __del__(self) -> None:
-        if self.safe_pid == os.getpid():  # A forked process must not stop its parent's workers or group.
+        # A forked process must not stop its parent's workers or group. At exit, modules may be empty.
+        if not self.safe_is_finalizing() and self.safe_pid == os.getpid():
             self.safe_base.__del__(self)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 from safeloader.channel.connection import Connection
-from safeloader.channel.failures import Notice, plainly
+from safeloader.channel.failures import plainly
 from safeloader.channel.messages import Begin, Go, Leave, Taken
 from safeloader.channel.sender import Sender, Window
 from safeloader.errors import WorkerError
@@ -33,7 +33,12 @@ class Dispatcher(Producer):
         self, name: str, job: Job, main: Connection, peers: list[Connection], window: Window
     ) -> None:
         super().__init__(
-            name, job, main, [Sender(peer, window, name) for peer in peers], "dispatcher", _NO_SKIPS
+            name,
+            job,
+            main,
+            [Sender(peer, window, name, job.options.probe) for peer in peers],
+            "dispatcher",
+            _NO_SKIPS,
         )
         self._turn = 0
         self._has_warned = False
@@ -59,7 +64,7 @@ class Dispatcher(Producer):
         for item in self.stream.items():
             sender = self.senders[self._turn]
             self._turn = (self._turn + 1) % len(self.senders)
-            if sender.open and sender.put(item):
+            if sender.open and sender.put((item,)):
                 self._check_backlog(sender)
                 return True
         return False
@@ -75,7 +80,7 @@ class Dispatcher(Producer):
                 "when a filter or flatmap gives more items in one worker than in another. Move that stage "
                 "before sharding_round_robin_dispatch, or shuffle before it."
             )
-            self.main.send(Notice(text))
+            self.warn(text)
 
     def handle(self, message: Any, connection: Connection) -> None:
         sender = next(sender for sender in self.senders if sender.connection is connection)

@@ -59,7 +59,7 @@ class ChildProcess:
             )
             try:
                 self.connection = Connection(ours)
-                self.receiver = Receiver(self.connection, window, self.name)
+                self.receiver = Receiver(self.connection, window, self.name, job.options.probe)
                 with sigint_blocked(method):
                     process.start()
                     self.process, self.alive, self.booted = process, True, False

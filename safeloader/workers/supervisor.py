@@ -10,9 +10,8 @@ from time import monotonic
 from typing import Any
 
 from safeloader.channel import connection as connections
-from safeloader.channel.failures import Notice
 from safeloader.channel.messages import Booted, Chunk, End, Stop
-from safeloader.errors import LoaderTimeoutError, warn_user
+from safeloader.errors import LoaderTimeoutError
 from safeloader.workers.process import ChildProcess
 from safeloader.workers.signals import handlers_deferred
 
@@ -63,8 +62,6 @@ class Supervisor:
                 for message in child.connection.receive():
                     if isinstance(message, Chunk | End):
                         child.receiver.accept(message)
-                    elif isinstance(message, Notice):
-                        warn_user(message.text)
                     else:
                         child.booted |= isinstance(message, Booted)
                         messages.append((child, message))

@@ -17,6 +17,7 @@ from safeloader.errors import WorkerError
 from safeloader.execution.hooks import OwnIteration, call_hook
 from safeloader.execution.marks import Leaving
 from safeloader.execution.runner import Started
+from safeloader.options import Probe
 from safeloader.plan.model import build_graph
 from safeloader.plan.operations import OPERATIONS
 from safeloader.upstream.api import DataPipe, IterDataPipe
@@ -27,9 +28,9 @@ from safeloader.workers.producer import DISPATCH_WINDOW, Job, Producer
 class Feed(OwnIteration, IterDataPipe[Any]):
     """This worker's turn of the items that the dispatcher deals."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, probe: Probe | None) -> None:
         self.connection = connection
-        self._receiver = Receiver(connection, DISPATCH_WINDOW, "the dispatching process")
+        self._receiver = Receiver(connection, DISPATCH_WINDOW, "the dispatching process", probe)
         self._number = -1
         self._repeat = 0
         self.count = 0  # Items of this pass.
@@ -66,8 +67,8 @@ class Worker(Producer):
     def __init__(
         self, name: str, job: Job, main: Connection, peers: list[Connection], window: Window
     ) -> None:
-        super().__init__(name, job, main, [Sender(main, window, name)], "worker")
-        self._feed = Feed(peers[0]) if peers else None
+        super().__init__(name, job, main, [Sender(main, window, name, job.options.probe)], "worker")
+        self._feed = Feed(peers[0], job.options.probe) if peers else None
         self._source_may_shard = False
         self.seeks = self._feed is None  # What the dispatcher has dealt cannot be read again.
         self._finished = False
@@ -105,7 +106,7 @@ class Worker(Producer):
         return call_hook("worker_reset_fn", self.job.reset_fn, pipe, self.job.info, seeds)
 
     def produce(self) -> bool:
-        return any(map(self.senders[0].put, self.stream.items()))
+        return self.senders[0].put(self.stream.items())
 
     def finish(self, failure: Failure | None = None) -> None:
         self._finished = True

@@ -71,7 +71,7 @@ def arrays(side):
         np.zeros(side * side, dtype=[("a", "i2"), ("b", "f8")]),
         np.array([[1], "two"], dtype=object),
         np.array(7),
-        *(square.astype(dtype) for dtype in (bool, np.float16, np.longlong, np.complex64)),
+        *(square.astype(dtype) for dtype in (bool, np.float32, np.longlong, np.complex64)),
         square[:0],
     ]
 

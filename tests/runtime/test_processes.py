@@ -113,3 +113,21 @@ def test_a_deferred_handler_runs_after_the_block_though_another_thread_gets_the_
         assert (steps, signal.getsignal(signal.SIGUSR1)) == (["finished"], handler)
     finally:
         signal.signal(signal.SIGUSR1, before)
+
+
+def test_an_idle_worker_gives_back_the_memory_of_its_shuffle_buffer():
+    kept = []
+
+    def load(index):
+        item = bytes([1]) * 50_000
+        kept.append(bytes(600))  # Something that stays, so that the heap cannot simply shrink from its end.
+        return item
+
+    pipe = sharded(3000).map(load).shuffle(buffer_size=3000).map(len)
+    with SafeDataLoader2(pipe, None, MP(1, "fork", 0, 0), strictness="off") as loader:
+        items = iter(loader)
+        next(items)
+        worker = psutil.Process(*worker_pids(loader))
+        full = worker.memory_info().rss
+        assert len(list(items)) == 2999
+        wait_until(lambda: worker.memory_info().rss < full - 110_000_000)

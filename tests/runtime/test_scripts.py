@@ -82,3 +82,20 @@ def test_a_spawning_script_without_a_main_guard_is_told_so(tmp_path):
     result = run_script(tmp_path, source)
     assert "WorkerError: worker process 0" in result.stderr
     assert '`if __name__ == "__main__":`' in result.stderr.splitlines()[-1]
+
+
+def test_a_script_that_leaves_live_loaders_in_globals_ends_quietly(tmp_path):
+    pytest.importorskip("dill")  # It keeps the script's globals alive while other modules are emptied.
+    source = """
+        from safeloader import InProcessReadingService, MultiProcessingReadingService, SafeDataLoader2
+        from torchdata.datapipes.iter import IterableWrapper
+        import dill
+
+        pipe = IterableWrapper(range(90)).shuffle().sharding_filter().prefetch(2)
+        services = None, InProcessReadingService(prefetch_cnt=2), MultiProcessingReadingService(2, "fork")
+        unread = [SafeDataLoader2(pipe, reading_service=each) for each in services]
+        iterators = [iter(SafeDataLoader2(pipe, reading_service=each)) for each in services]
+        print(len([next(each) for each in iterators]))
+    """
+    result = run_script(tmp_path, source)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "3\n", "")

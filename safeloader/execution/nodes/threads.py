@@ -73,6 +73,8 @@ class ThreadPoolMap(ReadingAhead):
         if resumption is None:
             self.checkpoint()
         function = retrying(function_of(pipe, "fn"), executor.options.retries, rewind=False)
+        if probe := executor.options.probe:
+            function = probe.timed_in_pool(self, function)
         tasks: deque[tuple[Any, Any, Future[Any]]] = deque()
 
         def collect(item: Any) -> Any:

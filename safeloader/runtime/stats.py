@@ -1,0 +1,91 @@
+"""How long the training loop waited for data: `loader.stats`."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any
+
+# Timing an item takes about 0.3 microseconds, so it is done at most this often on average.
+_SECONDS_PER_TIMING = 40e-6
+_FREE_TIMINGS = 1000
+_UNTIMED_RUN = 251  # A prime, so that the timed items do not keep falling on one place in a chunk.
+
+
+@dataclass(frozen=True)
+class Stats:
+    """The current or last epoch, since `iter(loader)`.
+
+    Example:
+        for batch in loader:
+            train_step(batch)
+        print(f"waited for data {loader.stats.waiting / loader.stats.seconds:.0%} of the time")
+    """
+
+    items: int = 0  # Delivered, without those that a resume passed over.
+    seconds: float = 0.0  # Up to the latest item, or the epoch's end.
+    waiting: float = 0.0  # The seconds inside `next()`. It is an estimate above 25,000 items a second.
+
+
+class EpochTimer:
+    """Times every item while that is cheap, and otherwise a sample of them."""
+
+    def __init__(self) -> None:
+        self._began = self._latest = perf_counter()
+        self._tally: Iterator[bool] = iter(())
+        self._tally_before = 0
+        self._at_ends = 0.0  # Waiting for the first item and for the end, which say nothing of the others.
+        self._inside = self._outside = self._untimed = 0.0
+
+    def count_with(self, tally: Iterator[bool]) -> None:
+        """`tally` gets shorter by one with each item that is delivered."""
+        self._tally, self._tally_before = tally, operator.length_hint(tally)
+
+    def stats(self) -> Stats:
+        estimated = self._untimed * self._inside / (self._inside + self._outside) if self._untimed else 0.0
+        return Stats(
+            self._tally_before - operator.length_hint(self._tally),
+            self._latest - self._began,
+            self._at_ends + self._inside + estimated,
+        )
+
+    def read(self, start: Callable[[], Iterator[Any]], finish: Callable[[], object]) -> Iterator[Any]:
+        """The items that `start` returns. It is called for the first of them, and `finish` after the last."""
+        asked = perf_counter()
+        next_timing, is_first = asked - _FREE_TIMINGS * _SECONDS_PER_TIMING, True
+        try:
+            items = start()
+            # Not `yield from`, which would close the pipe, and may wait for it, on a `break`.
+            for item in items:
+                given = self._latest = perf_counter()
+                if is_first:
+                    self._at_ends, is_first = given - asked, False
+                else:
+                    self._inside += given - asked
+                yield item
+                asked = perf_counter()
+                self._outside += asked - given
+                next_timing += _SECONDS_PER_TIMING
+                if next_timing > asked:
+                    next_timing, left = asked, _UNTIMED_RUN
+                    for item in items:
+                        yield item
+                        left -= 1
+                        if not left:
+                            break
+                    self._latest = perf_counter()
+                    self._untimed += self._latest - asked
+                    asked = self._latest
+                    if left:
+                        break
+            finish()
+        except Exception:
+            self._end(asked)
+            raise
+        self._end(asked)
+
+    def _end(self, asked: float) -> None:
+        self._latest = perf_counter()
+        self._at_ends += self._latest - asked
