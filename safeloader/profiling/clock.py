@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
 import resource
@@ -10,7 +9,7 @@ import threading
 from array import array
 from collections.abc import Iterator
 from time import perf_counter, thread_time
-from typing import Any
+from typing import Any, NamedTuple
 
 # A table is a flat array of doubles. A row is the offset of its first column.
 CPU, WAITING, ITEMS, IN_OTHER_THREAD, POOL_SECONDS, POOL_CPU = range(6)
@@ -18,6 +17,7 @@ COLUMNS = 6
 NOWHERE = 0  # The row for time that belongs to no stage.
 
 _SHORT_SECONDS = 20e-6  # Too short for a sleep, so it counts as CPU time without asking the kernel.
+_COMPUTING_SECONDS = 0.0005  # More CPU time than going to sleep takes.
 _CHECK_SECONDS = 0.01
 
 
@@ -64,11 +64,15 @@ class Clock:
         off_cpu = min(seconds, now - self._wall_at - (thread_time() - self._cpu_at))
         if off_cpu > _SHORT_SECONDS / 2:
             seconds -= off_cpu
-            sleeps, queued = self._scheduling
-            self._scheduling = _scheduling()
+            before, after = self._scheduling, _scheduling()
+            self._scheduling = after
             # Time in the queue for a core is no stage's doing, and a thread that never slept had no other.
-            if self._scheduling[0] != sleeps or sleeps is None:
-                self.table[row + WAITING] += max(off_cpu - (self._scheduling[1] - queued), 0.0)
+            if after.sleeps != before.sleeps or after.sleeps is None:
+                off_cpu -= after.queued - before.queued
+                if seconds > _COMPUTING_SECONDS:
+                    # The flushing thread may have asked for the GIL, which stops this one until it has run.
+                    off_cpu -= after.flusher_queued - before.flusher_queued
+                self.table[row + WAITING] += max(off_cpu, 0.0)
         self.table[row] += seconds - self.overhead
         self._restart()
         if now > self.deadline:
@@ -81,20 +85,26 @@ class Clock:
         self._next_check = self._since + _CHECK_SECONDS
 
 
-def _scheduling() -> tuple[int | None, float]:
-    """How often this thread has slept, and how long it has queued for a core. Only Linux tells."""
+class _Scheduling(NamedTuple):
+    sleeps: int | None = None  # How often this thread has given up its core. Only Linux tells.
+    queued: float = 0.0  # The seconds that it was ready to run, but had no core.
+    flusher_queued: float = 0.0  # The same of a worker's flushing thread.
+
+
+def _scheduling() -> _Scheduling:
     if not hasattr(resource, "RUSAGE_THREAD"):
-        return None, 0.0
-    # A worker's flushing thread asks for the GIL, and this one then waits until that one has a core.
-    flushing = [each.native_id for each in threading.enumerate() if each.name == "safeloader-flush"]
-    queued = 0
-    for thread in {threading.get_native_id(), *flushing}:
-        with (
-            contextlib.suppress(FileNotFoundError, PermissionError),
-            open(f"/proc/self/task/{thread}/schedstat", "rb", 0) as file,
-        ):
-            queued += int(file.read().split()[1])
-    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw, queued / 1e9
+        return _Scheduling()
+    flushers = (each.native_id for each in threading.enumerate() if each.name == "safeloader-flush")
+    sleeps = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+    return _Scheduling(sleeps, _queued(threading.get_native_id()), sum(map(_queued, flushers)))
+
+
+def _queued(thread: int | None) -> float:
+    try:
+        with open(f"/proc/self/task/{thread}/schedstat", "rb", buffering=0) as file:
+            return int(file.read().split()[1]) / 1e9
+    except (FileNotFoundError, PermissionError):
+        return 0.0
 
 
 class Clocks(threading.local):
