@@ -80,12 +80,12 @@ SHRUNK = {
     ),
     "a second pass that a limit never reaches": (
         Case("stream(25).concat(stream(8).shuffle().cycle(2)).header(18).sharding_filter()", 2),
-        "warned",
+        "clean",
         True,
     ),
     "a second pass that a later limit cuts off": (
         Case("stream(8).shuffle().cycle(2).header(12).header(6).sharding_filter()", 2),
-        "warned",
+        "clean",
         True,
     ),
     "a mixture that a join leaves at different draws": (

@@ -8,6 +8,7 @@ from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 
 from safeloader import lint
 
+from torchdata.dataloader2 import DataLoader2
 from torchdata.datapipes.iter import (
     FileLister,
     IterableWrapper,
@@ -36,9 +37,9 @@ SETUPS = {
 }
 
 
-def findings_of(pipe, setup="workers"):
+def findings_of(pipe, setup="workers", upstream=False):
     service, world_size = SETUPS[setup]()
-    findings = lint(pipe, service, world_size=world_size).findings
+    findings = lint(DataLoader2(pipe) if upstream else pipe, service, world_size=world_size).findings
     assert not [each for each in findings if "could not finish" in each.message]
     return findings
 

@@ -94,8 +94,8 @@ def shows(rule):
     """Marks a test as the evidence for a rule, and gives it a check that the linter refuses its pipeline."""
     SHOWN.add(rule)
 
-    def refused(build, setup="workers"):
-        assert (rule, "error") in alarms(findings_of(build(), setup))
+    def refused(build, setup="workers", upstream=False):
+        assert (rule, "error") in alarms(findings_of(build(), setup, upstream))
         return build
 
     return pytest.mark.parametrize("refused", [pytest.param(refused, id=rule)])
@@ -142,7 +142,7 @@ def test_workers_hang_on_a_second_sharding(refused, build):
     [(lambda: MyFilter(W(200).shuffle()), 1), (lambda: W(200).shuffle().cycle(2).sharding_filter(), 2)],
 )
 def test_unsynced_shuffles_duplicate_and_lose(refused, build, copies):
-    items, _ = run(refused(build))
+    items, _ = run(refused(build, upstream=True))
     assert len(items) == 200 * copies
     assert max(Counter(items).values()) > copies
 

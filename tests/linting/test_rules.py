@@ -282,30 +282,6 @@ CAUGHT = {
         ),
         (E, "ranks", lambda: MyFilter(W(24).bucketbatch(2)), lambda: W(24).bucketbatch(2).sharding_filter()),
         (WARN, "workers", lambda: CustomSharder(W(24).shuffle()), lambda: W(24).shuffle().sharding_filter()),
-        (
-            E,
-            "workers",
-            lambda: W(24).shuffle().cycle(2).sharding_filter(),
-            lambda: W(24).cycle(2).shuffle().sharding_filter(),
-        ),
-        (
-            E,
-            "both",
-            lambda: S(24).shuffle().sharding_filter().cycle(),
-            lambda: S(24).to_iter_datapipe().cycle().shuffle().sharding_filter(),
-        ),
-        (
-            WARN,
-            "ranks",
-            lambda: W(24).shuffle().cycle(2).sharding_filter(),
-            lambda: W(24).cycle(2).shuffle().sharding_filter(),
-        ),
-        (
-            E,
-            "workers",
-            lambda: both(W(24).shuffle(), lambda a, b: a.concat(b)).sharding_filter(),
-            lambda: both(W(24), lambda a, b: a.concat(b)).shuffle().sharding_filter(),
-        ),
         (E, "ranks", lambda: mixture().sharding_filter(), lambda: mixture(seed=0).sharding_filter()),
         (
             E,

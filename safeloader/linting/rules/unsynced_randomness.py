@@ -5,8 +5,8 @@ samples arrive twice and as many never. The order differs with:
 
 - a shuffle before a subclass of `ShardingFilter` or a custom sharder, since only the exact class gets a
   shared seed;
-- a shuffle that is read twice in an epoch (`cycle`, or concatenated twice), since the shared seed lasts one
-  pass;
+- under upstream's or torch's loader, a shuffle that is read twice in an epoch (`cycle`, or concatenated
+  twice), since their shared seed lasts one pass. `SafeDataLoader2` shares a new seed for each pass;
 - a `SampleMultiplexer` without `seed=`, across ranks;
 - any `SampleMultiplexer` that is read again once a `header`, `zip` or `mux` after the sharder has stopped
   the replicas at different draws. `SafeDataLoader2` mends this between epochs, but not within one;
@@ -15,11 +15,11 @@ samples arrive twice and as many never. The order differs with:
 
 Example:
 
-    pipe = numbers.shuffle().cycle(2).sharding_filter()
+    pipe = numbers.random_split({"train": 3, "valid": 1}, seed=None, target="train").sharding_filter()
 
 Fix:
 
-    pipe = numbers.cycle(2).shuffle().sharding_filter()
+    pipe = numbers.random_split({"train": 3, "valid": 1}, seed=0, target="train").sharding_filter()
 
 It is a warning where a custom stage might restore the order or shard by content. The linter does not see a
 stage that draws from the global generators.
@@ -97,16 +97,14 @@ def _shuffles_out_of_step(plan: Plan) -> Iterator[tuple[Step, _Mismatch]]:
             cause = f"{step.label} gets a shared seed only before a plain sharding_filter"
             hint = f"use .sharding_filter() itself, or move {step.label} after the sharder"
             yield step, _Mismatch(_BOTH, cause, hint, f"{step.label} keeps the order" if custom else None)
-        elif step in repeated and not custom:
+        elif step in repeated and not custom and plan.loader is not Loader.SAFE:
             again = repeated[step]
             unless = None if plan.topology.workers else "their global generators are in step"
             if limit := _early_stop(step, cut_short, grown.get(step)):
                 unless = f"{limit.label} stops within the first pass"
             cause = f"{again.label} reads {step.label} again, and the shared seed lasts only one pass"
-            yield (
-                step,
-                _Mismatch(_BOTH, cause, f"move {step.label} and the sharder after {again.label}", unless),
-            )
+            hint = f"use SafeDataLoader2, or move {step.label} and the sharder after {again.label}"
+            yield step, _Mismatch(_BOTH, cause, hint, unless)
 
 
 def _mixtures_cut_short(plan: Plan) -> Iterator[tuple[Step, _Mismatch]]:
