@@ -1,6 +1,7 @@
 import contextlib
 import importlib
 import pkgutil
+import sys
 from dataclasses import replace
 
 import pytest
@@ -25,7 +26,9 @@ def upstream_classes():
     found = list(DATAPIPE_TYPES)
     for cls in found:
         found.extend(cls.__subclasses__())
-    return {cls for cls in found if is_upstream(cls)} - set(DATAPIPE_TYPES)
+    # The executor makes subclasses that borrow their bases' names, but that no module holds.
+    defined = {cls for cls in found if getattr(sys.modules.get(cls.__module__), cls.__name__, None) is cls}
+    return set(filter(is_upstream, defined)) - set(DATAPIPE_TYPES)
 
 
 def test_every_datapipe_class_in_torch_and_torchdata_has_a_spec():
