@@ -17,6 +17,7 @@ from safeloader.plan.depth import check_depth
 from safeloader.plan.model import build_graph
 from safeloader.plan.placement import Process, place
 from safeloader.plan.plan import Plan
+from safeloader.plan.topology import Topology
 from safeloader.ranks.group import Ranks
 from safeloader.ranks.parallel import Start, agree_with_parallel_groups, compare_unshared_seeds
 from safeloader.resume.contents import Contents
@@ -29,9 +30,8 @@ from safeloader.resume.streams import DISTRIBUTED, Streams, check_resharding, st
 from safeloader.services import arguments
 from safeloader.services.groups import has_process_group, members_of, rank_in
 from safeloader.services.length import epoch_length
-from safeloader.services.topology import Topology, restores_itself, topology_of
+from safeloader.services.topology import restores_itself, topology_of
 from safeloader.upstream.api import DataPipe, MapDataPipe
-from safeloader.upstream.stages import SELF_SEEDING
 
 
 class Template:
@@ -66,10 +66,9 @@ class Template:
         self.full_fingerprint = fingerprint_of(self._graph)
         self._lengths: dict[tuple[int, int], int | str] = {}
         placed = place(self._graph, self._topology.workers)
-        self._shuffles = any(isinstance(stage.pipe, SELF_SEEDING) for stage in placed)
+        self._shuffles = any(stage.spec.self_seeding for stage in placed)
         self.shuffles_in_main_process = any(
-            isinstance(stage.pipe, SELF_SEEDING) and process is Process.MAIN
-            for stage, process in placed.items()
+            stage.spec.self_seeding and process is Process.MAIN for stage, process in placed.items()
         )
 
     def topology(self) -> Topology:

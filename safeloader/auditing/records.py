@@ -12,7 +12,8 @@ from typing import Any
 from safeloader.options import Options
 from safeloader.plan.flow import Flow
 from safeloader.plan.plan import Plan
-from safeloader.services.topology import Topology, topology_of
+from safeloader.plan.topology import Topology
+from safeloader.services.topology import topology_of
 from safeloader.upstream.api import DataPipe
 
 MAIN_PROCESS = -1  # In place of a worker's number.

@@ -6,7 +6,7 @@ from typing import Any
 
 from safeloader.errors import ConfigError
 from safeloader.plan.model import build_graph
-from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe, iter_pipes
+from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe
 
 
 def call_hook(name: str, hook: Any, pipe: DataPipe, *arguments: object) -> DataPipe:
@@ -24,9 +24,7 @@ def tell_stages(pipe: DataPipe, action: str) -> None:
     stages = build_graph(pipe).stages
     for stage in reversed(stages) if action == "pause" else stages:
         # A prefetcher stops when its buffer is full, and its own `pause` can wait for ever.
-        if callable(getattr(type(stage.pipe), action, None)) and not isinstance(
-            stage.pipe, iter_pipes.Prefetcher
-        ):
+        if callable(getattr(type(stage.pipe), action, None)) and not stage.spec.reads_in_thread:
             getattr(stage.pipe, action)()
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from safeloader.plan.model import Graph, Stage
 from safeloader.plan.placement import Process, place
-from safeloader.services.topology import Topology
+from safeloader.plan.topology import Topology
 from safeloader.upstream.api import iter_pipes
 from safeloader.upstream.stages import is_upstream
 

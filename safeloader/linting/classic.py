@@ -14,7 +14,8 @@ from torch.utils.data import (
 
 from safeloader.plan.callables import name_of_callable
 from safeloader.plan.plan import Loader, Plan
-from safeloader.services.topology import Topology, default_start_method, topology_of
+from safeloader.plan.topology import Topology
+from safeloader.services.topology import default_start_method, topology_of
 from safeloader.upstream.api import DATAPIPE_TYPES, MapDataPipe, iter_pipes
 from safeloader.upstream.internals import unwrapped_dataset
 

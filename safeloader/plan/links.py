@@ -8,7 +8,6 @@ from contextvars import ContextVar
 from typing import Any
 
 from safeloader.plan.parts import MAX_DEPTH, PLAIN_TYPES, SLICE, contents_of, nested_types
-from safeloader.plan.parts import attributes_of as attributes_of
 from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe
 from safeloader.upstream.stages import settings_of
 

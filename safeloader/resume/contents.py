@@ -15,9 +15,10 @@ from typing import Any
 
 from safeloader.errors import StateError
 from safeloader.plan.analysis.seeding import was_seeded
+from safeloader.plan.callables import data_of
 from safeloader.plan.model import Graph, Stage
+from safeloader.stages import spec_of
 from safeloader.storage import listings
-from safeloader.upstream.api import iter_pipes, map_pipes
 
 _NAME_BYTES = 2000
 _CHUNK = 10_000
@@ -88,10 +89,7 @@ class Contents:
 
 
 def _list_of(stage: Stage) -> Sequence[Any] | None:
-    name = {iter_pipes.IterableWrapper: "iterable", map_pipes.SequenceWrapper: "sequence"}.get(
-        type(stage.pipe)
-    )
-    data = name and vars(stage.pipe)[name]
+    data = data_of(stage.pipe) if type(stage.pipe) is stage.spec.cls else None
     return data if type(data) in (list, tuple) else None
 
 
@@ -115,7 +113,7 @@ def _digest_of_list(items: Sequence[Any]) -> int | None:
 
 
 def _digest_of_seed(pipe: Any) -> int | None:
-    generator = vars(pipe).get("random") if isinstance(pipe, iter_pipes.SampleMultiplexer) else None
+    generator = vars(pipe).get("random") if spec_of(pipe).mixes_at_random else None
     if type(generator) is random.Random and was_seeded(generator):
         return zlib.crc32(repr(generator.getstate()).encode())
     return None

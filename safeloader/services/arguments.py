@@ -11,12 +11,14 @@ import torch.utils.data
 
 from safeloader.errors import ConfigError
 from safeloader.options import Options
-from safeloader.plan.model import Graph
+from safeloader.plan.callables import iterable_of
+from safeloader.plan.model import Graph, Stage
 from safeloader.plan.operations import OPERATIONS
 from safeloader.plan.topology import Topology
 from safeloader.services.checks import check_count, check_seconds, is_service
+from safeloader.stages import Role
 from safeloader.upstream import stages
-from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe, iter_pipes
+from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe
 
 _UNEVEN_RANKS = ("drop", "balance", "keep", "error")
 
@@ -160,11 +162,11 @@ def check_against_graph(graph: Graph, options: Options, topology: Topology) -> N
         if stage.spec.syncs_ranks and uneven_ranks == "balance" and topology.ranks > 1:
             raise ConfigError('fullsync drops the items that uneven_ranks="balance" deals out. Remove it.')
     for stage in graph.stages:
-        if uneven_ranks == "keep" and topology.ranks > 1 and isinstance(stage.pipe, iter_pipes.FullSync):
+        if uneven_ranks == "keep" and topology.ranks > 1 and stage.spec.syncs_ranks:
             raise ConfigError(
                 'fullsync drops the items that uneven_ranks="keep" asks for. Remove one of them.'
             )
-        if max_restarts and topology.workers and (why := _why_unrepeatable(stage.pipe, topology)):
+        if max_restarts and topology.workers and (why := _why_unrepeatable(stage, topology)):
             raise ConfigError(
                 f"max_restarts needs a replacement worker to read the same items again, but "
                 f"{stage.name} {why}, or leave max_restarts out."
@@ -179,12 +181,13 @@ def check_seed(seed: Any) -> int:
     return int(seed)
 
 
-def _why_unrepeatable(pipe: Any, topology: Topology) -> str | None:
-    if isinstance(pipe, stages.SplitContainer) and stages.seed_of(pipe) is None:
+def _why_unrepeatable(stage: Stage, topology: Topology) -> str | None:
+    pipe = stage.pipe
+    if stage.spec.role is Role.SPLIT and stages.seed_of(pipe) is None:
         return "has seed=None. Give it a seed"
-    if isinstance(pipe, iter_pipes.FileLister) and pipe.non_deterministic:
+    if stage.spec.lists_files and vars(pipe).get("non_deterministic"):
         return "lists files in no fixed order. Remove non_deterministic=True"
-    data: Any = pipe.iterable if isinstance(pipe, iter_pipes.IterableWrapper) else None
+    data = iterable_of(pipe)
     hashed_anew = isinstance(data, set | frozenset) and topology.start_method == "spawn"
     if hashed_anew and not all(isinstance(each, int) for each in data):
         return "reads a set, whose order differs in each spawned process. Pass sorted(the_set)"

@@ -6,7 +6,7 @@ import multiprocessing
 from collections.abc import Iterator
 from typing import Any
 
-from safeloader.plan.topology import Topology as Topology
+from safeloader.plan.topology import Topology
 from safeloader.services.groups import RankGroup, members_of
 from safeloader.services.groups import has_process_group as has_process_group
 from safeloader.upstream.api import (

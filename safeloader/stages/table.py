@@ -19,8 +19,9 @@ SPECS.update({cls: Spec(cls, name_of_class(cls), Role.UNKNOWN, opaque=True) for 
 
 def spec_of(pipe: DataPipe) -> Spec:
     """The entry for the class of `pipe`, adjusted where this one stage differs from it."""
-    spec = SPECS.get(type(pipe)) or _derived_spec(pipe)
-    if type(pipe) is internals.Child:
+    cls = pipe.__class__  # During an epoch, `type` may give a subclass that the executor has made.
+    spec = SPECS.get(cls) or _derived_spec(pipe)
+    if cls is internals.Child:
         return replace(spec, name=spec_of(vars(pipe)["main_datapipe"]).name)
     return replace(spec, role=Role.UNBATCH) if spec.role is Role.EXPAND and flattens_only(pipe) else spec
 
@@ -32,7 +33,7 @@ def has_method(pipe: Any, name: str) -> bool:
 
 def _derived_spec(pipe: DataPipe) -> Spec:
     """A subclass has its base's spec. Any other class is known only by the methods that services call."""
-    cls = type(pipe)
+    cls = pipe.__class__
     base = next((SPECS[each] for each in cls.__mro__ if each in SPECS), None)
     spec = base or Spec(cls, "", Role.UNKNOWN, opaque=True)
     own_classes = cls.__mro__[: cls.__mro__.index(spec.cls)]

@@ -7,19 +7,10 @@ from functools import lru_cache, partial
 from types import GeneratorType
 from typing import Any
 
-from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe, iter_pipes, map_pipes
+from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe, iter_pipes
 from safeloader.upstream.internals import NO_OP
-from safeloader.upstream.internals import SplitContainer as SplitContainer
 
 from torchdata.datapipes.iter.util import cacheholder
-
-# These draw a new seed from torch's global generator on each pass that `set_seed` did not precede.
-SELF_SEEDING = (
-    iter_pipes.Shuffler,
-    map_pipes.Shuffler,
-    iter_pipes.InBatchShuffler,
-    iter_pipes.ShuffledFlatMapper,
-)
 
 # What torch writes on any stage that is read.
 READING_MARKS = frozenset(
@@ -93,7 +84,11 @@ def erase_reading_marks(pipe: DataPipe) -> None:
 
 def shuffle_buffer_of(pipe: DataPipe) -> list[Any] | None:
     """The items of an abandoned pass, which upstream's shufflers keep in their pickled state."""
-    return vars(pipe).get("_buffer") if isinstance(pipe, SELF_SEEDING) else None
+    return (
+        vars(pipe).get("_buffer")
+        if isinstance(pipe, iter_pipes.Shuffler | iter_pipes.ShuffledFlatMapper)
+        else None
+    )
 
 
 def is_stage_iterator(value: object) -> bool:

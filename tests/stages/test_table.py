@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch.utils.data.datapipes
 
+from safeloader.execution import binding
 from safeloader.stages import SPECS, Role, spec_of
 from safeloader.upstream.api import DATAPIPE_TYPES, iter_pipes
 from safeloader.upstream.stages import is_upstream
@@ -71,6 +72,15 @@ class ChangedMapper(iter_pipes.Mapper):
 def test_a_stage_is_known_by_its_base_or_its_methods(pipe, name, role, opaque):
     spec = spec_of(pipe)
     assert (spec.name, spec.role, spec.opaque) == (name, role, opaque)
+
+
+def test_a_stage_keeps_its_spec_while_the_executor_runs_it():
+    pipe = W(4).map(same)
+    binding.bind(pipe, lambda: iter(()))
+    try:
+        assert spec_of(pipe) is SPECS[iter_pipes.Mapper]
+    finally:
+        binding.unbind(pipe)
 
 
 def test_only_the_exact_class_has_a_fast_form(monkeypatch):
