@@ -29,7 +29,7 @@ def work(mode, samples):
     service = MultiProcessingReadingService(2, "fork")
     start = time.perf_counter()
     if mode == "audit":
-        report = audit(pipe, service, limit=samples, progress=False)
+        report = audit(pipe, service, limit=samples, progress=False, resume=None)
         assert report.ok, report
         assert not report.unchecked, report
     else:

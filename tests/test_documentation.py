@@ -49,7 +49,7 @@ def run_here(source, folder):
     in_processes(as_script)
 
 
-@pytest.mark.parametrize("page", ["arguments.md", "isolation.md", "resume.md", "stages.md"])
+@pytest.mark.parametrize("page", ["arguments.md", "audit.md", "isolation.md", "resume.md", "stages.md"])
 def test_a_pages_snippets_hold_their_assertions(page, tmp_path):
     assert "assert" in snippets(page)
     run_here(snippets(page), tmp_path)

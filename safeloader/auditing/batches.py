@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -70,7 +71,9 @@ def keep_samples(flow: Flow, *, forgiving: bool) -> None:
             split = Splitter(batched=True, plain_lists=True)
         if split.batched:
             vars(step.pipe).update(
-                {attribute: _KeepSamples(step.pipe, split, forgiving)}, input_col=None, output_col=None
+                {attribute: _KeepSamples(vars(step.pipe)[attribute]).of(step.pipe, split, forgiving)},
+                input_col=None,
+                output_col=None,
             )
 
 
@@ -128,13 +131,17 @@ def _value_of(item: Any) -> Any:
     return item
 
 
-class _KeepSamples:
-    """Stands for the function of a map, collate or filter, and runs the stage as it was on one item."""
+class _KeepSamples(partial[Any]):
+    """Stands for the function of a map, collate or filter, and runs the stage as it was on one item.
 
-    def __init__(self, stage: Any, split: Splitter, forgiving: bool) -> None:
+    It is a `partial` so that messages about the stage still name the function.
+    """
+
+    def of(self, stage: Any, split: Splitter, forgiving: bool) -> _KeepSamples:
         self._class, self._settings = type(stage), {**vars(stage), "datapipe": None}
         self._split = split
         self._forgiving = forgiving
+        return self
 
     def __call__(self, item: Any) -> Any:
         filters = self._class is iter_pipes.Filter

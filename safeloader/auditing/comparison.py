@@ -45,6 +45,7 @@ class Comparison:
 
 def compare_with_serial(passes: Passes, run: PassConfig) -> Comparison:
     def against(reference: Reference) -> Comparison:
+        reference = replace(reference, skipped=len(passes.run(reference.source).epochs[0][0].skipped))
         epochs = [judge(*numbered, reference) for numbered in enumerate(passes.run(run).epochs)]
         return Comparison(run, reference, epochs)
 
@@ -77,6 +78,17 @@ def _few_are_altered(found: Comparison) -> bool:
 
 def judge(number: int, epoch: Epoch, reference: Reference) -> EpochReport:
     """The examples have their digests but no descriptions yet."""
+    report = _faults_of(number, epoch, reference)
+    # A sample that failed in only one of the two passes is a bad one, and not a lost or an unexpected one.
+    more = sum(len(delivery.skipped) for delivery in epoch) - reference.skipped
+    if 0 < report.missing <= more and not report.unexpected:
+        report = replace(report, missing=0)
+    elif 0 < report.unexpected <= -more and not report.missing:
+        report = replace(report, unexpected=0)
+    return replace(report, examples=tuple(each for each in report.examples if getattr(report, each.fault)))
+
+
+def _faults_of(number: int, epoch: Epoch, reference: Reference) -> EpochReport:
     arrived = digests_in(epoch)
     finished = not any(delivery.limited for delivery in epoch)
     if reference.epochs is not None:

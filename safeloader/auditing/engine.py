@@ -5,14 +5,16 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 from safeloader.auditing.evaluation import as_written, evaluate
 from safeloader.auditing.passes import Passes
 from safeloader.auditing.records import Parallelism, PassConfig, PassFailed, Pipeline
 from safeloader.auditing.report import AuditReport
+from safeloader.auditing.resuming import try_resume
 from safeloader.errors import ConfigError
-from safeloader.options import Options, UnevenRanks
+from safeloader.options import Options, Resume, UnevenRanks
 from safeloader.plan.analysis.order import endless_steps
 from safeloader.services import arguments, checks
 from safeloader.services.groups import size_of
@@ -35,6 +37,10 @@ def audit(
     share: Iterable[object] = (),
     progress: bool | None = None,
     process_group: Any = None,
+    max_skipped: int = 0,
+    retries: int = 0,
+    optimize: bool = True,
+    resume: Resume | None = "auto",
 ) -> AuditReport:
     """Run a pipeline with real workers and ranks, and compare what arrives with a plain serial pass.
 
@@ -53,6 +59,10 @@ def audit(
         share: As the loader will be given it.
         progress: Whether to show a bar. By default, in a terminal or a notebook.
         process_group: The data-parallel ranks, in place of `world_size`. As many are started.
+        max_skipped: As the loader will be given it. The report lists what is skipped.
+        retries: As the loader will be given it.
+        optimize: As the loader will be given it.
+        resume: As the loader will be given it, for a trial of a resume. None leaves that trial out.
     """
     check_pipe(datapipe)
     checks.check_service(reading_service)
@@ -66,7 +76,13 @@ def audit(
         progress = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
     elif not isinstance(progress, bool):
         raise ConfigError(f"progress must be True, False or None, not {progress!r}.")
-    options = Options(uneven_ranks=uneven_ranks)
+    options = Options(
+        uneven_ranks=uneven_ranks,
+        optimize=optimize,
+        resume="auto" if resume is None else resume,
+        max_skipped=max_skipped,
+        retries=retries,
+    )
     shared = arguments.shared_from(share)
     pipeline = Pipeline(datapipe, reading_service, int(world_size), key, timeout, options, shared)
     arguments.check_options(options, pipeline.topology)
@@ -78,9 +94,12 @@ def audit(
     try:
         if limit is None:
             check_ended(passes, as_written(run))
-        return evaluate(passes, run)
+        report = evaluate(passes, run)
     except PassFailed as failure:
         return AuditReport(failure=str(failure), failed_stage=failure.stage)
+    if resume is None or report.outcome == "failed":
+        return report
+    return replace(report, resume=try_resume(passes, run, passes.run(as_written(run)).epochs[0]))
 
 
 def check_pipe(datapipe: Any) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
@@ -15,6 +16,7 @@ from safeloader.auditing.records import Epoch, PassConfig, PassFailed
 from safeloader.auditing.reference import serial_config
 from safeloader.auditing.regrouping import Verdict, verdict_on
 from safeloader.auditing.report import AuditReport, EpochReport
+from safeloader.execution.skips import Skipped
 
 
 def as_written(run: PassConfig) -> PassConfig:
@@ -39,6 +41,7 @@ def evaluate(passes: Passes, run: PassConfig) -> AuditReport:
         order_changes=any(changes) if changes and not report.needs_key else None,
         seed_repeats=repeats,
         same_draws=record.drawn_alike,
+        skipped=_skipped_in(first, *record.epochs),
     )
 
 
@@ -75,6 +78,8 @@ def _held_to_first_pass(
     first, comparison = passes.run(as_written(run)).epochs[0], verdict.comparison
     if not report.ok or _was_limited(first, *passes.run(run).epochs):
         return report
+    if len(_skipped_in(first)) > len(_skipped_in(passes.run(run).epochs[0])):
+        return report  # Only this pass skips whole batches, whose samples are not lost but listed.
     epoch = report.epochs[0]
     dropped = epoch.dropped_by_drop_last + epoch.dropped_by_uneven_ranks
     if verdict.unchecked:  # The items were regrouped, so only their number can be compared.
@@ -142,6 +147,14 @@ def _with_shares(
         dropped_by_drop_last=max(report.samples - sum(share.samples for share in report.shares), 0),
         dropped_by_uneven_ranks=surplus,
     )
+
+
+def _skipped_in(*epochs: Epoch) -> tuple[Skipped, ...]:
+    """Each bad sample once, though every epoch meets it."""
+    found: Counter[Skipped] = Counter()
+    for epoch in epochs:
+        found |= Counter(each for delivery in epoch for each in delivery.skipped)
+    return tuple(found.elements())
 
 
 def _was_limited(*epochs: Epoch) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import tempfile
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -31,6 +32,7 @@ class Passes:
     def __init__(self, pipeline: Pipeline, *, progress: bool = False, deadline: float = math.inf) -> None:
         self.pipeline = pipeline
         self.progress, self.deadline = progress, deadline
+        self._started = time.monotonic()
         self._records: dict[PassConfig, Record] = {}
 
     def run(self, config: PassConfig) -> Record:
@@ -95,6 +97,8 @@ class Passes:
 
         start_method = None if config.parallelism is Parallelism.SERIAL else pipeline.topology.start_method
         timeout = pipeline.timeout + _GRACE_SECONDS.get(start_method, _GRACE_FOR_IMPORTS)
+        if config.states:  # A replay is silent, and takes no longer than the passes so far.
+            timeout += time.monotonic() - self._started
         grouped = pipeline.topology.shards_ranks or pipeline.world_size > 1
         try:
             RankProcesses(read, ranks, folder, grouped=grouped).run(collect, timeout, self.deadline)

@@ -47,20 +47,21 @@ def prepare_pipe(pipeline: Pipeline, config: PassConfig, rank: int, tap_folder: 
         draws.advance(generator, config.shared_noise)
     for generator in draws.generators_of(step for step in flow.steps if step not in shared).values():
         draws.advance(generator, config.noise)
-    if rank:
-        _as_if_built_again(flow, random.Random(f"{config.seed} {rank}"))
+    if rank or config.unedited:
+        _as_if_built_again(flow, random.Random(f"{config.seed} {rank} {config.rebuilt}"))
     for step in batches.unreadable_batches(flow) if config.single_batches else ():
         step.pipe.batch_size = 1
     digesters = {
-        step: Digester(batches.splitter_for(flow, step), pipeline.key, True, {*config.wanted})
-        for step in flow.steps
-        if step.index in config.taps
+        step: digester_for(pipeline, config, step) for step in flow.steps if step.index in config.taps
     }
     after_taps = flow.nearest_before(digesters.__contains__)
     dropping = [step for step in dropping_steps(flow) if config.whole_batches and step not in after_taps]
     for step in dropping:
         step.pipe.drop_last = False
-    batches.keep_samples(flow, forgiving=config.whole_batches)
+    if not config.unedited:
+        # A batch that is skipped would take other samples with it than in a serial pass.
+        skips_batches = bool(pipeline.options.max_skipped) and not config.lockstep
+        batches.keep_samples(flow, forgiving=config.whole_batches or skips_batches)
     for step in flow.steps:
         # CUDA does not survive a fork, and pinning changes no sample.
         if step.is_a(iter_pipes.PinMemory) or (step.spec.syncs_ranks and not config.lockstep):
@@ -69,6 +70,13 @@ def prepare_pipe(pipeline: Pipeline, config: PassConfig, rank: int, tap_folder: 
     for step, digester in digesters.items():
         full_size = step.setting("batch_size") if step in dropping else 0
         insert_tap(step.members[-1].pipe, digester, tap_folder, full_size or 0)
+
+
+def digester_for(pipeline: Pipeline, config: PassConfig, step: Step) -> Digester:
+    if config.unedited:
+        return Digester(batches.Splitter(batched=False, plain_lists=False), None, False, set())
+    key_may_fail = bool(config.taps or batches.unreadable_batches(pipeline.flow))
+    return Digester(batches.splitter_for(pipeline.flow, step), pipeline.key, key_may_fail, {*config.wanted})
 
 
 def prepare_service(pipeline: Pipeline, config: PassConfig, rank: int, folder: Path) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from time import monotonic
@@ -10,9 +11,8 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from safeloader.auditing import preparation, taps
-from safeloader.auditing.batches import splitter_for, unreadable_batches
-from safeloader.auditing.digests import Digester
 from safeloader.auditing.records import MAIN_PROCESS, Delivery, Parallelism, PassConfig, Pipeline
+from safeloader.execution.state import draws
 from safeloader.isolation.generators import drawn_since, global_states
 from safeloader.loader import SafeDataLoader2
 from safeloader.plan.model import build_graph
@@ -32,15 +32,16 @@ class Reader:
         self._pipeline, self._config, self._tap_folder = pipeline, config, folder / f"taps-{rank}"
         self._limit = -(-config.limit // ranks_in(pipeline, config))
         self._random = preparation.chance_may_pick(flow)
-        key_may_fail = bool(config.taps or unreadable_batches(flow))
-        self._digester = Digester(
-            splitter_for(flow, flow.output), pipeline.key, key_may_fail, {*config.wanted}
-        )
+        self._digester = preparation.digester_for(pipeline, config, flow.output)
         preparation.prepare_pipe(pipeline, config, rank, self._tap_folder)
         preparation.seed_globals(config, rank)
         if config.as_worker:
             provide_worker_info(WorkerInfo(1, 0), config.seed + config.noise, pipeline.pipe)
         self._loader = self._make_loader(preparation.prepare_service(pipeline, config, rank, folder))
+        if config.states:
+            state, generators = pickle.loads(config.states[rank])
+            self._loader.load_state_dict(state)
+            draws.restore(generators)  # In the main process, that is the script's job.
 
     def parts(self) -> Iterator[tuple[int, Delivery]]:
         """Each epoch's number and its delivery, a part at a time, which shows that the pipeline is alive."""
@@ -48,10 +49,11 @@ class Reader:
             taps.start_epoch(self._tap_folder, epoch)
             self._digester.count = 0
             items = iter(self._loader)
+            save_at = self._config.save_at if epoch == self._config.epochs - 1 else 0
             reshuffles = self._config.noise and not self._config.same_shuffles
             if reshuffles and isinstance(self._loader.datapipe, DATAPIPE_TYPES):
                 preparation.reseed_unshared(self._loader.datapipe, self._config.noise)
-            yield from ((epoch, part) for part in self._digested(items))
+            yield from ((epoch, part) for part in self._digested(items, save_at))
 
     def close(self) -> None:
         if isinstance(self._loader, SafeDataLoader2):
@@ -77,11 +79,15 @@ class Reader:
             share=pipeline.share,
             timeout=pipeline.timeout if has_workers else None,
             uneven_ranks=options.uneven_ranks if config.lockstep else "keep",
+            optimize=options.optimize,
+            resume=options.resume,
+            max_skipped=options.max_skipped * (pipeline.world_size // ranks_in(pipeline, config)),
+            retries=options.retries,
         )
         loader.seed((config.seed + config.shared_noise) % 2**64)
         return loader
 
-    def _digested(self, items: Iterable[Any]) -> Iterator[Delivery]:
+    def _digested(self, items: Iterable[Any], save_at: int) -> Iterator[Delivery]:
         """With taps, the loader's own items only show how far it has got."""
         supplier, generators, tapped = self._supplier(), global_states(), bool(self._config.taps)
         part, count, report_at = Delivery(), 0, monotonic() + _REPORT_SECONDS
@@ -94,11 +100,14 @@ class Reader:
             else:
                 part.add(*self._digester(item), supplier())
                 count += part.sizes[-1]
+            if count == save_at > 0:
+                part.state = pickle.dumps((self._loader.state_dict(include_datapipe=False), draws.current()))
             if monotonic() > report_at:
                 yield part
                 part, report_at = Delivery(), monotonic() + _REPORT_SECONDS
         part = taps.recorded(self._tap_folder) if tapped else part
         part.limited, part.random = limited, self._random or drawn_since(generators)
+        part.skipped = tuple(getattr(self._loader, "skipped", ()))
         yield part
 
     def _supplier(self) -> Callable[[], int]:

@@ -9,6 +9,7 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import Any
 
+from safeloader.execution.skips import Skipped
 from safeloader.options import Options
 from safeloader.plan.flow import Flow
 from safeloader.plan.plan import Plan
@@ -71,6 +72,10 @@ class PassConfig:
     taps: frozenset[int] = frozenset()  # Record what these steps yield, in place of what the loader does.
     as_worker: bool = False  # `get_worker_info()` answers in a serial pass.
     observed: bool = False  # The workers write down what they draw.
+    unedited: bool = False  # Every stage runs as the user wrote it, and whole items are compared.
+    rebuilt: bool = False  # What is unseeded comes out otherwise, as in a script that is started again.
+    save_at: int = 0  # Save a state after this many items of the last epoch.
+    states: tuple[bytes, ...] = ()  # One for each rank to resume from.
     wanted: frozenset[int] = frozenset()  # Describe these samples, and stop once all have been seen.
 
 
@@ -84,6 +89,8 @@ class Delivery:
     labels: dict[int, str] = field(default_factory=dict)  # Of a few samples.
     limited: bool = False  # The limit ended it.
     random: bool = False  # Chance may have decided which samples it has.
+    skipped: tuple[Skipped, ...] = ()  # What `max_skipped` left out.
+    state: bytes | None = None  # Pickled with the global generators' states, if the pass was to save one.
 
     def add(self, digests: list[int], labels: dict[int, str], worker: int) -> None:
         """Note one item."""
@@ -97,7 +104,8 @@ class Delivery:
         self.sizes += more.sizes
         self.workers += more.workers
         self.labels.update(more.labels)
-        self.limited, self.random = more.limited, more.random
+        self.limited, self.random, self.skipped = more.limited, more.random, more.skipped
+        self.state = self.state or more.state
 
 
 Epoch = list[Delivery]  # One for each rank.

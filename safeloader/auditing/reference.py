@@ -21,6 +21,7 @@ class Reference:
     most_copies: int | None = None  # Though they are not certain, none should come more often.
     random: bool = False  # The serial passes differ.
     limited: bool = False  # The limit ended them.
+    skipped: int = 0  # What `max_skipped` left out of one.
 
 
 def serial_config(run: PassConfig) -> PassConfig:

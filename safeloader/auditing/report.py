@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Literal
 
+from safeloader.execution.skips import Skipped
 from safeloader.plan.drawing import printable
 
 Fault = Literal["duplicated", "missing", "unexpected"]
 Outcome = Literal["passed", "partial", "inconclusive", "failed"]
+_LISTED = 20
 _TOTALS = (
     "duplicated",
     "missing",
@@ -70,6 +72,37 @@ class EpochReport:
         return self.duplicated + self.missing + self.unexpected
 
 
+@dataclass(frozen=True)
+class ResumeReport:
+    """What came of saving a state in mid-epoch and loading it in new processes."""
+
+    epoch: int  # Counted from 1.
+    position: int  # The items that each rank had got.
+    exact: bool  # The rest of the epoch was the saved run's, bit for bit.
+    stage: str | None = None  # What makes it inexact, if that could be found.
+    slow_because: str | None = None  # Names the stage that is replayed. None if the resume seeks.
+    failure: str | None = None  # How it crashed or hung.
+
+    def notes(self) -> Iterator[str]:
+        where = f"a resume after item {self.position:,} of epoch {self.epoch}"
+        cause = f" Look at {self.stage}:" if self.stage else " Look at your own stages:"
+        if self.failure:
+            yield f"check: {where} failed, so a checkpoint of this pipeline may not load.{cause[:-1]}"
+            yield from (f"  {line}" for line in self.failure.splitlines())
+        elif self.exact:
+            yield f"fine: {where} is exact"
+        else:
+            yield (
+                f"check: {where} gives other items than the saved run, so it may repeat or lose samples."
+                f"{cause} randomness has to be seeded, and a state_dict() has to hold all that is remembered"
+            )
+        if self.slow_because:
+            yield (
+                f"check: a resume reads the epoch again up to its position, because {self.slow_because}. "
+                "That is fine for short epochs. `safeloader rule slow-resume` says how to make it seek"
+            )
+
+
 @dataclass(frozen=True, repr=False)
 class AuditReport:
     """The counts are those of the epoch in which each is worst. None stands for "could not be told"."""
@@ -85,6 +118,8 @@ class AuditReport:
     hints: tuple[str, ...] = ()  # Where to look for the cause of a fault.
     conclusive: bool = True  # False if a stage may lose or repeat samples where the audit cannot see it.
     stage: str | None = None  # Where the samples begin to differ from a serial pass's, if that is known.
+    skipped: tuple[Skipped, ...] = ()  # The bad samples and shards that `max_skipped` left out.
+    resume: ResumeReport | None = None  # None if no resume was tried.
 
     @property
     def ok(self) -> bool:
@@ -135,6 +170,8 @@ class AuditReport:
             )
         if not self.ok:
             return f"audit failed: {_faults_in(self)}"
+        if self.skipped and not self.unchecked:
+            return f"audit passed, apart from {len(self.skipped):,} skipped: every other sample arrives"
         if self.unchecked:
             return "audit found no fault, but could not check everything"
         return "audit passed: every sample arrives as often as in a serial pass"
@@ -151,6 +188,7 @@ class AuditReport:
             for example in epoch["examples"]:
                 del example["digest"]
                 example["delivered_by"] = [{"rank": r, "worker": w} for r, w in example["delivered_by"]]
+        content["skipped"] = [each._asdict() for each in self.skipped]
         return json.dumps(content, indent=2)
 
     def __bool__(self) -> bool:
@@ -182,6 +220,11 @@ class AuditReport:
 
     def _notes(self) -> Iterator[str]:
         """Each begins with "fine", or with "check" and then says when it matters and what to do."""
+        if self.skipped:
+            yield f"check: max_skipped left out {len(self.skipped):,}. Mend or remove them:"
+            yield from (f"  {each.origin} in {each.stage}: {each.error}" for each in self.skipped[:_LISTED])
+            if len(self.skipped) > _LISTED:
+                yield "  and more, which `skipped` and the JSON list"
         if self.dropped_by_drop_last:
             yield f"fine: drop_last leaves out {self.dropped_by_drop_last:,} of an epoch's samples, as asked"
         if self.left_over:
@@ -213,6 +256,7 @@ class AuditReport:
                 f"check: workers draw the same random numbers from {each}, so their augmentations are alike. "
                 "Seed it for each worker, in a worker_reset_fn"
             )
+        yield from self.resume.notes() if self.resume else ()
 
 
 def _faults_in(report: AuditReport | EpochReport) -> str:

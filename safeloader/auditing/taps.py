@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import pickle
 from collections.abc import Iterator
 from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
-
-from torch.utils.data import get_worker_info
 
 from safeloader.auditing.digests import Digester
 from safeloader.auditing.records import MAIN_PROCESS, Delivery
@@ -16,7 +15,7 @@ from safeloader.upstream.api import IterDataPipe
 
 
 class Tap(IterDataPipe[Any]):
-    """Hands on a stage's items, and appends their digests to a file for each epoch and worker."""
+    """Hands on a stage's items, and appends their digests to a file for each epoch and process."""
 
     datapipe: Any
     digester: Digester
@@ -24,8 +23,7 @@ class Tap(IterDataPipe[Any]):
     full_size: int  # Shorter batches are recorded and then dropped, as the stage's `drop_last` would.
 
     def __iter__(self) -> Iterator[Any]:
-        info = get_worker_info()
-        with (self.folder / "current" / str(info.id if info else MAIN_PROCESS)).open("ab", 0) as file:
+        with (self.folder / "current" / str(os.getpid())).open("ab", 0) as file:
             for item in self.datapipe:
                 file.write(pickle.dumps(self.digester(item)))
                 if not self.full_size or len(item) >= self.full_size:
@@ -53,16 +51,21 @@ def start_epoch(folder: Path, epoch: int) -> None:
 def recorded(folder: Path) -> Delivery:
     """What the taps saw in the current epoch, with the workers taking turns as they do in the loader."""
     delivery = Delivery()
-    files = sorted((folder / "current").iterdir(), key=lambda path: int(path.name))
-    for worker, (digests, labels) in filter(None, chain.from_iterable(zip_longest(*map(_read, files)))):
+    pids = sorted(int(path.name) for path in (folder / "current").iterdir())
+    workers = [pid for pid in pids if pid != os.getpid()]  # They were started in the order of their numbers.
+    files = (
+        _read(folder / "current" / str(pid), workers.index(pid) if pid in workers else MAIN_PROCESS)
+        for pid in pids
+    )
+    for worker, (digests, labels) in filter(None, chain.from_iterable(zip_longest(*files))):
         delivery.add(digests, labels, worker)
     return delivery
 
 
-def _read(path: Path) -> Iterator[tuple[int, Any]]:
+def _read(path: Path, worker: int) -> Iterator[tuple[int, Any]]:
     with path.open("rb") as file:
         while True:
             try:
-                yield int(path.name), pickle.load(file)
+                yield worker, pickle.load(file)
             except (EOFError, pickle.UnpicklingError):  # After a limit, a worker may be in mid-write.
                 return

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import argparse
 import inspect
+from dataclasses import replace
 from typing import Any
 
 from safeloader.auditing import audit
 from safeloader.cli.options import add_target_options, check_target_options, output_to_stderr, service_of
 from safeloader.cli.targets import load_function, load_target
 from safeloader.errors import ConfigError, LintError
+from safeloader.options import Options
 from safeloader.upstream.api import DATAPIPE_TYPES, DataLoader2
 from safeloader.upstream.internals import unsharded_pipe
 
@@ -37,6 +39,12 @@ def register(commands: Any) -> argparse.ArgumentParser:
         choices=("drop", "balance", "keep", "error"),
         help="(default: the loader's, or drop)",
     )
+    for name, meaning in (
+        ("max-skipped", "list up to this many bad samples, and go on (default: the loader's, or 0)"),
+        ("retries", "further attempts after an I/O error (default: the loader's, or 0)"),
+    ):
+        parser.add_argument(f"--{name}", type=int, metavar="N", help=meaning)
+    parser.add_argument("--no-resume", action="store_true", help="do not try a resume")
     parser.add_argument(
         "--strict", action="store_true", help="exit with 3 if anything at all could not be checked"
     )
@@ -56,7 +64,7 @@ def run(arguments: argparse.Namespace) -> int:
         )
     is_loader = isinstance(target, DataLoader2)
     service = service_of(target, arguments)
-    options = vars(target).get("_options") if is_loader else None
+    options = vars(target).get("_options", Options()) if is_loader else Options()
     with output_to_stderr():
         report = audit(
             unsharded_pipe(target) if is_loader else target,
@@ -67,10 +75,17 @@ def run(arguments: argparse.Namespace) -> int:
             limit=arguments.limit,
             timeout=arguments.timeout,
             seed=arguments.seed,
-            uneven_ranks=arguments.uneven_ranks or getattr(options, "uneven_ranks", "drop"),
-            process_group=None if arguments.world_size else getattr(options, "process_group", None),
+            uneven_ranks=arguments.uneven_ranks or options.uneven_ranks,
+            process_group=None if arguments.world_size else options.process_group,
             share=vars(target).get("_share", ()) if is_loader else (),
+            max_skipped=options.max_skipped if arguments.max_skipped is None else arguments.max_skipped,
+            retries=options.retries if arguments.retries is None else arguments.retries,
+            optimize=options.optimize,
+            resume=None if arguments.no_resume else options.resume,
         )
+    if options.epoch_length is not None:
+        unchecked = f"epochs of epoch_length={options.epoch_length}. The pipe was read without it"
+        report = replace(report, unchecked=(*report.unchecked, unchecked))
     print(report.to_json() if arguments.format == "json" else report)
     if report.outcome == "failed":
         return 1

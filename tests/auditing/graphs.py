@@ -118,7 +118,9 @@ class Case:
 
     def audit(self):
         """If it asks for a key, it gets the sample itself, and each end of each side of a zipped one."""
-        run = functools.partial(audit, self.pipe(), self.service(), world_size=self.ranks, timeout=20)
+        run = functools.partial(
+            audit, self.pipe(), self.service(), world_size=self.ranks, timeout=20, resume=None
+        )
         report = run()
         ends = (functools.partial(end, sides) for sides in itertools.product((0, -1), repeat=2))
         keys = [lambda sample: sample, *ends]

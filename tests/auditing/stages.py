@@ -1,10 +1,16 @@
 """Stages with faults that no rule can see."""
 
 import random
+from functools import partial
 
 from torch.utils.data import get_worker_info
 
+import safeloader
+
 from torchdata.datapipes.iter import IterDataPipe
+
+# For tests of what arrives, which the trial of a resume would only slow.
+audit = partial(safeloader.audit, resume=None)
 
 
 class Custom(IterDataPipe):

@@ -21,6 +21,7 @@ SOURCE = """
     unsharded = IterableWrapper(range(5)).map(noisy)
     sharded = IterableWrapper(range(5)).sharding_filter()
     unclear = sharded.batch(2).filter(bool).enumerate()
+    damaged = sharded.map(lambda item: 1 / item)
     classic = torch.utils.data.DataLoader(sharded)
 
     def loader():
@@ -62,6 +63,12 @@ def test_a_fault_exits_with_1_and_the_json_holds_nothing_else(run):
 def test_what_could_not_be_checked_has_an_exit_status_of_its_own(run, line, code, outcome):
     status, output, _ = run(f"{line} --epochs 1 --format json")
     assert (status, json.loads(output)["outcome"]) == (code, outcome)
+
+
+def test_it_scans_for_bad_samples(run):
+    assert run("audited.py:damaged --epochs 1")[0] == 1
+    code, output, _ = run("audited.py:damaged --epochs 1 --max-skipped 9 --no-resume")
+    assert (code, "the item 0 in map(lambda): ZeroDivisionError" in output) == (0, True)
 
 
 def test_a_loader_is_run_with_its_own_service(run):

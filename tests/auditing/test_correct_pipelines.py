@@ -29,6 +29,7 @@ class RandomSource(IterDataPipe):
 def assert_passes_in_full(report):
     assert report.ok, report
     assert not report.unchecked, report
+    assert report.resume is None or report.resume.exact, report
 
 
 @pytest.mark.parametrize("name", SHAPES)

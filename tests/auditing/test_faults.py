@@ -11,11 +11,11 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
-from safeloader import ConfigError, audit
+from safeloader import ConfigError
 
 from torchdata.datapipes.iter import IterableWrapper, SampleMultiplexer
 
-from tests.auditing.stages import ByHand, Custom, GlobalShuffle, Unseen
+from tests.auditing.stages import ByHand, Custom, GlobalShuffle, Unseen, audit
 from tests.pipelines import CountsEpochs, Jitter
 from tests.support import DI, MP, SEQ, InMainProcess, W, sharded
 

@@ -7,12 +7,11 @@ import pytest
 import torch
 from torch.utils.data import get_worker_info
 
-from safeloader import audit
 from safeloader.testing import assert_loadable
 
 from torchdata.datapipes.iter import IterDataPipe, SampleMultiplexer
 
-from tests.auditing.stages import ByHand, Custom
+from tests.auditing.stages import ByHand, Custom, audit
 from tests.support import DI, MP, W, sharded
 
 TWO = MP(2, "fork")
@@ -77,7 +76,7 @@ def test_a_stage_that_picks_among_sharded_inputs_loses_half_of_their_batched_sam
     report = audit(PicksInputs(batches(ByHand(20)), batches(ByHand(20).map(float))), TWO)
     assert (report.outcome, report.missing, report.stage) == ("failed", 20, "PicksInputs")
     # Beside a sharder, only torch's DataLoader tells a stage which worker it is in.
-    with pytest.raises(AssertionError, match="DataLoader with num_workers=2. failed at PicksInputs"):
+    with pytest.raises(AssertionError, match='DataLoader with num_workers=2" failed at PicksInputs'):
         assert_loadable(PicksInputs(batches(sharded(20)), batches(sharded(20).map(float))))
 
 
@@ -112,6 +111,7 @@ def test_stages_that_read_batches_and_lose_nothing_stay_ok():
     for pipe in Passes(batches(sharded(23))), batches(sharded(23)).map(logs):
         report = audit(pipe, TWO, epochs=1)
         assert (report.outcome, report.epochs[0].samples) == ("partial", 23)
+        assert [(share.worker, share.samples) for share in report.epochs[0].shares] == [(0, 12), (1, 11)]
     report = audit(NeedsFullBatches(sharded(23).batch(4, drop_last=True).collate()), TWO, epochs=1)
     assert (report.outcome, report.dropped_by_drop_last) == ("partial", 3)
 
