@@ -16,11 +16,12 @@ class Mark(NamedTuple):
     remembers: bool = False  # The next epoch depends on this one.
     carried: str | None = None  # Something that it depends on and that no mark can hold.
     slow_because: str | None = None
+    # In the main process, whose global generators no seed brings back: their states as the epoch began.
+    first_draws: tuple[tuple[str, bytes], ...] = ()
 
 
 class Body(NamedTuple):
     start: dict[int, Any]  # What the nodes kept as the epoch began.
-    first_draws: draws.States  # In the main process, whose global generators no seed brings back.
     evidence: dict[int, Any]
     shape: int
     position: Any  # The output node's; None if the stream has to be replayed.

@@ -112,7 +112,7 @@ class Stream:
         """Pass over the items before number `target`. Returns how many there were."""
         self._delivered_before, self._replay_began = target, monotonic()
         try:
-            if self._items is None and self._body:
+            if self.source is None and self._body:
                 self._go_to_mark(target)
             if not self._replay(target):
                 self._listener.warn(OTHER_ITEMS)
@@ -121,6 +121,12 @@ class Stream:
         finally:
             self._delivered_before = 0
         return self.count
+
+    def first_draws(self) -> tuple[tuple[str, bytes], ...]:
+        """As the epoch began, those global generators that have moved since."""
+        first = self.executor.first_draws
+        moved = draws.changed(first, draws.current()) if self.source is not None or self.count else {}
+        return tuple(moved.items())
 
     def counters(self) -> tuple[int, int] | None:
         """The count, and a digest of how far each stage has read. None unless draws may decide that."""
@@ -266,10 +272,7 @@ class Stream:
                     executor.slow_because = str(problem)
             moved = executor.drawn()
             evidence = executor.evidence()
-        first = {name: executor.first_draws[name] for name in moved if name in executor.first_draws}
-        body = Body(
-            self._start, first if self._in_main_process else {}, evidence, executor.shape, position, moved
-        )
+        body = Body(self._start, evidence, executor.shape, position, moved)
         try:
             data = plain_data.dumps(tuple(body))
         except (RecursionError, pickle.PicklingError) as problem:
@@ -284,7 +287,7 @@ class Stream:
             return
         if self._bookmark.in_mid_epoch and not mark.ended:
             executor.check(body.evidence)
-        draws.restore(body.first_draws)
+        draws.restore(dict(mark.first_draws))
         first = executor.first_draws = draws.current()
         reachable = mark.count < target or (mark.ended and mark.count == target)
         may_seek = executor.output.seeks or mark.ended
@@ -305,6 +308,12 @@ class Stream:
             raise
         except Exception as error:
             self._slow_because = str(error) if isinstance(error, CannotSeek) else f"a seek raised {error!r}"
+        self._abandon_seek(first)
+
+    def _abandon_seek(self, first: draws.States) -> None:
+        mark, body = self._bookmark.mark, self._body
+        assert mark is not None
+        assert body is not None
         self.close()
         self._state.back_to_start()
         draws.restore(first)

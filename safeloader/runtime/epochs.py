@@ -20,6 +20,7 @@ from safeloader.errors import ConfigError, StateError, warn_user
 from safeloader.execution.reshuffles import Reshuffles
 from safeloader.execution.runner import Reseeding
 from safeloader.execution.skips import Skipped
+from safeloader.execution.state import draws
 from safeloader.isolation.generators import generators_untouched
 from safeloader.options import Options
 from safeloader.ranks.parallel import Start
@@ -55,6 +56,7 @@ class Epochs:
         self._is_new = True  # The run has yet to be given what earlier epochs left.
         self._entered: Epoch | None = None  # The epoch that the run is in.
         self._to_skip: float | None = None
+        self._has_drawn = False  # In this process, while fast-forwarding.
         self._shared_skips = -1  # How many skips the other ranks know of.
 
     @property
@@ -193,9 +195,11 @@ class Epochs:
         if count is None or epoch is None:
             return
         with generators_untouched(), _progress_bar(epoch.delivered) as advance:
+            before = draws.current()
             found = self.run.skip(count, advance)
             if epoch.exhausted:
                 self.run.skip(math.inf, advance)
+            self._has_drawn |= draws.current() != before
         if found is not None:
             raise StateError(
                 f"The state was saved after {count} items of its epoch, but that epoch now has only {found}. "
@@ -234,6 +238,12 @@ class Epochs:
                     in_mid_epoch=False,
                 )
                 self._leave(goes_on=False)
+        if self._has_drawn:
+            warn_user(
+                "The earlier epochs drew from the main process's global random generators, which no seed of "
+                "the loader's brings back. What they carried over may differ, so this epoch may repeat or lose "
+                "samples. Give the stage that carries it state_dict() and load_state_dict(), or use workers."
+            )
 
     def _saved_progress(self, epoch: Epoch) -> RankProgress:
         progress = RankProgress.from_text("".join(self._position.progress[self._slot : self._slot + 1]))

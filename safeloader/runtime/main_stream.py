@@ -47,7 +47,7 @@ class MainStream:
         self._runner = Runner("main", options, self, share)
         self._marks = MarkLog()
         self._delivered: Callable[[], int] = lambda: 0
-        self._is_bound = self._was_opened = self._may_seek = self._is_left = False
+        self._is_bound = self._is_fed = self._was_opened = self._may_seek = self._is_left = False
         self._on_progress: Callable[[int], object] = lambda more: None
         self._reported = 0
 
@@ -74,6 +74,7 @@ class MainStream:
         )
         ours = [stage.pipe for stage in stages if isinstance(stage.pipe, OwnIteration)]
         self._may_skip = isinstance(root, IterDataPipe) and all(isinstance(each, Merge) for each in ours)
+        self._is_fed = bool(ours)
         self._may_seek = self._may_skip and not ours and not self.syncing_stages
         self._is_iterated = isinstance(root, IterDataPipe)
 
@@ -134,7 +135,10 @@ class MainStream:
         if self.only_passes_on or stream is None:
             return None
         # A state's `delivered` may be lowered by one, for a framework that reads one item ahead.
-        return self._marks.before(taken - 1 if self._may_skip else 0, stream.ended and stream.count == taken)
+        # Workers may remember something, so a stream that they feed is never taken straight to its end.
+        ended = stream.ended and stream.count == taken and not self._is_fed
+        mark = self._marks.before(taken - 1 if self._may_skip else 0, ended)
+        return mark and mark._replace(first_draws=stream.first_draws())
 
     def counters(self, taken: int) -> tuple[int, int] | None:
         stream = self._runner.stream

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from safeloader.execution.marks import Leaving
 from safeloader.execution.state import rollback
+from safeloader.execution.state.declared import declared_by
 from safeloader.execution.state.rollback import SavedValue, is_generator_fact
 from safeloader.execution.state.snapshots import Fact, summary_of
 from safeloader.execution.state.watch import Watch, is_cache
@@ -16,6 +17,7 @@ from safeloader.plan.model import Graph, Stage
 from safeloader.upstream.api import SHARDING_PRIORITIES
 
 _MOST_AHEAD = 1 << 18  # Items. States from further back are dropped.
+_WATCHED_ITEMS = 12  # After each of these first ones it looks for changes, and later only at marks.
 _Values = dict[tuple[Watch, str], SavedValue]
 
 
@@ -55,6 +57,14 @@ class CrossEpochState:
             watch.after_seeding()
         self._active = [watch for watch in self.watches.values() if not watch.is_empty]
         self._threaded = graph.before(*(stage for stage in graph.stages if stage.spec.reads_in_thread))
+        for watch in self._active:
+            # What a stage declares may change at any item, and be as it was at the next.
+            if watch.stage not in self._threaded and (target := declared_by(watch.stage)) is not None:
+                self._moved |= {
+                    (watch, path): fact
+                    for path, fact in watch.start.items()
+                    if fact.holder is target and not fact.scripts and not rollback.is_large(fact.value)
+                }
         self.note_start()
 
     def note_start(self) -> None:
@@ -83,10 +93,15 @@ class CrossEpochState:
         return found
 
     def next_saving(self, count: int) -> float:
+        if self._active and count < _WATCHED_ITEMS:
+            return count + 1
         return rollback.stopping_point(count + 1, self._is_large()) if self._moved else math.inf
 
     def save_at(self, count: int) -> None:
-        if self._moved and rollback.stopping_point(count, self._is_large()) == count:
+        is_watched = bool(self._active) and count <= _WATCHED_ITEMS
+        if is_watched:
+            self.look()
+        if (self._moved or is_watched) and rollback.stopping_point(count, self._is_large()) == count:
             self._saved.append((count, {key: rollback.save_value(fact) for key, fact in self._moved.items()}))
             while self._saved[0][0] < count - _MOST_AHEAD:
                 self._saved.popleft()

@@ -1,0 +1,161 @@
+"""Made-up histories of a training run. With resumes and kills in it, a run must equal the unbroken one.
+
+python -m tests.checkpoint.histories 0 5000
+"""
+
+import io
+import os
+import random
+import signal
+import sys
+import tempfile
+import traceback
+import warnings
+from collections import Counter
+from itertools import islice
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from safeloader import RankError, SafeDataLoader2
+from safeloader.execution import stream
+
+from tests.checkpoint.generated import Maker, write_files
+from tests.support import DI, IP, MP, SEQ, on_ranks, worker_pids
+
+EPOCHS = 3
+
+
+class Case:
+    def __init__(self, seed, folder):
+        rng = self.rng = random.Random(seed)
+        self.workers = rng.choice([0, 0, 0, 0, 1, 2, 2, 3])
+        self.ranks = 2 if rng.random() < 0.08 else 1
+        self.method = "spawn" if self.workers == 1 and self.ranks == 1 and rng.random() < 0.02 else "fork"
+        self.has_service = self.workers > 0 or rng.random() < 0.5
+        self.seed = rng.randrange(100) if rng.random() < 0.8 else None
+        self.options = {"max_restarts": 9} if self.workers else {}
+        if self.ranks > 1:
+            self.options["uneven_ranks"] = rng.choice(["drop", "drop", "balance"])
+        self.limits = [rng.choice([None, None, 3, 30, 100]) for _ in range(EPOCHS)]
+        self.marks = tuple(sorted(rng.sample(range(1, 120), rng.choice([2, 12, 40]))))
+        # The script owns the main process's generators, and a rank's are not in another's checkpoint.
+        maker = Maker(rng, folder, workers=self.workers, draws=self.workers > 0 or self.ranks == 1)
+        self.pipe, self.story = maker.pipeline(), maker.story
+
+    def __str__(self):
+        shown = {name: value for name, value in vars(self).items() if name not in ("rng", "pipe", "marks")}
+        return str(shown)
+
+    def loader(self, **options):
+        local = MP(self.workers, self.method) if self.workers else IP() if self.has_service else None
+        service = local if self.ranks == 1 else SEQ(DI(), local) if local else DI()
+        return SafeDataLoader2(self.pipe, None, service, strictness="off", **self.options, **options)
+
+    def run(self, events, **options):
+        """`events` maps an epoch and a count of its items to "resume" or "kill". None stands for its end."""
+        for seed in random.seed, np.random.seed, torch.manual_seed:
+            seed(1)
+        loader, epochs = self.loader(**options), []
+        if self.seed is not None:
+            loader.seed(self.seed)
+        try:
+            for epoch, limit in enumerate(self.limits):
+                items, iterator = [], iter(loader)
+                for count in sorted(at for each, at in events if each == epoch and at is not None):
+                    items += islice(iterator, count - len(items))
+                    if events[epoch, count] == "kill":
+                        os.kill(worker_pids(loader)[count % self.workers], signal.SIGKILL)
+                    else:
+                        iterator = iter(loader := self.resumed(loader))
+                items += islice(iterator, limit and limit - len(items))
+                epochs.append(items)
+                if (epoch, None) in events:
+                    loader = self.resumed(loader)
+        finally:
+            loader.shutdown()
+        return epochs
+
+    def resumed(self, loader):
+        file = io.BytesIO()
+        torch.save(loader.state_dict(include_datapipe=False), file)
+        generators = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        loader.shutdown()
+        data = [file.getvalue()]
+        if self.ranks > 1:
+            dist.broadcast_object_list(data)
+        loader = self.loader()
+        loader.load_state_dict(torch.load(io.BytesIO(data[0]), weights_only=True))
+        for restore, state in zip(
+            (random.setstate, np.random.set_state, torch.set_rng_state), generators, strict=True
+        ):
+            restore(state)
+        return loader
+
+    def check(self):
+        """ "exact", or "loud" for a difference that was warned of."""
+        with (
+            mock.patch.object(stream, "_EARLY_MARKS", self.marks),
+            warnings.catch_warnings(record=True) as said,
+        ):
+            warnings.simplefilter("always")
+            try:
+                expected, self.events = self.run({}), {}
+            except RankError as error:
+                assert "no data for rank" in str(error)
+                return "refused"
+            for _ in range(self.rng.randint(1, 3)):
+                epoch = self.rng.randrange(EPOCHS)
+                length, limit = len(expected[epoch]), self.limits[epoch]
+                if self.rng.random() < 0.2 and (limit is None or length < limit):
+                    self.events[epoch, None] = "resume"
+                else:
+                    kills = self.workers and self.rng.random() < 0.35
+                    # A loader that is not read after a load stays in the saved epoch.
+                    count = self.rng.randint(0, length - (length == limit))
+                    self.events[epoch, count] = "kill" if kills else "resume"
+            got = self.run(self.events)
+        is_loud = any("repeat or" in str(each.message) for each in said)
+        assert got == expected or is_loud, f"{_first_difference(expected, got)} in {self}"
+        return (
+            "exact" if got == expected and not is_loud else f"loud{'' if got != expected else ' but exact'}"
+        )
+
+
+def _first_difference(expected, got):
+    for epoch, (ours, theirs) in enumerate(zip(expected, got, strict=True)):
+        if ours != theirs:
+            index = next((i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), None)
+            return f"epoch {epoch} differs at item {index}, with lengths {len(ours)} and {len(theirs)}"
+    return None
+
+
+def check(seed, folder):
+    case = Case(seed, folder)
+    return case.check() if case.ranks == 1 else max(on_ranks(lambda rank: case.check()))
+
+
+def main(first, count):
+    outcomes = Counter()
+    with tempfile.TemporaryDirectory() as folder:
+        write_files(Path(folder))
+        for seed in range(first, first + count):
+            outcome = "failed"
+            signal.signal(signal.SIGALRM, lambda *_: sys.exit("The case hung."))
+            signal.alarm(120)
+            try:
+                outcome = check(seed, Path(folder))
+            except (Exception, SystemExit):
+                print(seed, traceback.format_exc(-2)[-900:], flush=True)
+            if outcome == "loud" or (outcome.startswith("loud") and Case(seed, folder).workers):
+                print(seed, outcome, Case(seed, folder), flush=True)
+            outcomes[outcome] += 1
+    print(dict(outcomes))
+    return outcomes["failed"]
+
+
+if __name__ == "__main__":
+    sys.exit(bool(main(*map(int, sys.argv[1:]))))

@@ -1,0 +1,19 @@
+import pytest
+
+from tests.checkpoint.generated import write_files
+from tests.checkpoint.histories import Case, check
+from tests.support import soak
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    write_files(folder := tmp_path_factory.mktemp("shards"))
+    return folder
+
+
+@pytest.mark.parametrize("seed", [*range(80), *map(soak, range(80, 600))])
+def test_resumes_and_kills_leave_a_generated_run_unchanged(seed, folder):
+    case, outcome = Case(seed, folder), check(seed, folder)
+    # Only draws from the main process's global generators in earlier epochs cannot be repeated.
+    draws_here = not case.workers and any("draw" in name or "luck" in name for name in case.story)
+    assert outcome in ("exact", "refused") or draws_here, case
