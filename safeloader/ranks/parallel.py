@@ -26,7 +26,7 @@ import torch.distributed as dist
 
 from safeloader.errors import RankError, warn_user
 from safeloader.execution.digests import quick_digest
-from safeloader.isolation.generators import global_states
+from safeloader.isolation.generators import GlobalStates, global_states, restore_global_states
 from safeloader.ranks.group import Ranks
 from safeloader.ranks.store import JobStore
 
@@ -135,10 +135,11 @@ class StageGenerators:
 
     def __init__(self, seed: str) -> None:
         numbers, numpy = random.Random(seed), sys.modules.get("numpy.random")
-        self._states: tuple[Any, torch.Tensor, Any] = (
+        self._states = GlobalStates(
             random.Random(numbers.getrandbits(64)).getstate(),
             torch.Generator().manual_seed(numbers.getrandbits(63)).get_state(),
             numpy and numpy.RandomState(numbers.getrandbits(32)).get_state(),
+            (),
         )
         self._in_use = False
 
@@ -150,18 +151,11 @@ class StageGenerators:
         scripts = global_states()
         try:
             self._in_use = True
-            _set_states(self._states)
+            restore_global_states(self._states._replace(cuda=scripts.cuda))  # Those stay the script's.
             yield
         finally:
             self._states, self._in_use = global_states(), False
-            _set_states(scripts)
-
-
-def _set_states(states: tuple[Any, torch.Tensor, Any]) -> None:
-    random.setstate(states[0])
-    torch.set_rng_state(states[1])
-    if states[2]:
-        sys.modules["numpy.random"].set_state(states[2])
+            restore_global_states(scripts._replace(cuda=self._states.cuda))
 
 
 @dataclass

@@ -72,7 +72,7 @@ class Absence:
             if self._store and self._said != collective:
                 self._said = collective
                 self._store.set(f"waits/{self._rank}", str(collective))
-            return self._store and self._store.read("given up")
+            return self._store.read("given up") if self._store else None
         return None
 
     def missing(self, collective: int, size: int) -> list[int]:

@@ -8,6 +8,8 @@ from functools import partial
 from types import FunctionType
 from typing import Any
 
+from safeloader.datasets.ranks import own_ranks
+from safeloader.datasets.streams import Stream
 from safeloader.errors import StateError
 from safeloader.options import Options
 from safeloader.plan.callables import function_behind, names_in, reachable_functions
@@ -119,6 +121,8 @@ def _obstacles(saved: Streams, now: Streams, plan: Plan, service: Any, ranks_ali
     for step in plan.flow.steps:
         if step.spec.syncs_ranks and not (step is plan.flow.output and DISTRIBUTED in saved.services):
             yield f"{step.label} waits for every rank"
+        if isinstance(step.pipe, Stream) and own_ranks(step.pipe.handle.dataset) > 1:
+            yield f"the dataset of {step.label} divides itself among the ranks"
         picks = step.opaque or step.role in (Role.SOURCE, Role.FILTER, Role.EXPAND, Role.DEMUX)
         captured = (_captured_by(each) for each in reachable_functions(step.pipe)) if picks else ()
         if Axis.RANKS in asks_about(step) or any(_RANK_NAMES & names for names in captured):

@@ -232,11 +232,7 @@ class Epochs:
         )
         with generators_untouched():
             for past in epochs:
-                self._enter(
-                    past,
-                    RankProgress.from_text("".join(past.skips[self._slot : self._slot + 1])),
-                    in_mid_epoch=False,
-                )
+                self._enter(past, self._own_progress(past.skips), in_mid_epoch=False)
                 self._leave(goes_on=False)
         if self._has_drawn:
             warn_user(
@@ -245,10 +241,13 @@ class Epochs:
                 "samples. Give the stage that carries it state_dict() and load_state_dict(), or use workers."
             )
 
+    def _own_progress(self, texts: list[str]) -> RankProgress:
+        progress = RankProgress.from_text("".join(texts[self._slot : self._slot + 1]))
+        is_balanced = self._options.uneven_ranks == "balance"
+        return replace(progress, lengths=known_lengths(texts)) if is_balanced else progress
+
     def _saved_progress(self, epoch: Epoch) -> RankProgress:
-        progress = RankProgress.from_text("".join(self._position.progress[self._slot : self._slot + 1]))
-        if self._options.uneven_ranks == "balance":
-            progress = replace(progress, lengths=known_lengths(self._position.progress))
+        progress = self._own_progress(self._position.progress)
         delivered = self.run.taken(epoch.delivered, progress.lengths) + epoch.finished
         return replace(progress, skips=tuple(each for each in progress.skips if each.at < delivered))
 

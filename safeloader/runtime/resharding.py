@@ -11,6 +11,7 @@ import json
 import math
 import os
 from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -29,6 +30,7 @@ from safeloader.resume.position import Position
 from safeloader.resume.setup import Setup
 from safeloader.resume.streams import Streams
 from safeloader.runtime.saved_rank import SavedRank
+from safeloader.runtime.stats import EpochTimer
 from safeloader.services.topology import leaves
 from safeloader.upstream.api import DataPipe, DistributedReadingService
 
@@ -108,16 +110,20 @@ class Resharding:
         position.begin(epoch, position.generator)
         return True
 
-    def read(self) -> Iterator[Any]:
-        position, streams, ranks = self._position, self._streams, self._dealt_to
-        position.read()
-        start = self._count(position.delivered)
-        dealer = Dealer(ranks, self._sources, streams.lengths, start, balanced=streams.balanced)
-        items = compared_with_peers(dealer.items(Sharing(ranks), self), self.ranks)
+    def read(self, timer: EpochTimer) -> Iterator[Any]:
+        """The epoch's items from the position on. Nothing happens until the first is asked for."""
+        streams, start = self._streams, self._count(self._position.delivered)
+        dealer = Dealer(self._dealt_to, self._sources, streams.lengths, start, balanced=streams.balanced)
+        return timer.read(partial(self._start_reading, dealer), partial(self._finish_reading, dealer))
+
+    def _start_reading(self, dealer: Dealer) -> Iterator[Any]:
+        self._position.read()
+        items = compared_with_peers(dealer.items(Sharing(self._dealt_to), self), self.ranks)
         steps = self._steps_in_epoch()
-        # Not `yield from`, which would close the pipe, and may wait for it, on a `break`.
-        for item in items if steps is None else islice(items, max(steps - position.delivered, 0)):  # noqa: UP028
-            yield item
+        return items if steps is None else islice(items, max(steps - self._position.delivered, 0))
+
+    def _finish_reading(self, dealer: Dealer) -> None:
+        position, streams, steps = self._position, self._streams, self._steps_in_epoch()
         if steps is not None and position.delivered < steps:
             raise ConfigError(
                 "The pipeline ended before the epoch_length that this epoch began with. Lower epoch_length, "

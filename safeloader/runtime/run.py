@@ -233,10 +233,7 @@ class Run:
     @property
     def reads_ahead(self) -> bool:
         """Whether this process may read its stream further than the user has."""
-        in_step = (
-            (ranks := self.ranks) is not None and ranks.size > 1 and self._options.uneven_ranks != "keep"
-        )
-        return in_step or self._main.is_prefetched
+        return ((lockstep := self.lockstep) is not None and lockstep.reads_ahead) or self._main.is_prefetched
 
     def taken(self, steps: int, lengths: Sequence[int | None]) -> int:
         """How many of this rank's own items that many steps use, once the ranks have these lengths."""

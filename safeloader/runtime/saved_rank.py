@@ -21,6 +21,7 @@ from safeloader.resume.setup import Setup
 from safeloader.resume.streams import DISTRIBUTED, WORKERS, Streams, hooks_of
 from safeloader.runtime.epochs import Epochs
 from safeloader.runtime.run import Run
+from safeloader.runtime.stats import EpochTimer
 from safeloader.services.topology import leaves
 from safeloader.upstream.api import (
     DataPipe,
@@ -79,7 +80,7 @@ class SavedRank:
         run.start(None)
         self._epochs.begin(delivered_all=False)
         pipe = run.output if run.lockstep is None else run.lockstep.datapipe
-        return ReadAhead(pipe, run.as_stages, self._epochs.read())
+        return ReadAhead(pipe, run.as_stages, self._epochs.read(EpochTimer()))
 
     def advance(self, taken: int) -> None:
         """Say that no state will need a mark from before this many items."""

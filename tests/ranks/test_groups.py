@@ -3,6 +3,7 @@ import random
 import signal
 import socket
 import warnings
+from itertools import islice
 
 import numpy
 import pytest
@@ -50,6 +51,21 @@ def test_tensor_parallel_peers_get_the_same_batches_whatever_their_scripts_draw(
     for ours, theirs in zip(first, second, strict=True):
         assert sorted(item[0] for item in ours + theirs) == list(range(40))
     assert len({item[1:] for epoch in first + second for item in epoch}) == 80
+
+
+def test_a_group_resumes_its_augmentations_without_workers_whatever_the_script_has_drawn():
+    def read(rank):
+        group = [dist.new_group([0, 1]), dist.new_group([2])][rank // 2]
+        with SafeDataLoader2(augmented(), None, DI(), process_group=group) as loader:
+            iterator = iter(loader)
+            list(islice(iterator, 17))
+            state, rest = loader.state_dict(), list(iterator)
+        seed_script(rank)
+        with SafeDataLoader2.from_state(state, DI(), process_group=group) as loader:
+            assert list(loader) == rest
+            dist.barrier()
+
+    on_ranks(read, 3)
 
 
 def test_parallel_groups_with_other_seeds_agree_and_with_other_states_are_refused():

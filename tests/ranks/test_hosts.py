@@ -21,7 +21,10 @@ TRAIN = f"""
     import safeloader
     from torchdata.datapipes.iter import IterableWrapper
 
-    dist.init_process_group("gloo")
+    # torchrun keeps its store over a restart, and torch's own group may read the old addresses there.
+    store, rank, size = next(dist.rendezvous("env://"))
+    store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-9)
     pipe = IterableWrapper(range({SAMPLES})).shuffle().sharding_filter().batch(4).collate()
@@ -95,7 +98,7 @@ def test_one_host_finishes_the_epoch_after_the_other_is_killed(hosts, tmp_path):
         output, agents = stack.enter_context(log.open("w")), []
         for number, (host, address) in enumerate(zip(hosts, ADDRESSES, strict=True)):
             torchrun = (
-                "-m torch.distributed.run --nnodes=1:2 --nproc-per-node=2 --max-restarts=3 --rdzv-id=test "
+                "-m torch.distributed.run --nnodes=1:2 --nproc-per-node=2 --max-restarts=1 --rdzv-id=test "
                 f"--rdzv-backend=c10d --rdzv-endpoint={ADDRESSES[0]}:29400 --local-addr={address} "
                 f"--rdzv-conf=is_host={int(not number)},last_call_timeout=15,keep_alive_interval=2 train.py"
             )

@@ -1,5 +1,6 @@
 """A state is saved on one topology, and its epoch is finished on another."""
 
+import os
 import random
 import warnings
 from itertools import islice, zip_longest
@@ -8,10 +9,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from safeloader import LoaderWarning, SafeDataLoader2, StateError
+from safeloader import LoaderWarning, SafeDataLoader2, StateError, from_dataset
 
 from torchdata.datapipes.iter import IterDataPipe
 
+from tests.pipelines import EPOCH_LIMIT, PIPELINES
 from tests.support import DI, FORK, IP, MP, SEQ, InMainProcess, W, dispatched, in_processes, on_ranks
 
 
@@ -22,7 +24,7 @@ def service_for(ranks, workers, **hooks):
     return SEQ(*parts) if len(parts) > 1 else next(iter(parts), None)
 
 
-def run(topology, make_pipe, state=None, steps=None, lower=0, **arguments):
+def run(topology, make_pipe, state=None, steps=None, lower=0, epoch=0, **arguments):
     """Rank 0's state after `steps`, the items in their global order, and the warnings that rank 0 got."""
 
     def read(rank):
@@ -31,6 +33,8 @@ def run(topology, make_pipe, state=None, steps=None, lower=0, **arguments):
         with loader, warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             loader.load_state_dict(state) if state else loader.seed(3)
+            for _ in range(epoch):
+                list(islice(loader, EPOCH_LIMIT))
             items = list(islice(loader, steps))
             saved = loader.state_dict(include_datapipe=False)
             if topology[0]:
@@ -60,6 +64,20 @@ class Shards(IterDataPipe):
         return ((item, self.sharder.num_of_instances) for item in self.sharder)
 
 
+class Numbers(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(range(120))
+
+
+class OwnShare(Numbers):
+    def __iter__(self):
+        return iter(range(dist.get_rank(), 120, dist.get_world_size()))
+
+
+def soak(*values):
+    return pytest.param(*values, marks=pytest.mark.soak)
+
+
 def shuffled():
     return W(240).shuffle().sharding_filter().shuffle(buffer_size=5).batch(2).map(tuple)
 
@@ -78,14 +96,16 @@ def uneven():
     ("make_pipe", "saved", "now"),
     [
         (augmented, (2, 2), (2, 1)),
-        (augmented, (3, 1), (2, 2)),
-        (augmented, (2, 2), (0, None)),
+        soak(augmented, (3, 1), (2, 2)),
+        soak(augmented, (2, 2), (0, None)),
         (augmented, (0, 2), (3, 0)),
         (shuffled, (3, None), (2, 1)),
         (shuffled, (2, 0), (2, None)),
         (shuffled, (0, None), (0, 2)),
-        (lambda: dispatched(shuffled()).map(list), (2, 2), (3, 1)),
-        (lambda: InMainProcess(shuffled()).shuffle(buffer_size=3), (3, 1), (1, 0)),
+        soak(lambda: from_dataset(list(range(120)), shuffle=True), (2, 2), (3, 0)),
+        soak(lambda: from_dataset(Numbers()), (2, 2), (3, 0)),
+        soak(lambda: dispatched(shuffled()).map(list), (2, 2), (3, 1)),
+        soak(lambda: InMainProcess(shuffled()).shuffle(buffer_size=3), (3, 1), (1, 0)),
     ],
 )
 def test_the_rest_of_the_epoch_keeps_the_global_order_and_one_warning_names_both(make_pipe, saved, now):
@@ -98,7 +118,7 @@ def test_the_rest_of_the_epoch_keeps_the_global_order_and_one_warning_names_both
 
 
 @pytest.mark.parametrize(
-    ("make_pipe", "policy"), [(augmented, "drop"), (uneven, "balance"), (uneven, "drop")]
+    ("make_pipe", "policy"), [soak(augmented, "drop"), (uneven, "balance"), soak(uneven, "drop")]
 )
 def test_a_later_state_resumes_on_a_third_topology_and_on_the_first(make_pipe, policy):
     _, whole, _ = run((3, 1), make_pipe, uneven_ranks=policy)
@@ -109,7 +129,7 @@ def test_a_later_state_resumes_on_a_third_topology_and_on_the_first(make_pipe, p
     assert_finishes(whole, done, run((3, 1), make_pipe, state, uneven_ranks=policy)[1], 3)
 
 
-@pytest.mark.parametrize("workers", [None, 2])
+@pytest.mark.parametrize("workers", [None, soak(2)])
 def test_balance_resumes_from_rank_0s_state_after_ranks_have_run_out(workers):
     _, whole, _ = run((3, workers), uneven, uneven_ranks="balance")
     state, done, _ = run((3, workers), uneven, steps=36, uneven_ranks="balance")
@@ -117,6 +137,69 @@ def test_balance_resumes_from_rank_0s_state_after_ranks_have_run_out(workers):
     assert (done + rest, said) == (whole, [])
     assert done + run((3, workers), uneven, state)[1] == whole  # That epoch stays balanced under "drop".
     assert_finishes(whole, done, run((2, 1), uneven, state, uneven_ranks="balance")[1], 2)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(("saved", "now"), [((2, 2), (0, None)), ((2, 0), (1, 1)), ((0, 2), (2, 0))])
+@pytest.mark.parametrize("name", PIPELINES)
+def test_every_pipeline_that_resumes_exactly_does_so_in_a_later_epoch(name, saved, now):
+    def make_pipe():
+        return PIPELINES[name](lambda item: (item, random.random()) if saved[1] else item)
+
+    whole = run(saved, make_pipe, steps=EPOCH_LIMIT, epoch=2)[1]
+    state, done, _ = run(saved, make_pipe, steps=2, epoch=2)
+    _, rest, said = run(now, make_pipe, state, steps=(len(whole) - len(done)) // max(now[0], 1))
+    assert_finishes(whole, done, rest, now[0])
+    assert not [each for each in said if "may repeat" in each]
+
+
+def test_tensor_parallel_peers_take_over_alike():
+    state, done, _ = run((3, None), augmented, steps=5)
+
+    def read(rank):
+        group = [dist.new_group([first, first + 2]) for first in range(2)][rank % 2]
+        with (
+            SafeDataLoader2(augmented(), None, DI(), process_group=group) as loader,
+            warnings.catch_warnings(),
+        ):
+            warnings.simplefilter("ignore")
+            loader.load_state_dict(state)
+            epochs = [[item for item in loader if random.random() < 2] for _ in range(2)]
+            dist.barrier()
+        return epochs
+
+    first, peer, second, its_peer = on_ranks(read, 4)
+    assert (first, second) == (peer, its_peer)
+    samples = [sample for batch, *_ in done + first[0] + second[0] for sample in batch]
+    assert len(samples) == len(set(samples)) == 238
+
+
+def test_skips_restarts_and_limits_work_while_the_saved_ranks_are_read(tmp_path, leaves_nothing):
+    def work(item):
+        if item == 40 and tmp_path.joinpath("armed").exists():
+            tmp_path.joinpath("armed").unlink()
+            os._exit(1)
+        return item // (item not in (1, 30))
+
+    def make_pipe():
+        return W(60).sharding_filter().map(work)
+
+    whole = run((2, 2), make_pipe, max_skipped=1)[1]
+    state, done, _ = run((2, 2), make_pipe, steps=5, max_skipped=1)
+    tmp_path.joinpath("armed").touch()
+    loader = SafeDataLoader2(make_pipe(), None, MP(1, "fork"), max_skipped=1, max_restarts=1)
+    with loader, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        loader.load_state_dict(state)
+        iterator = iter(loader)
+        iterator.limit(3)
+        assert list(iterator) == whole[10:13]
+        iterator.limit(None)
+        iterator.resume()
+        assert list(iterator) == whole[13:]
+        assert (len(loader.skipped), loader.stats.items) == (2, len(whole) - 10)
+    assert done == whole[:10]
+    assert any("Replacing" in str(each.message) for each in caught)
 
 
 def test_the_next_epoch_has_the_new_topology_whether_or_not_the_saved_one_was_over():
@@ -206,6 +289,10 @@ def test_what_cannot_be_done_is_a_state_error():
     refused("shard by hand", W(9), *(MP(count, "fork", worker_init_fn=shards_by_hand) for count in (1, 2)))
     refused("same init and reset hooks", W(9), MP(1, "fork", worker_init_fn=lambda pipe, _: pipe), None)
     refused("service of your own", W(9), Own(1, "fork"), Own(2, "fork"))
+
+    state = run((1, None), lambda: from_dataset(OwnShare()), steps=2)[0]
+    with pytest.raises(AssertionError, match=r"StateError: .* divides itself"):
+        run((2, None), lambda: from_dataset(OwnShare()), state)
 
     def by_rank():
         return W(40).filter(lambda item: item % 2 == (dist.get_rank() if dist.is_initialized() else 0))
