@@ -9,11 +9,11 @@ from typing import Any
 
 from safeloader.channel.connection import Connection
 from safeloader.channel.failures import plainly
-from safeloader.channel.interruptions import raise_if_interruption
 from safeloader.channel.messages import Chunk, End, Taken
 from safeloader.channel.segments import SegmentReader
 from safeloader.channel.sender import SOCKET_BYTES, Window
 from safeloader.errors import WorkerError
+from safeloader.interruptions import raise_if_interruption
 from safeloader.options import Probe
 
 

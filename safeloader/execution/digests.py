@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
+from safeloader.interruptions import raise_if_from_handler
 from safeloader.isolation.arrays import is_array
 from safeloader.plan.parts import PLAIN_TYPES, named_parts
 
@@ -26,8 +27,8 @@ def quick_digest(item: Any) -> int:
     try:
         for part in islice(_parts(item, 6), _PARTS):
             digest = zlib.crc32(part, digest)
-    except Exception:  # Such an item is known by what could be read of it.
-        pass
+    except Exception as error:  # Such an item is known by what could be read of it.
+        raise_if_from_handler(error)
     return digest
 
 

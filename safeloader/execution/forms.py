@@ -11,6 +11,7 @@ from typing import Any
 
 from safeloader.execution.node import Node
 from safeloader.execution.nodes import FORMS
+from safeloader.interruptions import raise_if_from_handler
 from safeloader.isolation.generators import generators_untouched
 from safeloader.plan.model import Stage
 from safeloader.stages import SPECS
@@ -72,5 +73,6 @@ def _outcome(items: Iterable[Any]) -> list[Any]:
         for item in items:
             seen.append((type(item), repr(item)))
     except Exception as error:
+        raise_if_from_handler(error)
         seen.append(type(error))
     return seen

@@ -19,6 +19,7 @@ from safeloader.execution.nodes.own_code import OwnCode
 from safeloader.execution.skips import Skip
 from safeloader.execution.state import draws, plain_data
 from safeloader.execution.state.cross_epoch import CrossEpochState
+from safeloader.interruptions import ignoring_failure, raise_if_from_handler
 from safeloader.storage.notes import explain
 
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.02, 0.5
@@ -167,7 +168,7 @@ class Stream:
     def _close_pass(self) -> None:
         items, self._items, self.source = self._items, None, None
         # The pass is over for its reader, who has no use for an error from its clean-up.
-        with contextlib.suppress(Exception):
+        with ignoring_failure():
             if items is not None:
                 items.close()
 
@@ -199,7 +200,7 @@ class Stream:
     def _read_up_to(self, count: float) -> tuple[int, bool]:
         if self.count < count and not self.ended:
             self.executor.skips.report = lambda skip, error: None
-            with contextlib.suppress(Exception):  # The next epoch will meet it, if it is still there.
+            with ignoring_failure():  # The next epoch will meet it, if it is still there.
                 any(self.count >= count for _ in self.items())
         return self.count, self.ended
 
@@ -307,6 +308,7 @@ class Stream:
         except StateError:
             raise
         except Exception as error:
+            raise_if_from_handler(error)
             self._slow_because = str(error) if isinstance(error, CannotSeek) else f"a seek raised {error!r}"
         self._abandon_seek(first)
 

@@ -11,6 +11,7 @@ import torch
 
 from safeloader.execution.node import CannotSeek
 from safeloader.execution.state import plain_data
+from safeloader.interruptions import raise_if_from_handler
 from safeloader.plan.model import Stage
 from safeloader.plan.parts import attributes_of
 from safeloader.stages import has_method
@@ -55,6 +56,7 @@ class Declared:
         except pickle.PicklingError as error:
             problem = f"cannot be saved: {error}"
         except Exception as error:  # Such as a stage that has a state only once it runs.
+            raise_if_from_handler(error)
             problem = f"raised {error!r}"
         else:
             return data, moved, [name for name in now if name not in moved]

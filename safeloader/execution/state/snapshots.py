@@ -28,6 +28,7 @@ from typing import Any, NamedTuple
 import torch
 
 from safeloader.execution.state.draws import tensor_bytes
+from safeloader.interruptions import raise_if_from_handler
 from safeloader.isolation.arrays import is_array
 from safeloader.isolation.generators import is_generator
 from safeloader.plan.callables import code_objects
@@ -87,7 +88,8 @@ def snapshot_of(owner: object, roots: dict[str, Any], ignored: Collection[int]) 
             )
         try:
             summary = summary_of(value)
-        except Exception:  # What cannot be looked at must not fail the epoch.
+        except Exception as error:  # What cannot be looked at must not fail the epoch.
+            raise_if_from_handler(error)
             continue
         if summary is not _NOTHING:
             facts[path] = Fact(summary, value, holder, name, scripts)

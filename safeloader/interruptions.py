@@ -2,14 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 T = TypeVar("T")
 
 
+def raise_if_from_handler(error: Exception) -> None:
+    """Raise `error` again if a signal handler raised it. A handler is given the frame that it interrupts."""
+    entry = error.__traceback__
+    while entry and entry.tb_next:
+        for value in list(entry.tb_next.tb_frame.f_locals.values()):
+            if value is entry.tb_frame or (
+                type(value) is tuple and any(each is entry.tb_frame for each in value)
+            ):
+                raise error
+        entry = entry.tb_next
+
+
+@contextlib.contextmanager
+def ignoring_failure() -> Iterator[None]:
+    """Like `suppress(Exception)`, but a signal handler's exception gets through."""
+    try:
+        yield
+    except Exception as error:
+        raise_if_from_handler(error)
+
+
 def raise_if_interruption(error: Exception, operation: Callable[[], object]) -> None:
     """`operation` has raised `error`. Return only if that is its own failure, which happens again."""
+    raise_if_from_handler(error)
     second = _failure_of(operation)
     if type(second) is type(error):
         return
