@@ -15,11 +15,11 @@ from torch.utils.data.graph import traverse_dps
 
 from safeloader.auditing import engine
 from safeloader.auditing.evaluation import compare
-from safeloader.auditing.passes import Passes
-from safeloader.auditing.processes import RankProcesses
-from safeloader.auditing.records import Parallelism, PassConfig, PassFailed, Pipeline
 from safeloader.auditing.report import AuditReport
-from safeloader.auditing.traces import without_internals
+from safeloader.auditing.running.passes import Passes
+from safeloader.auditing.running.processes import RankProcesses
+from safeloader.auditing.running.records import Parallelism, PassConfig, PassFailed, Pipeline
+from safeloader.auditing.running.traces import without_internals
 from safeloader.isolation.copying import isolate
 from safeloader.isolation.pickling import SourcesFirst, dumps, explain_unpicklable
 from safeloader.linting import lint

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from safeloader.auditing.digests import digest_of
-from safeloader.auditing.records import PassConfig, Pipeline
 from safeloader.auditing.reference import Reference
 from safeloader.auditing.regrouping import Verdict
+from safeloader.auditing.running.digests import digest_of
+from safeloader.auditing.running.records import PassConfig, Pipeline
 from safeloader.errors import ConfigError
 
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from safeloader.auditing.multisets import Counts, as_tensor, capped, count_both, digests_in
-from safeloader.auditing.passes import Passes
-from safeloader.auditing.records import MAIN_PROCESS, Epoch, Parallelism, PassConfig, Pipeline
 from safeloader.auditing.reference import Reference, reference_for, serial_config
 from safeloader.auditing.report import EpochReport, Example, Fault, Share
+from safeloader.auditing.running.multisets import Counts, as_tensor, capped, count_both, digests_in
+from safeloader.auditing.running.passes import Passes
+from safeloader.auditing.running.records import MAIN_PROCESS, Epoch, Parallelism, PassConfig, Pipeline
 from safeloader.plan.analysis.sharders import sharded_mixtures
 from safeloader.plan.plan import Plan
 

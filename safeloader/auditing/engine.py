@@ -9,10 +9,10 @@ from dataclasses import replace
 from typing import Any
 
 from safeloader.auditing.evaluation import as_written, evaluate
-from safeloader.auditing.passes import Passes
-from safeloader.auditing.records import Parallelism, PassConfig, PassFailed, Pipeline
 from safeloader.auditing.report import AuditReport
 from safeloader.auditing.resuming import try_resume
+from safeloader.auditing.running.passes import Passes
+from safeloader.auditing.running.records import Parallelism, PassConfig, PassFailed, Pipeline
 from safeloader.errors import ConfigError
 from safeloader.options import Options, Resume, UnevenRanks
 from safeloader.plan.analysis.order import endless_steps

@@ -10,12 +10,12 @@ from itertools import pairwise
 
 from safeloader.auditing import caveats
 from safeloader.auditing.comparison import Comparison, compare_with_serial, judge, shares_of, surplus_of
-from safeloader.auditing.multisets import count_both, digests_in
-from safeloader.auditing.passes import Passes
-from safeloader.auditing.records import Epoch, PassConfig, PassFailed
 from safeloader.auditing.reference import serial_config
 from safeloader.auditing.regrouping import Verdict, verdict_on
 from safeloader.auditing.report import AuditReport, EpochReport
+from safeloader.auditing.running.multisets import count_both, digests_in
+from safeloader.auditing.running.passes import Passes
+from safeloader.auditing.running.records import Epoch, PassConfig, PassFailed
 from safeloader.execution.skips import Skipped
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from safeloader.auditing.multisets import copies_ceiling, digests_in, same_samples
-from safeloader.auditing.passes import Passes
-from safeloader.auditing.records import Parallelism, PassConfig
+from safeloader.auditing.running.multisets import copies_ceiling, digests_in, same_samples
+from safeloader.auditing.running.passes import Passes
+from safeloader.auditing.running.records import Parallelism, PassConfig
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,13 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from safeloader.auditing.batches import asks_for_its_place, unreadable_batches
 from safeloader.auditing.comparison import Comparison, compare_with_serial
-from safeloader.auditing.multisets import digests_in, same_samples
-from safeloader.auditing.passes import Passes
-from safeloader.auditing.preparation import INDIFFERENT_TO_ORDER, dropping_steps
-from safeloader.auditing.records import PassConfig, PassFailed
 from safeloader.auditing.reference import serial_config
+from safeloader.auditing.running.batches import asks_for_its_place, unreadable_batches
+from safeloader.auditing.running.multisets import digests_in, same_samples
+from safeloader.auditing.running.passes import Passes
+from safeloader.auditing.running.preparation import INDIFFERENT_TO_ORDER, dropping_steps
+from safeloader.auditing.running.records import PassConfig, PassFailed
 from safeloader.plan.analysis.order import constant_steps, endless_steps
 from safeloader.plan.flow import Flow, Step, has_role
 from safeloader.stages import Role

@@ -7,14 +7,14 @@ import pickle
 from collections.abc import Iterator
 from dataclasses import replace
 
-from safeloader.auditing.passes import Passes
-from safeloader.auditing.records import Epoch, Parallelism, PassConfig, PassFailed, Pipeline
 from safeloader.auditing.report import ResumeReport
+from safeloader.auditing.running.passes import Passes
+from safeloader.auditing.running.records import Epoch, Parallelism, PassConfig, PassFailed, Pipeline
+from safeloader.execution.state.declared import declared_by
 from safeloader.linting import lint
-from safeloader.plan.callables import callables_of, entry_functions
+from safeloader.plan.callables import entry_functions
 from safeloader.resume.progress import RankProgress
 from safeloader.resume.state import read_state
-from safeloader.stages import has_method
 
 
 def try_resume(passes: Passes, run: PassConfig, first: Epoch) -> ResumeReport | None:
@@ -32,12 +32,15 @@ def try_resume(passes: Passes, run: PassConfig, first: Epoch) -> ResumeReport | 
         if any(delivery.state is None for delivery in saved):
             return None
         states = tuple(delivery.state for delivery in saved if delivery.state)
-        resumed = passes.run(replace(unedited, epochs=1, states=states, rebuilt=True)).epochs[0]
+        resumed = passes.run(replace(unedited, epochs=1, states=states, rebuilt=True, save_at=1)).epochs[0]
     except PassFailed as failure:
         return ResumeReport(
             *at, exact=False, stage=failure.stage or _inexact_stage(passes, unedited), failure=str(failure)
         )
     slow = next(_reasons_to_replay(passes.pipeline, states), None)
+    later = tuple(delivery.state for delivery in resumed if delivery.state)
+    if not slow and (slow := next(_reasons_to_replay(passes.pipeline, later), None)):  # The seek went wrong.
+        slow += f" ({stages})" if (stages := _stages_with_a_state(passes.pipeline)) else ""
     for before, after in zip(saved, resumed, strict=True):
         rest = before.digests[sum(before.sizes[: items // 2]) :]
         if after.digests[: len(rest) if before.limited else None] != rest:
@@ -70,12 +73,14 @@ def _inexact_stage(passes: Passes, run: PassConfig) -> str | None:
                 once, again = (passes.run(replace(tapped, rebuilt=each)).epochs for each in (False, True))
                 if any(map(_differ, once, again)):
                     return step.label
-    declaring = (
-        step.label
-        for step in flow.steps
-        if any(has_method(each, "load_state_dict") for each in (step.pipe, *callables_of(step.pipe)))
+    return _stages_with_a_state(passes.pipeline)
+
+
+def _stages_with_a_state(pipeline: Pipeline) -> str | None:
+    steps = (
+        step for step in pipeline.flow.steps if any(declared_by(each) is not None for each in step.members)
     )
-    return " or ".join(declaring) or None
+    return " or ".join(step.label for step in steps) or None
 
 
 def _differ(one: Epoch, other: Epoch) -> bool:

@@ -75,6 +75,7 @@ class Stream:
         self._sent: Mark | None = None
         self._updates, self._update_due = 0, 0.0
         self._slow_because = bookmark.mark and bookmark.mark.slow_because
+        self._seek_failure: str | None = None  # Later marks pass it on, since theirs would fail alike.
         self._replay_began = self._reported = 0.0
         self._use(new_executor())
         self._start: dict[int, Any] = {}
@@ -261,7 +262,7 @@ class Stream:
 
     def _mark(self, *, seeks: bool) -> Mark:
         executor, position = self.executor, None
-        executor.slow_because = None
+        executor.slow_because = self._seek_failure
         with executor.threads_paused(executor.output):
             remembers, carried = self._carried() if self.count or self.ended else (False, None)
             if seeks and self._is_first_pass and (executor.output.seeks or (self.ended and not carried)):
@@ -316,6 +317,7 @@ class Stream:
         mark, body = self._bookmark.mark, self._body
         assert mark is not None
         assert body is not None
+        self._seek_failure = self._slow_because
         self.close()
         self._state.back_to_start()
         draws.restore(first)

@@ -10,7 +10,7 @@ import numpy
 import pytest
 import torch
 
-from safeloader.auditing.digests import digest_of, label_of
+from safeloader.auditing.running.digests import digest_of, label_of
 
 
 @dataclass

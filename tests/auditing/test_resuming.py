@@ -67,23 +67,30 @@ def test_the_stage_that_makes_a_resume_inexact_is_named():
     assert json.loads(report.to_json())["resume"]["exact"] is False
 
 
+class Counts:
+    """Its state lacks the count, which shows in every item after number `quiet`."""
+
+    def __init__(self, quiet):
+        self.seen, self.quiet = [], quiet
+
+    def __call__(self, item):
+        self.seen.append(item)
+        return item, max(len(self.seen), self.quiet)
+
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        pass
+
+
 def test_a_state_that_leaves_something_out_is_named():
-    class Totals:
-        def __init__(self):
-            self.seen = []
-
-        def __call__(self, item):
-            self.seen.append(item)
-            return item, len(self.seen) > 60
-
-        def state_dict(self):
-            return {}
-
-        def load_state_dict(self, state):
-            pass
-
-    resume = audit(W(70).map(Totals()), epochs=1).resume
-    assert (resume.exact, resume.stage) == (False, "map(Totals)")
+    unnoticed = audit(W(70).map(Counts(quiet=60)), epochs=1).resume
+    assert (unnoticed.exact, unnoticed.stage) == (False, "map(Counts)")
+    # The resume's own check notices this one, and replays.
+    noticed = audit(sharded(70).map(Counts(quiet=0)), MP(1, "fork"), epochs=1).resume
+    assert noticed.exact
+    assert noticed.slow_because.endswith("Check what their state_dict() holds (map(Counts))")
 
 
 def test_no_resume_is_tried_if_that_is_not_wanted_or_not_possible():

@@ -9,8 +9,8 @@ from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
-from safeloader.auditing.digests import Digester
-from safeloader.auditing.records import MAIN_PROCESS, Delivery
+from safeloader.auditing.running.digests import Digester
+from safeloader.auditing.running.records import MAIN_PROCESS, Delivery
 from safeloader.upstream.api import IterDataPipe
 
 

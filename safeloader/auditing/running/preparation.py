@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from safeloader.auditing import batches, draws
-from safeloader.auditing.digests import Digester
-from safeloader.auditing.records import Parallelism, PassConfig, Pipeline
-from safeloader.auditing.taps import insert_tap
+from safeloader.auditing.running import batches, draws
+from safeloader.auditing.running.digests import Digester
+from safeloader.auditing.running.records import Parallelism, PassConfig, Pipeline
+from safeloader.auditing.running.taps import insert_tap
 from safeloader.plan.analysis.seeding import is_ordered_by_salted_hash, was_seeded
 from safeloader.plan.flow import Flow, Step, has_role
 from safeloader.plan.plan import Plan

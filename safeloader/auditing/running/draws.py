@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from safeloader.auditing.digests import digest_of
+from safeloader.auditing.running.digests import digest_of
 from safeloader.execution.hooks import OwnIteration, call_hook
 from safeloader.isolation.generators import generator_at, global_generators, is_generator
 from safeloader.plan.callables import callables_of

@@ -10,8 +10,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from safeloader.auditing import preparation, taps
-from safeloader.auditing.records import MAIN_PROCESS, Delivery, Parallelism, PassConfig, Pipeline
+from safeloader.auditing.running import preparation, taps
+from safeloader.auditing.running.records import MAIN_PROCESS, Delivery, Parallelism, PassConfig, Pipeline
 from safeloader.execution.state import draws
 from safeloader.isolation.generators import drawn_since, global_states
 from safeloader.loader import SafeDataLoader2

@@ -13,13 +13,20 @@ from pathlib import Path
 from torch import Tensor
 from tqdm import tqdm
 
-from safeloader.auditing.batches import asks_for_its_place
-from safeloader.auditing.draws import drawn_alike
-from safeloader.auditing.multisets import digests_in
-from safeloader.auditing.processes import RankProcesses
-from safeloader.auditing.reading import Reader, ranks_in
-from safeloader.auditing.records import Delivery, Parallelism, PassConfig, PassFailed, Pipeline, Record
-from safeloader.auditing.traces import step_named_in, without_internals
+from safeloader.auditing.running.batches import asks_for_its_place
+from safeloader.auditing.running.draws import drawn_alike
+from safeloader.auditing.running.multisets import digests_in
+from safeloader.auditing.running.processes import RankProcesses
+from safeloader.auditing.running.reading import Reader, ranks_in
+from safeloader.auditing.running.records import (
+    Delivery,
+    Parallelism,
+    PassConfig,
+    PassFailed,
+    Pipeline,
+    Record,
+)
+from safeloader.auditing.running.traces import step_named_in, without_internals
 
 # With workers the loader's own timeout should come first, since it knows their stacks.
 _GRACE_SECONDS = {None: 0.2, "fork": 5}

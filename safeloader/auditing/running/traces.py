@@ -11,7 +11,7 @@ from safeloader.plan.flow import Flow, Step
 
 # A frame as a traceback writes it, with its source lines, or as faulthandler does.
 _FRAME = re.compile(r'^  File "(?P<path>.*)", line (?P<line>\d+),? in .*\n?(?:    .*\n?)*', re.MULTILINE)
-_INTERNAL = (f"{Path(__file__).parents[1]}{os.sep}", f"{os.sep}_hook_iterator.py")
+_INTERNAL = (f"{Path(__file__).parents[2]}{os.sep}", f"{os.sep}_hook_iterator.py")
 _EMPTIED = re.compile(r"^Traceback \(most recent call last\):\n(?!  File )", re.MULTILINE)
 _CALLERS_FRAMES = re.compile(r"^  File .* in _rank_main\n?(?:  File .*\n?)*", re.MULTILINE)
 _WATCHDOG = re.compile(r"^Thread .*\n(?:  File .*\n)*?  File .* in watch\n(?:  File .*\n?)*\n?", re.MULTILINE)

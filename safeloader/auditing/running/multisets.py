@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from safeloader.auditing.records import Delivery
+from safeloader.auditing.running.records import Delivery
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from safeloader.auditing.records import PassFailed
+from safeloader.auditing.running.records import PassFailed
 from safeloader.channel.failures import describe_exit
 from safeloader.errors import ConfigError, LoaderTimeoutError, RankError
 from safeloader.services.topology import has_process_group
