@@ -1,0 +1,198 @@
+"""Damaged, missing and flaky files, as the user of a loader meets them."""
+
+import bz2
+import gzip
+import lzma
+import random
+import re
+import tarfile
+import zipfile
+
+import pytest
+import requests
+
+from safeloader import LoaderWarning, SafeDataLoader2
+
+from torchdata.datapipes.iter import IterableWrapper
+
+from tests.storage.archives import samples, tar_bytes, write_shards, zip_bytes
+from tests.storage.pipelines import epoch, key_of, keys, opened, read, resumed, saved_after, urls
+from tests.support import MP
+
+pytestmark = pytest.mark.filterwarnings("ignore::safeloader.LoaderWarning")
+
+LINES = b"".join(b"%d\n" % number for number in range(5000))
+
+
+def cut(path, size):
+    path.write_bytes(path.read_bytes()[:size])
+
+
+def second_damaged(stream):
+    return stream + stream[:7] + bytes(40) + stream[47:]
+
+
+def hiding_entries(archive):
+    """The first entry of the central directory gets a very long comment."""
+    length = archive.index(b"PK\x01\x02") + 32
+    return archive[:length] + b"\xff\xff" + archive[length + 2 :]
+
+
+def with_skips(pipe, service=None, **options):
+    with SafeDataLoader2(pipe, reading_service=service, max_skipped=5, **options) as loader:
+        return list(loader), list(loader.skipped)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_tar_that_is_cut_in_a_header_raises_with_its_name(tmp_path, workers):
+    cut(write_shards(tmp_path) / "1.tar", 4 * 2048 + 100)
+    with pytest.raises(tarfile.ReadError, match=rf"(?s){tmp_path}/1\.tar.*load_from_tar"):
+        epoch(keys(opened(tmp_path)), MP(workers, "fork"))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_tar_without_its_end_marker_warns(tmp_path, workers):
+    cut(write_shards(tmp_path) / "1.tar", 10 * 2048)
+    with pytest.warns(LoaderWarning, match=r"1\.tar has no end-of-archive marker"):
+        assert sorted(epoch(keys(opened(tmp_path)), MP(workers, "fork"))) == list(range(40))
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "stages", "error"),
+    [
+        ("a.gz", gzip.compress(LINES)[:-9], lambda pipe: pipe.decompress().readlines(), EOFError),
+        ("a.gz", b"", lambda pipe: pipe.decompress().readlines(), EOFError),
+        ("a.bz2", bz2.compress(LINES)[:-9], lambda pipe: pipe.load_from_bz2().readlines(), EOFError),
+        ("a.xz", lzma.compress(LINES)[:-9], lambda pipe: pipe.load_from_xz().parse_csv(), EOFError),
+        ("a.zip", zip_bytes(samples(range(9)))[:-30], lambda pipe: pipe.load_from_zip(), zipfile.BadZipFile),
+        ("a.tar.gz", tar_bytes(samples(range(99)), "w:gz")[:-200], keys, EOFError),
+        (
+            "a.tar",
+            tar_bytes(samples(range(9)))[:4200],
+            lambda pipe: keys(pipe.decompress()),
+            tarfile.ReadError,
+        ),
+        ("a.bz2", second_damaged(bz2.compress(LINES)), lambda pipe: pipe.decompress().readlines(), EOFError),
+        ("a.xz", second_damaged(lzma.compress(LINES)), lambda pipe: pipe.decompress().readlines(), EOFError),
+        (
+            "a.zip",
+            hiding_entries(zip_bytes(samples(range(9)))),
+            lambda pipe: pipe.load_from_zip(),
+            zipfile.BadZipFile,
+        ),
+        ("a.json", b'{"a": ', lambda pipe: pipe.parse_json_files(), ValueError),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_no_damaged_file_is_silently_short(tmp_path, name, data, stages, error):
+    (tmp_path / name).write_bytes(data)
+    with pytest.raises(error, match=re.escape(str(tmp_path / name))):
+        epoch(stages(opened(tmp_path)))
+
+
+def not_17(value):
+    return 1 / (int(value) - 17)
+
+
+def test_origins_of_samples_members_and_lines(tmp_path, server):
+    server.files = {"a.tar": tar_bytes(samples(range(30))), "a.txt": LINES}
+    (tmp_path / "a.csv").write_bytes(b"id\n" + LINES)
+    members = urls(server, ["a.tar"]).read_from_http().load_from_tar().map(read)
+    cases = {
+        f"{server.url('a.tar')}/0017": members.webdataset().map(key_of),
+        f"{server.url('a.tar')}/0017.cls": members.map(lambda pair: pair[1][3:] if b"cls" in pair[1] else 0),
+        f"{server.url('a.txt')} line 18": urls(server, ["a.txt"])
+        .read_from_http()
+        .readlines(return_path=False),
+        f"{tmp_path}/a.csv line 19": opened(tmp_path).parse_csv_as_dict().map(lambda row: row["id"]),
+    }
+    for origin, pipe in cases.items():
+        with pytest.raises(ZeroDivisionError, match=re.escape(origin) + "$"):
+            epoch(pipe.shuffle(buffer_size=50).map(not_17))
+
+
+@pytest.mark.parametrize(
+    ("size", "whole"),
+    [
+        (4 * 2048 + 514, 4),
+        (4 * 2048 + 400, 4),
+        (4 * 2048 + 50, 3),
+        (4 * 2048 + 1100, 4),
+        (4 * 2048 + 1538, 4),
+        (0, 0),
+    ],
+)
+def test_a_damaged_shard_loses_its_rest_and_never_half_a_sample(tmp_path, size, whole):
+    cut(write_shards(tmp_path) / "1.tar", size)
+    items, (skipped,) = with_skips(keys(opened(tmp_path)))
+    assert items == [*range(10 + whole), *range(20, 40)]
+    assert (skipped.stage, str(tmp_path / "1.tar") in skipped.origin) == ("load_from_tar", True)
+
+
+def test_a_missing_shard_costs_its_neighbours_nothing(tmp_path):
+    paths = sorted(map(str, write_shards(tmp_path).iterdir()))
+    (tmp_path / "1.tar").unlink()
+    items, (skipped,) = with_skips(keys(IterableWrapper(paths).sharding_filter().open_files("b")))
+    assert (items, skipped.origin) == ([*range(10), *range(20, 40)], paths[1])
+
+
+BETWEEN = {
+    "nothing": lambda pipe: pipe,
+    "prefetch": lambda pipe: pipe.prefetch(8),
+    "threads": lambda pipe: pipe.threadpool_map(tuple, scheduled_tasks=8),
+}
+
+
+@pytest.mark.parametrize("bad", ["0000.cls", "0004.txt", "0009.txt", "0010.cls", "0039.txt"])
+@pytest.mark.parametrize("between", BETWEEN)
+def test_a_bad_member_takes_its_whole_sample_along(tmp_path, bad, between):
+    def decode(member):
+        assert not member[0].endswith(bad)
+        return read(member)
+
+    members = opened(write_shards(tmp_path)).load_from_tar().map(decode)
+    items, skipped = with_skips(BETWEEN[between](members).webdataset().map(key_of))
+    assert (items, len(skipped)) == ([key for key in range(40) if key != int(bad[:4])], 1)
+
+
+@pytest.mark.parametrize("size", [4 * 2048 + 514, 4 * 2048 + 50])
+@pytest.mark.parametrize("resume", ["auto", "replay"])
+def test_a_resume_skips_the_same_after_the_shard_was_mended(tmp_path, size, resume):
+    cut(write_shards(tmp_path) / "1.tar", size)
+    pipe = keys(opened(tmp_path)).shuffle(buffer_size=8)
+    whole = epoch(pipe, max_skipped=1)
+    first, state = saved_after(15, pipe, max_skipped=1)
+    write_shards(tmp_path)
+    assert first + resumed(state, pipe, max_skipped=1, resume=resume) == whole
+
+
+@pytest.mark.parametrize("reader", ["read_from_http", "open_files_by_fsspec"])
+def test_flaky_storage_changes_neither_samples_nor_draws(server, reader):
+    if "fsspec" in reader:
+        pytest.importorskip("aiohttp")
+    server.files = {
+        f"{shard}.tar": tar_bytes(samples(range(shard * 50, shard * 50 + 50))) for shard in range(2)
+    }
+    shards = urls(server).read_from_http() if "http" in reader else urls(server).open_files_by_fsspec("rb")
+    pipe = keys(shards).map(lambda key: (key, random.random()))
+    service = (
+        MP(2, "spawn") if "fsspec" in reader else MP(2, "fork")
+    )  # fsspec's event loop does not survive a fork.
+    with SafeDataLoader2(pipe, reading_service=service, retries=3) as loader:
+        loader.seed(0)
+        steady = list(loader)
+        server.faults.update({"0.tar": [503, ("cut", 30_000), 429], "1.tar": [("reset", 777), ("cut", 9000)]})
+        loader.seed(0)
+        assert list(loader) == steady
+    assert not any(server.faults.values())
+
+
+def test_the_last_failure_is_an_error_or_a_skip(server):
+    server.files = {"0.tar": tar_bytes(samples(range(5))), "1.tar": tar_bytes(samples(range(5, 10)))}
+    server.faults["0.tar"] = [503] * 6
+    pipe = keys(urls(server).read_from_http())
+    with pytest.raises(requests.HTTPError, match=f"{server.url('0.tar')} after 3 attempts"):
+        epoch(pipe, retries=2)
+    items, (skipped,) = with_skips(pipe, retries=2)
+    assert (items, skipped.origin) == (list(range(5, 10)), server.url("0.tar"))
+    assert len(server.requests) == 7
