@@ -32,7 +32,8 @@ class Cursor:
     def lines(self) -> Iterator[Any]:
         if type(self.file) is io.TextIOWrapper:
             return iter(self.file.readline, "")  # Iterating over it would turn `tell` off.
-        return iter(self.file)
+        lines: Iterator[Any] = iter(self.file)
+        return lines
 
     def tell(self) -> str | None:
         """As text, because a text file's place can take more than 64 bits."""

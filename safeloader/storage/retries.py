@@ -162,7 +162,7 @@ class _Reading:
         states = (
             draws.save() if self._rewind and threading.current_thread() is threading.main_thread() else {}
         )
-        items = iter(self._function(*args))
+        items: Iterator[Any] = iter(self._function(*args))
         given = sum(1 for _ in itertools.islice(items, self._count))
         if given < self._count:
             raise RuntimeError(f"The function gave {self._count} items and failed, and then only {given}.")

@@ -53,8 +53,8 @@ def may_pass(error: BaseException) -> bool:
 def retry_after(error: BaseException) -> float:
     """The seconds that the server asked us to wait, or 0."""
     for cause in causes_of(error):
-        own = [_attribute(holder, "headers") for holder in (cause, _attribute(cause, "response"))]
-        for headers in (*own, _boto(cause, "ResponseMetadata").get("HTTPHeaders")):
+        own: list[Any] = [_attribute(holder, "headers") for holder in (cause, _attribute(cause, "response"))]
+        for headers in (*own, _boto(cause, "ResponseMetadata").get("HTTPHeaders", {})):
             if hasattr(headers, "get") and (
                 value := headers.get("Retry-After") or headers.get("retry-after")
             ):

@@ -38,6 +38,9 @@ class Window:
     def __init__(self, stream: Any, may_seek: bool = True) -> None:
         file = unwrapped(stream)
         self._file = file = file.reader if isinstance(file, HttpBody) else file
+        may_seek &= (
+            getattr(file, "size", 0) is not None
+        )  # fsspec's streaming file only claims to be seekable.
         self.is_seekable = may_seek and hasattr(file, "seekable") and file.seekable()
         self._is_local = is_local(file)
         # Whether bytes that were passed can be read later at no extra cost.

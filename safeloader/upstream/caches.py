@@ -45,5 +45,5 @@ def cache_parts(pipe: Any) -> CacheParts | None:
 
 
 def _two_of(pipe: Any) -> tuple[Any, Any]:
-    inputs = pipe.datapipes if isinstance(pipe, iter_pipes.Concater) else ()
+    inputs: Any = pipe.datapipes if isinstance(pipe, iter_pipes.Concater) else ()
     return (inputs[0], inputs[1]) if len(inputs) == 2 else (None, None)

@@ -33,7 +33,7 @@ class Archive(Expanding):
     _member: Any = None
 
     @property
-    def origin(self) -> Any:  # type: ignore[override]
+    def origin(self) -> Any:
         return self._member and shown(self._member)
 
     def origin_of(self, item: Any) -> str:
@@ -62,7 +62,7 @@ class Tar(Archive):
     _reader: TarReader | None = None
 
     @property
-    def origin(self) -> Any:  # type: ignore[override]
+    def origin(self) -> Any:
         path = self._reader.path if self._reader else self._member
         return shown(path) if path and ":/" in path else path
 
@@ -101,7 +101,7 @@ class Zip(Archive):
 
     def expand(self, item: Any, offset: Any) -> Iterable[Any]:
         check_pair(item)
-        return _then_release(self._members(*item, offset or 0), item[1])
+        return _then_release(self._members(item[0], item[1], offset or 0), item[1])
 
     def _members(self, path: str, stream: Any, start: int) -> Iterator[Any]:
         archive, path_of = open_zip(stream), path_maker(path)

@@ -54,7 +54,7 @@ class Opener(Node):
         for pairs in called_on_each(self, call, self.inputs[0].open()):
             for pair in pairs:
                 if identifies:
-                    self._identify(*pair)
+                    self._identify(str(pair[0]), pair[1])
                 yield pair
 
     def origin_of(self, item: Any) -> str:

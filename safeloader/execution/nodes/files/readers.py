@@ -44,7 +44,7 @@ class _Reader(EachItem):
     _cursor: Cursor | None = None
 
     @property
-    def origin(self) -> Any:  # type: ignore[override]
+    def origin(self) -> Any:
         return self._file, self.unit, self.number()
 
     def number(self) -> int:
@@ -164,7 +164,7 @@ class Chunks(_Reader):
         return [_texts().read_from_stream(chunk) for chunk in (None, 4)]
 
     @property
-    def origin(self) -> Any:  # type: ignore[override]
+    def origin(self) -> Any:
         return self._file if self.pipe.chunk is None else super().origin
 
     def expand(self, item: Any, offset: Any) -> Iterable[Any]:

@@ -49,7 +49,7 @@ class WebDataset(Buffered):
         return [iter_pipes.IterableWrapper(each).webdataset() for each in members]
 
     @property
-    def origin(self) -> Any:  # type: ignore[override]
+    def origin(self) -> Any:
         key, member = self._key, self._from
         if key is None or member is None or (type(member) is str and member.startswith(key)):
             return key
