@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from safeloader.execution import binding
@@ -13,7 +13,7 @@ from safeloader.execution.marks import Bookmark, Leaving, Mark
 from safeloader.execution.progress import MAIN_STREAM, MarkLog
 from safeloader.execution.runner import Reseeding, Runner, Started
 from safeloader.execution.skips import Skip
-from safeloader.execution.stream import OTHER_ITEMS
+from safeloader.execution.stream import OTHER_ITEMS, Stream
 from safeloader.isolation.generators import generators_untouched
 from safeloader.options import Options
 from safeloader.plan.model import build_graph
@@ -178,7 +178,8 @@ class MainStream:
         if self._was_opened:
             stream.read_again(stream.count)
         self._was_opened = True
-        return stream.items()
+        # Asked for at the first item, since a resume may first seek, or start the pass again.
+        return chain.from_iterable(map(Stream.items, [stream]))
 
     def _release(self, seconds: float | None) -> None:
         """Stop the thread that reads the stream, waiting at most `seconds` for one that is stuck."""

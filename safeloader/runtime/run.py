@@ -15,7 +15,6 @@ from safeloader.execution.runner import Reseeding
 from safeloader.execution.skips import Skip, Skipped
 from safeloader.execution.state.cross_epoch import SharedGenerator
 from safeloader.options import Options
-from safeloader.plan.model import build_graph
 from safeloader.plan.operations import OPERATIONS
 from safeloader.ranks import dealing
 from safeloader.ranks.group import EPOCH, Ranks, destroy_group
@@ -26,7 +25,6 @@ from safeloader.resume.progress import EpochStart, RankProgress
 from safeloader.runtime.main_stream import MainStream
 from safeloader.runtime.supervised import MultiProcessing, supervise
 from safeloader.services.topology import leaves
-from safeloader.upstream import stages
 from safeloader.upstream.api import DataPipe
 from safeloader.upstream.services import take_group_of
 from safeloader.workers.passes import EpochOrders
@@ -76,9 +74,6 @@ class Run:
         )
 
     def start(self, service_state: bytes | None) -> None:
-        for stage in build_graph(self.output).stages:
-            if stages.is_disk_cache_demux(stage.pipe):  # It runs as written under optimize=False.
-                vars(stage.pipe)["buffer_size"] = -1  # It holds only the names of the cached files.
         if self._service is not None:
             if service_state is None:
                 self.output = self._service.initialize(self.output)

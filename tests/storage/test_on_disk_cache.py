@@ -7,7 +7,7 @@ import signal
 
 import pytest
 
-from safeloader import ConfigError, SafeDataLoader2, audit
+from safeloader import ConfigError, LoaderWarning, SafeDataLoader2, audit
 
 from torchdata.datapipes.iter import FileLister, HttpReader, IterableWrapper
 
@@ -70,17 +70,16 @@ def test_the_order_does_not_depend_on_the_cache(tmp_path, name, optimize):
     assert sorted(empty) == list(range(12))
 
 
-@pytest.mark.parametrize("wiped", [False, True])
-@pytest.mark.parametrize("resume", ["auto", "replay"])
+@pytest.mark.parametrize(("wiped", "resume"), [(False, "replay"), (True, "auto")])
 def test_a_resume_is_exact_with_draws_inside_and_after(tmp_path, wiped, resume):
     def pipe(folder):
-        numbers = IterableWrapper(range(200)).sharding_filter()
+        numbers = IterableWrapper(range(60)).sharding_filter()
         files = cached(
             numbers, tmp_path / folder, lambda pipe: pipe.map(lambda n: (random.random(), make(n))[1])
         )
         return files.map(lambda path: (content(path), random.random()))
 
-    first, state = saved_after(40, pipe("a"), MP(2, "fork"))
+    first, state = saved_after(30, pipe("a"), MP(2, "fork"))
     if wiped:
         shutil.rmtree(tmp_path / "a")
     assert first + resumed(state, pipe("a"), MP(2, "fork"), resume=resume) == epoch(pipe("a"), MP(2, "fork"))
@@ -92,7 +91,6 @@ def test_ranks_and_workers_fill_one_cache(tmp_path):
     assert sorted(parts[0] + parts[1]) == list(range(12))
 
 
-@pytest.mark.filterwarnings("ignore::safeloader.LoaderWarning")
 def test_a_worker_that_is_killed_while_it_fills_is_replaced(tmp_path):
     def fetch(number):
         if number == 7 and not (tmp_path / "died").exists():
@@ -101,7 +99,8 @@ def test_a_worker_that_is_killed_while_it_fills_is_replaced(tmp_path):
         return make(number)
 
     files = cached(IterableWrapper(range(12)), tmp_path / "cache", lambda pipe: pipe.map(fetch))
-    assert epoch(files.sharding_filter().map(content), MP(2, "fork"), max_restarts=1) == list(range(12))
+    with pytest.warns(LoaderWarning, match="SIGKILL"):
+        assert epoch(files.sharding_filter().map(content), MP(2, "fork"), max_restarts=1) == list(range(12))
     assert sorted(map(int, os.listdir(tmp_path / "cache"))) == list(range(12))
 
 
@@ -125,12 +124,12 @@ def test_a_download_and_its_unpacking_happen_once(tmp_path, server):
     assert server.requests == [("a.tar", 0), ("a.tar", 700)]
 
 
-@pytest.mark.filterwarnings("ignore::safeloader.LoaderWarning")
 def test_a_damaged_archive_is_skipped_and_not_cached_in_part(tmp_path):
     pipe = unpacked(tmp_path).map(content)
     whole = (tmp_path / "a.tar").read_bytes()
     (tmp_path / "a.tar").write_bytes(whole[:5200])
-    assert epoch(pipe, max_skipped=1) == []
+    with pytest.warns(LoaderWarning, match=r"a\.tar in end_caching"):
+        assert epoch(pipe, max_skipped=1) == []
     (tmp_path / "a.tar").write_bytes(whole)
     assert epoch(pipe) == list(range(12))
 

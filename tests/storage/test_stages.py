@@ -72,7 +72,7 @@ def pipeline(name, folder):
 
 
 def assert_resumes(pipe, counts=(2, 5, 18, 45), **options):
-    whole = epoch(pipe, optimize=False)
+    whole = epoch(pipe, optimize=False, rules=options.get("rules"))
     assert epoch(pipe, **options) == whole
     for count in (*counts, len(whole) - 1, len(whole)):
         first, state = saved_after(count, pipe, **options)
@@ -110,7 +110,9 @@ def test_parquet_row_groups(tmp_path, monkeypatch):
     monkeypatch.setattr(dataframemaker, "torcharrow", torcharrow)
     monkeypatch.setattr(dataframemaker, "parquet", parquet)
     parquet.write_table(arrow.table({"id": range(60)}), tmp_path / "a.parquet", row_group_size=2)
-    assert_resumes(FileLister(str(tmp_path)).load_parquet_as_df(), counts=[5, 18], strictness="off")
+    assert_resumes(
+        FileLister(str(tmp_path)).load_parquet_as_df(), counts=[5, 18], rules={"missing-dependency": "off"}
+    )
 
 
 @pytest.mark.parametrize("lines", [False, True])
@@ -138,7 +140,8 @@ def augmented(key):
 
 
 def test_shards_with_workers_a_shuffle_and_an_augmentation(tmp_path):
-    pipe = keys(opened(write_shards(tmp_path, 6, 100))).shuffle(buffer_size=20).map(augmented).batch(4)
+    pipe = FileLister(str(write_shards(tmp_path, 6, 100))).shuffle().sharding_filter().open_files("b")
+    pipe = keys(pipe).shuffle(buffer_size=20).map(augmented).batch(4)
     whole = epoch(pipe, MP(2, "fork"), optimize=False)
     first, state = saved_after(135, pipe, MP(2, "fork"))
     assert first + resumed(state, pipe, MP(2, "fork")) == whole

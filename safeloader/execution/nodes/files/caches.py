@@ -24,6 +24,7 @@ class OnDiskCache(Expanding):
     """It also runs under `optimize=False`, where torchdata's own stages could repeat and lose samples."""
 
     is_required = True
+    label = "end_caching"
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
