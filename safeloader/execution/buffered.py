@@ -145,6 +145,8 @@ class Expanding(Buffered):
     runs_users_code: ClassVar[bool] = False  # Then a resume may not leave out a call that drew numbers.
     spacing = 0  # Its checkpoints are made between two input items.
     given = 0  # Items made of the current input item.
+    # An input item that gave this many is always followed by one, so that a resume does not open it again.
+    worth_a_checkpoint: ClassVar[float] = math.inf
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -183,7 +185,8 @@ class Expanding(Buffered):
             yield None
             yield from rest
         while True:
-            fresh = monotonic() > self._due or (executor.wants_checkpoints and self.seeks)
+            is_wanted = executor.wants_checkpoints or self.given >= self.worth_a_checkpoint
+            fresh = monotonic() > self._due or (is_wanted and self.seeks)
             if fresh:
                 self._checkpoint_now()
             for item in source:  # noqa: B007 (takes one item)

@@ -29,17 +29,15 @@ def between_ends(parts: CacheParts) -> Graph:
     return build_graph(parts.last, lambda pipe: [] if parts.is_start(pipe) else inputs_of(pipe))
 
 
-def start_of(parts: CacheParts, inside: Graph) -> Stage | None:
-    return next((stage for stage in inside.stages if parts.is_start(stage.pipe)), None)
+def start_of(parts: CacheParts, inside: Graph) -> Stage:
+    return next(stage for stage in inside.stages if parts.is_start(stage.pipe))
 
 
 def why_refused(parts: CacheParts, inside: Graph, outside: Graph) -> str | None:
     """For a graph that has been sharded."""
-    start = start_of(parts, inside)
     for stage in inside.stages:
-        divides = stage.spec.role is Role.SHARD and vars(stage.pipe).get("num_of_instances") != 1
-        if divides or start is None:
-            name = stage.name if divides else "sharding_round_robin_dispatch"
+        if stage.spec.role is Role.SHARD and vars(stage.pipe).get("num_of_instances") != 1:
+            name = stage.name
             return (
                 f"{name} is between on_disk_cache and end_caching, where it would divide only the items that "
                 f"are not cached yet. Move {name} before on_disk_cache or after end_caching."

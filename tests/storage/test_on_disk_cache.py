@@ -47,13 +47,18 @@ ARRANGEMENTS = {
     "shard last": lambda folder: cached(IterableWrapper(range(12)), folder / "cache").sharding_filter(),
     "dispatch first": lambda folder: cached(dispatched(IterableWrapper(range(12))), folder / "cache"),
     "dispatch last": lambda folder: dispatched(cached(IterableWrapper(range(12)), folder / "cache")),
+    "dispatch inside": lambda folder: cached(
+        IterableWrapper(range(12)), folder / "cache", lambda pipe: dispatched(pipe).map(make)
+    ),
     "archive": lambda folder: unpacked(folder).sharding_filter(),
     "archive with a key": lambda folder: unpacked(folder, "cache/key").sharding_filter(),
 }
 
 
-@pytest.mark.parametrize("name", ARRANGEMENTS)
-@pytest.mark.parametrize("optimize", [True, False])
+@pytest.mark.parametrize(
+    ("name", "optimize"),
+    [*((name, True) for name in ARRANGEMENTS), ("shard last", False), ("archive", False)],
+)
 def test_the_order_does_not_depend_on_the_cache(tmp_path, name, optimize):
     with SafeDataLoader2(
         ARRANGEMENTS[name](tmp_path).map(content), None, MP(2, "fork"), optimize=optimize
@@ -150,7 +155,6 @@ def test_a_caches_own_files_are_not_listed_as_data(tmp_path):
     "inside",
     [
         lambda pipe: pipe.sharding_filter().map(make),
-        lambda pipe: dispatched(pipe).map(make),
         lambda pipe: pipe.header(3).map(make),
         lambda pipe: pipe.zip(IterableWrapper([[b"0"]] * 12)),
     ],

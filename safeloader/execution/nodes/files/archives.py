@@ -30,6 +30,7 @@ class Archive(Expanding):
     """Any archive, by the stage's own code. A resume reads the archive's members again."""
 
     sets_origin = True
+    worth_a_checkpoint = 16
     _member: Any = None
 
     @property

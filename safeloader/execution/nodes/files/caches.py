@@ -33,7 +33,7 @@ class OnDiskCache(Expanding):
         self._parts, self._inside = parts, between_ends(parts)
         if why := why_refused(parts, self._inside, self.executor.graph):
             raise ConfigError(why)
-        self._start: Any = start_of(parts, self._inside)
+        self._start = start_of(parts, self._inside)
         self._draws: draws.States = {}
 
     def origin_of(self, item: Any) -> str:

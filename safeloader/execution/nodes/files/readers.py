@@ -39,6 +39,7 @@ class EachItem(Expanding):
 
 class _Reader(EachItem):
     sets_origin = True
+    worth_a_checkpoint = 100
     unit: ClassVar[str]
     _file = ""
     _cursor: Cursor | None = None
