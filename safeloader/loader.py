@@ -379,6 +379,8 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
         self.datapipe = self._own_datapipe = epochs.run.output
         self._datapipe_iter = epochs.run.items
         self._position.streams = self._current_template().streams()
+        if self._template and self._position.epoch and self._position.epoch.number:
+            self._template.warn_of_repeated_order()
         return epochs
 
     def _set_epoch(self, epoch: int) -> None:

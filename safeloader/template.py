@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from safeloader.datasets.wrappers import warn_of_repeated_order
 from safeloader.errors import warn_user
 from safeloader.isolation.copying import isolate
 from safeloader.isolation.sharing import unchanging_data
@@ -61,6 +62,7 @@ class Template:
         self._graph = build_graph(self.pipe)
         check_depth(self._graph)
         self._check()
+        self._unwarned = self._graph.stages
         self.contents = Contents(self._graph, share)
         self.fingerprint = portable_fingerprint_of(self._graph, self.contents.file_lists)
         self.full_fingerprint = fingerprint_of(self._graph)
@@ -91,6 +93,12 @@ class Template:
     def check_again_if_group_changed(self) -> None:
         if self.topology() != self._topology:
             self._check()
+
+    def warn_of_repeated_order(self) -> None:
+        stages, self._unwarned = self._unwarned, ()
+        warn_of_repeated_order(
+            (stage.pipe for stage in stages), () if self._topology.workers else self._share
+        )
 
     def agree_on_seeds(self, ranks: Ranks | None, start: Start) -> Any:
         """The epoch's seeds, once they have been compared with those of ranks outside the lockstep."""

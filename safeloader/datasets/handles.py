@@ -128,7 +128,7 @@ class _Outline:
 
 def _is_plain_object(value: Any) -> bool:
     """Whether its attributes are all there is to it. One with a finalizer would close what both hold."""
-    cls = type(value)
+    cls: Any = type(value)
     theirs = cls.__module__.partition(".")[0] in _LIBRARIES and cls not in _WRAPPERS
     return not (
         theirs

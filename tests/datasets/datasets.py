@@ -12,7 +12,7 @@ from tests.support import DI, FORK, MP, SEQ, on_ranks
 
 SIZE = 61
 ALL = list(range(SIZE))
-ADVICE = dict.fromkeys(["missing-batch", "missing-collate"], "off")
+ADVICE = dict.fromkeys(["missing-batch", "missing-collate", "slow-resume"], "off")
 
 
 def epochs_of(pipe, service=None, epochs=2, **options):
@@ -150,11 +150,13 @@ class ByGivenRank(IterableDataset):
 class KeepsItsPlace(IterableDataset):
     """Goes on from where it was, and returns to the start when it ends."""
 
+    size = SIZE
+
     def __init__(self):
         self.next, self.reads = 0, Counter()
 
     def __iter__(self):
-        while self.next < SIZE:
+        while self.next < self.size:
             self.next += 1
             self.reads.add()
             yield self.next - 1

@@ -17,6 +17,7 @@ from tests.datasets.datasets import (
     ByGivenRank,
     ByRankAndWorker,
     ByWorker,
+    Indexed,
     IndexedByEpoch,
     KeepsItsPlace,
     Plain,
@@ -28,7 +29,7 @@ from tests.datasets.datasets import (
     epochs_on_ranks,
     resumed,
 )
-from tests.support import MP
+from tests.support import DI, MP, SEQ, on_ranks
 
 pytestmark = pytest.mark.filterwarnings("error::safeloader.LoaderWarning", "error::safeloader.LintWarning")
 KINDS = [Plain, ShuffledByGlobals, ShuffledByEpoch, ShuffledInPlace, ByWorker, KeepsItsPlace, SkipsOnceLoaded]
@@ -99,7 +100,8 @@ def test_a_dataset_that_divides_itself_only_later_is_refused():
 @pytest.mark.parametrize("kind", [Plain, ByWorker, KeepsItsPlace])
 def test_it_lints_clean_and_passes_the_audit(kind):
     pipe = from_dataset(kind(), shuffle=True).batch(4).collate()
-    assert not lint(pipe, MP(2)).findings
+    rules = [finding.rule for finding in lint(pipe, MP(2)).findings]
+    assert rules == ([] if kind is KeepsItsPlace else ["slow-resume"])
     assert audit(pipe, MP(2, "fork")).ok
 
 
@@ -118,8 +120,8 @@ def test_set_epoch_is_called_with_the_loaders_epoch(workers):
     assert epochs_of(from_dataset(ShuffledByEpoch()), MP(workers, "fork")) == orders
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("kind", KINDS[1:])
+# In the main process the global generators are the script's to restore.
+@pytest.mark.parametrize(("kind", "workers"), [(ShuffledByGlobals, 2), *itertools.product(KINDS[2:], [0, 2])])
 def test_a_resume_in_a_later_epoch_is_exact(kind, workers):
     expected, actual = resumed(lambda: from_dataset(kind()), workers, after=20, epoch=1)
     assert actual == expected
@@ -141,3 +143,38 @@ def test_a_wrapper_that_the_scripts_calls_reach_does_not_warn():
     first = list(loader)
     dataset.set_epoch(1)
     assert list(loader) != first
+
+
+@pytest.mark.filterwarnings("ignore:The state was saved on 2 ranks:safeloader.LoaderWarning")
+def test_every_kind_resumes_on_another_topology():
+    def make(service):
+        first, *rest = (
+            from_dataset(kind(), shuffle=kind is Indexed).map(
+                lambda sample, name=kind.__name__: (name, sample)
+            )
+            for kind in [Indexed, *KINDS]
+        )
+        return SafeDataLoader2(first.mux_longest(*rest), reading_service=service, uneven_ranks="balance")
+
+    def begin(rank):
+        with make(SEQ(DI(), MP(2, "fork"))) as loader:
+            return list(itertools.islice(loader, 70)), loader.state_dict(include_datapipe=False)
+
+    (first, state), (second, _) = on_ranks(begin)
+    with make(MP(3, "fork")) as loader:
+        loader.load_state_dict(state)
+        epochs = [first + second + list(loader), list(loader)]
+    expected = sorted((kind.__name__, sample) for kind in [Indexed, *KINDS] for sample in ALL)
+    assert list(map(sorted, epochs)) == [expected, expected]
+
+
+def test_a_resume_goes_straight_to_a_datasets_saved_place():
+    class Long(KeepsItsPlace):
+        size = 3000
+
+    for dataset in Long(), Indexed(3000):
+        expected, actual = resumed(
+            lambda d=dataset: from_dataset(d), 0, 2900, before_resuming=dataset.reads.take
+        )
+        assert actual == expected
+        assert dataset.reads.take() < 3000 + 2800  # The next epoch, and all after the mark at item 256.
