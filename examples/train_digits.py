@@ -4,6 +4,8 @@
     torchrun --standalone --nproc-per-node 2 examples/train_digits.py
 
 With `--checkpoint FILE`, kill it at any moment and run it again: it ends with the same weights, bit for bit.
+One image in the shards is corrupt. The loader skips it, and says which one it was. To find it
+without training, run `safeloader audit train_digits.py:make_pipe --workers 2 --max-skipped 1`.
 """
 
 import argparse
@@ -34,10 +36,10 @@ from safeloader import (
 
 from torchdata.datapipes.iter import FileLister
 
-# The same on every run: a saved state records the pipeline's arguments, and this is one of them.
-DATA = Path(tempfile.gettempdir()) / f"safeloader-digits-{os.getuid()}"
+DATA = Path(tempfile.gettempdir()) / f"safeloader-digit-shards-{os.getuid()}"
 SAMPLES = {"train": 1440, "held-out": 357}
 SHARDS = {"train": 9, "held-out": 5}  # They divide evenly among neither workers nor ranks.
+CORRUPT_SHARD = "train-3.tar"
 WORKERS = 2
 MEASURE_AT_STEP = 12
 SAVE_EVERY_STEPS = 7
@@ -55,6 +57,9 @@ def write_shards():
             indices = list(itertools.islice(order, count))
             for number, members in enumerate(np.array_split(indices, SHARDS[split])):
                 with tarfile.open(folder / f"{split}-{number}.tar", "w") as shard:
+                    if Path(shard.name).name == CORRUPT_SHARD:
+                        add_file(shard, "9999.png", b"\x89PNG, and then the download broke off")
+                        add_file(shard, "9999.cls", b"0")
                     for index in members:
                         png = io.BytesIO()
                         Image.fromarray((digits.images[index] * 15).astype(np.uint8)).save(png, "PNG")
@@ -93,7 +98,7 @@ def make_loader(pipe, adapter=None):
     if dist.is_initialized():
         service = SequentialReadingService(DistributedReadingService(), service)
     # The default, "drop", would cut the rank with five shards down to the other's four.
-    return SafeDataLoader2(pipe, adapter, service, uneven_ranks="keep")
+    return SafeDataLoader2(pipe, adapter, service, uneven_ranks="keep", max_skipped=1)
 
 
 def rank():
@@ -156,7 +161,7 @@ def load(path, network, optimizer, loader):
     checkpoint = torch.load(path, weights_only=True)
     network.load_state_dict(checkpoint["network"])
     optimizer.load_state_dict(checkpoint["optimizer"])
-    own = checkpoint["ranks"][rank() % len(checkpoint["ranks"])]  # The loader refuses another world size.
+    own = checkpoint["ranks"][rank() % len(checkpoint["ranks"])]  # The loader checks that it fits.
     loader.load_state_dict(own["loader"])
     return Progress(**own["progress"])
 
@@ -195,6 +200,8 @@ def train(network, epochs, checkpoint):
                     save(checkpoint, network, optimizer, loader, progress)
             seen = list(itertools.chain(*from_all_ranks(progress.seen)))
             say(f"{name}: {len(seen)} samples, {len(set(seen))} distinct, of {SAMPLES['train']}")
+            for skipped in itertools.chain(*from_all_ranks(list(loader.skipped))):
+                say(f"{name} skipped {skipped.origin}, in {skipped.stage}: {skipped.error}")
             progress = Progress(progress.epoch + 1)
 
         if checkpoint:

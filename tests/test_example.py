@@ -1,57 +1,22 @@
-import contextlib
-import os
 import re
-import signal
-import subprocess
-import sys
+import runpy
+import tempfile
 from dataclasses import dataclass
 
-import psutil
 import pytest
 
-from tests.support import ROOT, is_gone, wait_until
+from safeloader import audit, lint
 
-pytest.importorskip("sklearn")
-pytest.importorskip("PIL")
+from tests.launching import Launcher, started
+from tests.support import MP, ROOT, in_processes
 
-EXAMPLE = str(ROOT / "examples/train_digits.py")
-TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-LAUNCHERS = {"one process": [], "torchrun": TORCHRUN}
+for library in "sklearn.datasets", "PIL.Image", "pyarrow.parquet":
+    pytest.importorskip(library)
 
-
-def kill_with_descendants(pid):
-    """torchrun gives each rank a session of its own, so no one process group holds them all."""
-    with contextlib.suppress(psutil.NoSuchProcess):
-        root = psutil.Process(pid)
-        processes = [root, *root.children(recursive=True)]
-        for process in processes:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
-        wait_until(lambda: all(is_gone(process.pid) for process in processes))
-
-
-@contextlib.contextmanager
-def started(folder, *arguments):
-    with subprocess.Popen(
-        [sys.executable, *arguments],
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        cwd=folder,
-        env={**os.environ, "TMPDIR": str(folder)},
-    ) as process:
-        try:
-            yield process
-        finally:
-            if process.returncode is None:
-                kill_with_descendants(process.pid)
-
-
-def run(folder, *arguments):
-    with started(folder, *arguments) as process:
-        output, errors = process.communicate(timeout=100)
-    assert process.returncode == 0, errors
-    return output, errors
+DIGITS, LANGUAGE_MODEL = (str(ROOT / f"examples/train_{name}.py") for name in ("digits", "language_model"))
+ALONE, TWO_RANKS, THREE_RANKS = (Launcher(ranks, forks=True) for ranks in (1, 2, 3))
+PYTHON, TORCHRUN = Launcher(1, forks=False), Launcher(2, forks=False)
+SOAK = pytest.mark.soak
 
 
 @pytest.fixture(scope="module")
@@ -61,15 +26,18 @@ def folder(tmp_path_factory):
 
 @dataclass
 class Run:
-    command: list[str]
+    launcher: Launcher
     output: str
     errors: str
 
 
-@pytest.fixture(scope="module", params=LAUNCHERS)
+@pytest.fixture(
+    scope="module",
+    params=[ALONE, TWO_RANKS, pytest.param(PYTHON, marks=SOAK), pytest.param(TORCHRUN, marks=SOAK)],
+    ids=str,
+)
 def unbroken(request, folder):
-    command = [*LAUNCHERS[request.param], EXAMPLE]
-    return Run(command, *run(folder, *command))
+    return Run(request.param, *request.param.run(folder, DIGITS))
 
 
 def weights_in(output):
@@ -85,26 +53,91 @@ def test_it_learns_from_every_sample_once_per_epoch(unbroken):
     assert float(held_out) > 90
 
 
-def test_it_shows_the_refusal_and_a_progress_bar_and_no_warning(unbroken):
-    copies = 4 if unbroken.command[:-1] == TORCHRUN else 2
-    assert re.search(rf"error\[missing-sharding\].* arrives {copies} times", unbroken.output)
+def test_it_shows_the_refusal_and_a_progress_bar_and_warns_only_of_the_corrupt_image(unbroken):
+    assert re.search(
+        rf"error\[missing-sharding\].* arrives {2 * unbroken.launcher.ranks} times", unbroken.output
+    )
     assert re.search(r"epoch 1: \d+it \[", unbroken.errors)
-    assert not re.search("(Lint|Loader)Warning", unbroken.errors)
+    warnings = re.findall("(?:Lint|Loader)Warning: (.*)", unbroken.errors)
+    assert warnings
+    assert all("9999" in warning for warning in warnings)
+
+
+def test_it_reports_the_corrupt_image_in_each_epoch(unbroken):
+    skips = re.findall(
+        r"^epoch (\d) skipped .*train-3.tar.*9999.*decode.*UnidentifiedImage", unbroken.output, re.M
+    )
+    assert skips == ["1", "2", "3"]
 
 
 def test_killed_in_mid_epoch_it_ends_with_the_same_weights(unbroken, folder, tmp_path):
-    command = [*unbroken.command, "--checkpoint", str(tmp_path / "checkpoint.pt")]
-    with started(folder, *command) as process:
-        assert any(line.startswith("epoch 2, step 12") for line in process.stdout), process.stderr.read()
-    assert process.returncode == -signal.SIGKILL
+    command = [folder, DIGITS, "--checkpoint", str(tmp_path / "checkpoint.pt")]
+    unbroken.launcher.run(*command, kill_at="epoch 2, step 12")
 
-    output, _ = run(folder, *command)
+    output, _ = unbroken.launcher.run(*command)
 
     assert re.search(r"resuming epoch [23] after step [1-9]", output)
     assert set(re.findall(r"(\d+) samples, (\d+) distinct", output)) == {("1440", "1440")}
     assert weights_in(output) == weights_in(unbroken.output)
 
 
-def test_the_command_line_finds_nothing_wrong_with_its_pipe(folder):
-    output, _ = run(folder, "-m", "safeloader", "lint", f"{EXAMPLE}:make_pipe", "--workers", "2")
+def steps_in(output):
+    found = re.findall(r"^step (\d+): loss (\S+), sum of its tokens (\d+)", output, re.MULTILINE)
+    return {int(step): (float(loss), int(tokens)) for step, loss, tokens in found}
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "steps"),
+    [
+        (TWO_RANKS, ALONE, 40),
+        pytest.param(ALONE, THREE_RANKS, 40, marks=SOAK),
+        pytest.param(PYTHON, TORCHRUN, 300, marks=SOAK),
+    ],
+    ids=str,
+)
+def test_the_language_model_resumes_with_the_same_tokens_on_other_ranks(
+    folder, tmp_path, first, second, steps
+):
+    command = [folder, LANGUAGE_MODEL, f"--steps={steps}"]
+    output, errors = first.run(*command)
+    expected = steps_in(output)
+    assert expected[steps][0] < min(expected[10][0], 2)
+    assert not re.search("(Lint|Loader)Warning", errors)
+    command.append(f"--checkpoint={tmp_path / 'model.pt'}")
+    first.run(*command, kill_at="step 20:")
+
+    output, errors = second.run(*command)
+
+    (done,) = map(int, re.findall(r"resumed after step (\d+)", output))
+    assert 20 <= done < steps
+    resumed = steps_in(output)
+    assert list(resumed) == [step for step in expected if step > done]
+    for step, (loss, tokens) in resumed.items():
+        assert (loss, tokens) == (pytest.approx(expected[step][0], abs=0.05), expected[step][1])
+    assert all(re.search(r"\d ranks?", each) for each in re.findall("LoaderWarning: (.*)", errors))
+
+
+@pytest.mark.parametrize(
+    ("script", "audited", "bad_samples"),
+    [(DIGITS, "make_pipe", 1), pytest.param(LANGUAGE_MODEL, "one_pass", 0, marks=SOAK)],
+    ids=["digits", "language model"],
+)
+def test_the_pipes_lint_clean_and_pass_the_audit(folder, script, audited, bad_samples):
+    def check():
+        tempfile.tempdir = str(folder)
+        names = runpy.run_path(script)
+        assert not lint(names["make_pipe"](), MP(2)).findings
+        report = audit(names[audited](), MP(2, "fork"), max_skipped=bad_samples)
+        assert report.ok, report
+        assert len(report.skipped) == bad_samples
+
+    in_processes(check, seconds=100)
+
+
+@SOAK
+@pytest.mark.parametrize("script", [DIGITS, LANGUAGE_MODEL], ids=["digits", "language model"])
+def test_the_command_line_finds_nothing_wrong_with_its_pipe(folder, script):
+    with started(folder, "-m", "safeloader", "lint", f"{script}:make_pipe", "--workers", "2") as process:
+        output, errors = process.communicate(timeout=100)
+    assert process.returncode == 0, errors
     assert "no findings" in output

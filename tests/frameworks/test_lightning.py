@@ -372,3 +372,30 @@ def test_a_ddp_script_resumes_in_mid_epoch_and_exits(tmp_path, monkeypatch):
         assert [tuple(each) for each in json.loads((tmp_path / f"rank-{rank}.json").read_text())] == trained[
             8:
         ]
+
+
+@pytest.mark.parametrize(("before", "sized"), quick_or_soak([(1, True)], [1, 2], [True, False]))
+def test_a_resume_on_other_devices_finishes_the_epoch_and_validates(tmp_path, before, sized):
+    after = 3 - before
+
+    def run(ranks, saver=None, resume=None):
+        def function():
+            pipe = batches(48, 2) if sized else batches(48, 2).filter(keep_all)
+            module, service = Module(), RANK_SERVICES["DI"]() if ranks > 1 else IP()
+            with SafeDataLoader2(pipe, reading_service=service) as loader:
+                loader.seed(0)
+                trainer = make_trainer([docs.ExactResume(), saver], ranks, max_epochs=2)
+                trainer.fit(module, loader, [0], ckpt_path=resume)
+            return module.trained, len(module.validated_after)
+
+        return on_ranks(as_launched(function)) if ranks > 1 else in_processes(function)
+
+    checkpoints = L.pytorch.callbacks.LambdaCallback(
+        on_train_batch_end=lambda trainer, *_: trainer.global_step == 8 and trainer.save_checkpoint(path)
+    )
+    path = tmp_path / "step-8.ckpt"
+    done = [step for trained, _ in run(before, checkpoints) for step in trained[:8]]
+    results = run(after, resume=path)
+    rest = [step for trained, _ in results for step in trained]
+    assert sorted(samples_of(done + rest, 0)) == sorted(samples_of(rest, 1)) == list(range(48))
+    assert [validations for _, validations in results] == [2] * after

@@ -142,3 +142,15 @@ def test_batches_that_are_no_dicts_are_refused(tmp_path):
             docs.train(Model(), arguments, loader, None)
 
     in_processes(function)
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, 2), pytest.param(2, 1, marks=pytest.mark.soak)])
+def test_a_resume_on_other_ranks_trains_on_every_sample_once_per_epoch(tmp_path, before, after):
+    unbroken = run(tmp_path / "unbroken", before)
+    run(tmp_path / "broken", before, killed_after=7)
+    resumed = [seen for seen, *_ in run(tmp_path / "broken", after)]
+    steps = SAMPLES // (after * BATCH)
+    first = [batch for seen, *_ in unbroken for batch in seen[:6]]
+    first += [batch for seen in resumed for batch in seen[:-steps]]
+    second = [batch for seen in resumed for batch in seen[-steps:]]
+    assert sorted(flat(first)) == sorted(flat(second)) == list(range(SAMPLES))
