@@ -231,10 +231,11 @@ def test_it_seeks_and_keeps_the_saved_epoch_length():
         calls[0] += item < 400
         return item
 
-    state, done, _ = run((0, 2), make_pipe, steps=6000, epoch_length=6060, resume="seek")
+    state, done, _ = run((0, 2), make_pipe, steps=12, epoch_length=6060, resume="seek")
+    state, more, _ = run((0, None), make_pipe, state, steps=5988, resume="seek")
     calls[0] = 0
     _, rest, _ = run((3, 0), make_pipe, state, epoch_length=2020, resume="seek")
-    assert done + rest == list(range(6060))
+    assert done + more + rest == list(range(6060))
     assert calls[0] == 0
 
 
