@@ -59,6 +59,7 @@ ARRANGEMENTS = {
     ("name", "optimize"),
     [*((name, True) for name in ARRANGEMENTS), ("shard last", False), ("archive", False)],
 )
+@pytest.mark.filterwarnings(r"ignore:warning\[serial-before-join")
 def test_the_order_does_not_depend_on_the_cache(tmp_path, name, optimize):
     with SafeDataLoader2(
         ARRANGEMENTS[name](tmp_path).map(content), None, MP(2, "fork"), optimize=optimize

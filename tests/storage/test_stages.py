@@ -6,6 +6,7 @@ import json
 import lzma
 import random
 import shutil
+import struct
 import types
 
 import pytest
@@ -101,6 +102,28 @@ def test_fsspec_files(tmp_path, name, retries):
     _, _, mode, stages = FORMATS[name]
     files = FSSpecFileLister(f"file://{tmp_path}").sharding_filter().open_files_by_fsspec(f"r{mode}")
     assert_resumes(stages(files), counts=[18], retries=retries)
+
+
+def test_tfrecords(tmp_path):
+    pytest.importorskip("google.protobuf")
+    # An example whose feature "n" is a list of one small integer. The reader ignores both checksums.
+    records = (b"\x0a\x0c\x0a\x0a\x0a\x01n\x12\x05\x1a\x03\x0a\x01%c" % number for number in range(60))
+    data = b"".join(struct.pack("<Q4x", len(record)) + record + bytes(4) for record in records)
+    (tmp_path / "a.tfrecord").write_bytes(data)
+    pipe = opened(tmp_path).load_from_tfrecord().map(lambda example: int(example["n"]))
+    assert_resumes(pipe, counts=[18])
+    (tmp_path / "a.tfrecord").write_bytes(data[:-7])
+    with (
+        pytest.warns(UserWarning, match="corrupted"),
+        pytest.raises(RuntimeError, match=r"a\.tfrecord after record 59"),
+    ):
+        epoch(pipe)
+
+
+def test_iopath_files(tmp_path):
+    pytest.importorskip("iopath")
+    files = IterableWrapper([str(write_shards(tmp_path))]).list_files_by_iopath().sharding_filter()
+    assert_resumes(keys(files.open_files_by_iopath("rb")), counts=[18])
 
 
 def test_parquet_row_groups(tmp_path, monkeypatch):

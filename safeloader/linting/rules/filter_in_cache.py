@@ -37,7 +37,8 @@ def check(plan: Plan) -> Iterator[Problem]:
         through=lambda step: step.name != "end_caching" and step.role not in (Role.EXPAND, Role.UNKNOWN),
     )
     for step, start in cache.items():
-        if step.role in (Role.FILTER, Role.LIMIT) or step in plan.sharding.divides:
+        divides = step in plan.sharding.divides and step.name != "end_caching"
+        if step.role in (Role.FILTER, Role.LIMIT) or divides:
             yield Problem(
                 step,
                 f"{step.label} drops only the items that {start.label} has not cached yet, and under "
