@@ -11,7 +11,7 @@ import zipfile
 import pytest
 import requests
 
-from safeloader import LoaderWarning, SafeDataLoader2
+from safeloader import LoaderWarning, SafeDataLoader2, audit
 
 from torchdata.datapipes.iter import IterableWrapper
 
@@ -197,3 +197,10 @@ def test_the_last_failure_is_an_error_or_a_skip(server):
     items, (skipped,) = with_skips(pipe, retries=2)
     assert (items, skipped.origin) == (list(range(5, 10)), server.url("0.tar"))
     assert len(server.requests) == 7
+
+
+def test_the_audit_does_not_pass_a_cut_tar(tmp_path):
+    cut(write_shards(tmp_path) / "1.tar", 4 * 2048 + 100)
+    report = audit(keys(opened(tmp_path)), epochs=1)
+    assert not report.ok
+    assert "1.tar" in str(report)

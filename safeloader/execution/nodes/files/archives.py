@@ -12,9 +12,9 @@ from torch.utils.data.datapipes.utils.common import StreamWrapper
 from safeloader.execution.buffered import Expanding
 from safeloader.execution.nodes.files.common import name_of, own_code, shown
 from safeloader.execution.skips import Gap
-from safeloader.storage.damage import open_zip
-from safeloader.storage.members import path_maker
-from safeloader.storage.tar import TarReader
+from safeloader.storage.archives.damage import open_zip
+from safeloader.storage.archives.members import path_maker
+from safeloader.storage.archives.tar import TarReader
 from safeloader.storage.window import unwrapped
 from safeloader.upstream.files import check_pair
 

@@ -14,7 +14,7 @@ from safeloader.execution.node import Node
 from safeloader.execution.nodes.files.common import Recent, own_code, shown
 from safeloader.execution.nodes.maps import called_on_each
 from safeloader.stages import Role
-from safeloader.storage.damage import check_decompressor
+from safeloader.storage.archives.damage import check_decompressor
 from safeloader.storage.identity import Identity, identify
 from safeloader.storage.remote import open_fsspec, open_http
 from safeloader.storage.retries import attempt

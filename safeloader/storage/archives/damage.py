@@ -9,7 +9,7 @@ import zipfile
 from collections.abc import Callable
 from typing import Any
 
-from safeloader.storage.compression import compression_of
+from safeloader.storage.archives.compression import compression_of
 from safeloader.storage.identity import identify
 
 

@@ -13,10 +13,10 @@ from zlib import adler32
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from safeloader.errors import warn_user
-from safeloader.storage import tar_headers as headers
-from safeloader.storage.compression import compression_of, decompressed
-from safeloader.storage.members import SmallMember, path_maker
-from safeloader.storage.tar_headers import BLOCK, ENCODING, ERRORS, Unusual
+from safeloader.storage.archives import tar_headers as headers
+from safeloader.storage.archives.compression import compression_of, decompressed
+from safeloader.storage.archives.members import SmallMember, path_maker
+from safeloader.storage.archives.tar_headers import BLOCK, ENCODING, ERRORS, Unusual
 from safeloader.storage.window import CHUNK, View, Window
 
 # Larger members are read only when the user reads them. That is cheap in a local file, slow in a
