@@ -45,6 +45,7 @@ class Clock:
         self.row = NOWHERE
         self.deadline = math.inf
         self._scheduling = _scheduling()
+        self._since = self._wall_at = self._cpu_at = self._next_check = 0.0
         self._restart()
 
     def switch(self, row: int) -> int:
@@ -146,7 +147,8 @@ def measure_overhead() -> float:
     count, depth, trials = 100, 4, []
     for _ in range(9):
         table = array("d", bytes(8 * COLUMNS * (depth + 2)))
-        clocks, items = Clocks(table, 0.0), iter(itertools.repeat(None, count))
+        clocks = Clocks(table, 0.0)
+        items: Iterator[None] = itertools.repeat(None, count)
         clocks.clock.switch(COLUMNS)
         for index in range(2, depth + 2):
             items = TimedIterator((item for item in items), index * COLUMNS, clocks)

@@ -1,15 +1,18 @@
+import functools
+import itertools
 import random
 import sys
 
 import pytest
 
+from safeloader import SafeDataLoader2
 from safeloader.plan.model import build_graph
 from safeloader.plan.operations import OPERATIONS
 
 from torchdata.dataloader2.graph import set_graph_random_seed
 from torchdata.dataloader2.random import SeedGenerator
 
-from tests.support import W
+from tests.support import IP, W
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -37,17 +40,20 @@ def joined(pipes):
         lambda size: joined(
             [each.sharding_filter() for each in joined([W(1) for _ in range(size)]).fork(size)]
         ),
+        lambda size: functools.reduce(lambda pipe, _: pipe.concat(W(1).sharding_filter()), range(size), W(1)),
     ],
-    ids=["separate", "shared-inputs"],
+    ids=["separate", "shared-inputs", "deep"],
 )
-def test_seeding_many_sharded_branches_takes_linear_work(make):
+def test_starting_an_epoch_takes_linear_work(make):
     def calls(pipe):
-        events = []
-        sys.setprofile(lambda *_: events.append(None))
-        try:
-            OPERATIONS.seed_graph(pipe, SeedGenerator(0))
-        finally:
-            sys.setprofile(None)
-        return len(events)
+        events = itertools.count()
+        with SafeDataLoader2(pipe, None, IP(), strictness="off") as loader:
+            next(iter(loader))
+            sys.setprofile(lambda *_: next(events))
+            try:
+                next(iter(loader))
+            finally:
+                sys.setprofile(None)
+        return next(events)
 
-    assert calls(make(200)) < 11 * calls(make(20))
+    assert calls(make(100)) < 11 * calls(make(10))
