@@ -145,7 +145,6 @@ def test_a_wrapper_that_the_scripts_calls_reach_does_not_warn():
     assert list(loader) != first
 
 
-@pytest.mark.filterwarnings("ignore:The state was saved on 2 ranks:safeloader.LoaderWarning")
 def test_every_kind_resumes_on_another_topology():
     def make(service):
         first, *rest = (
@@ -163,7 +162,9 @@ def test_every_kind_resumes_on_another_topology():
     (first, state), (second, _) = on_ranks(begin)
     with make(MP(3, "fork")) as loader:
         loader.load_state_dict(state)
-        epochs = [first + second + list(loader), list(loader)]
+        with pytest.warns(LoaderWarning, match="saved on 2 ranks with 2 workers") as warned:
+            epochs = [first + second + list(loader), list(loader)]
+    assert len(warned) == 1
     expected = sorted((kind.__name__, sample) for kind in [Indexed, *KINDS] for sample in ALL)
     assert list(map(sorted, epochs)) == [expected, expected]
 
