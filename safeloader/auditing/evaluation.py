@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -153,7 +154,11 @@ def _skipped_in(*epochs: Epoch) -> tuple[Skipped, ...]:
     """Each bad sample once, though every epoch meets it."""
     found: Counter[Skipped] = Counter()
     for epoch in epochs:
-        found |= Counter(each for delivery in epoch for each in delivery.skipped)
+        found |= Counter(
+            each._replace(error=re.sub(r" at 0x[0-9a-f]+", "", each.error))  # An address differs in each run.
+            for delivery in epoch
+            for each in delivery.skipped
+        )
     return tuple(found.elements())
 
 
