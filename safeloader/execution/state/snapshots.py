@@ -82,11 +82,12 @@ def snapshot_of(owner: object, roots: dict[str, Any], ignored: Collection[int]) 
             if id(value) in seen or id(value) in ignored or issubclass(type(value), DATAPIPE_TYPES):
                 continue
             seen.add(id(value))
-            pending.extend(
-                (path + step, part, value if step[:1] == "." else None, step[1:], scripts or shared)
-                for step, part, shared in _parts(value, packages)
-            )
         try:
+            if type(value) not in PLAIN_TYPES:
+                pending.extend(
+                    (path + step, part, value if step[:1] == "." else None, step[1:], scripts or shared)
+                    for step, part, shared in _parts(value, packages)
+                )
             summary = summary_of(value)
         except Exception as error:  # What cannot be looked at must not fail the epoch.
             raise_if_from_handler(error)
