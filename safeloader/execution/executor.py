@@ -18,7 +18,7 @@ from safeloader.execution.forms import form_of
 from safeloader.execution.node import CannotSeek, Node
 from safeloader.execution.nodes.own_code import OwnCode
 from safeloader.execution.nodes.threads import Prefetch
-from safeloader.execution.reshuffles import Reshuffles
+from safeloader.execution.reshuffles import Reshuffles, draw_seed
 from safeloader.execution.skips import Skips
 from safeloader.execution.state import draws
 from safeloader.execution.state.declared import Declared, declared_by, scalars_of
@@ -70,7 +70,7 @@ class Executor:
 
     def bind(self) -> None:
         """Change the stages for this epoch. `release` undoes it."""
-        self.reshuffles.recording = self._not_counting_draws
+        self.reshuffles.recording, self.reshuffles.repeating = self._not_counting_draws, self._repeat_draw
         shared: set[Stage] = set()  # Every worker and rank has to give these the same order.
         for stage in reversed(self.graph.stages):
             if stage in shared or (stage.spec.has_shard_groups and vars(stage.pipe)["num_of_instances"] > 1):
@@ -180,6 +180,11 @@ class Executor:
         yield
         if was_unmoved:
             self.first_draws = self.first_draws | {"torch": draws.current()["torch"]}
+
+    def _repeat_draw(self) -> None:
+        """Functions that share the generator then get the draws that they got after the recorded one."""
+        if draws.current()["torch"] != self.first_draws["torch"]:
+            draw_seed()
 
     def kept_by(self, node: Node) -> dict[int, Any]:
         """What outlives a pass in `node` and all before it."""

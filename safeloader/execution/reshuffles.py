@@ -47,6 +47,7 @@ class Reshuffles:
         """`derive`: later passes draw nothing, because what one rank draws is not in another's state."""
         self._record, self._draw, self._derive = record, draw, derive
         self.recording: Callable[[], AbstractContextManager[object]] = nullcontext
+        self.repeating: Callable[[], object] = bool
         self._last: dict[int, int] = {}
         self._drawn: dict[int, int] = {}
 
@@ -77,7 +78,9 @@ class Reshuffles:
         if last is None or not (shared or self._derive):
             if record is None:
                 return self._draw()
-            if record.find(stage, number) is None and (last is None or len(record.seeds) < MAX_RECORDED):
+            if record.find(stage, number) is not None:
+                self.repeating()
+            elif last is None or len(record.seeds) < MAX_RECORDED:
                 with self.recording():
                     record.seeds.append(self._draw())
                 record.stages.append(stage)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from safeloader.errors import ConfigError, StateError
 from safeloader.execution.node import Node
 from safeloader.execution.state import draws
+from safeloader.interruptions import raise_if_from_handler
 from safeloader.stages import Role
 from safeloader.storage.notes import explain
 
@@ -122,6 +123,7 @@ class Skips:
         tell_readers(node, Gap(node, item, node.origin_of(item), skip.shown.origin))
 
     def _skip(self, node: Node, error: Exception, item: Any, given: int) -> None:
+        raise_if_from_handler(error)
         text = f"{type(error).__name__}: {error}"[:_ERROR_LENGTH]
         shown = Skipped(node.label, node.origin_of(item), text)
         node.blame(error, item, shown.origin)

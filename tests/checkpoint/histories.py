@@ -105,7 +105,8 @@ class Case:
             try:
                 expected, self.events = self.run({}), {}
             except RankError as error:
-                assert "no data for rank" in str(error)
+                if "no data for rank" not in str(error):
+                    raise
                 return "refused"
             for _ in range(self.rng.randint(1, 3)):
                 epoch = self.rng.randrange(EPOCHS)
