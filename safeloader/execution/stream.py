@@ -120,9 +120,13 @@ class Stream:
                 self._listener.warn(OTHER_ITEMS)
                 self._bookmark = self._bookmark._replace(mark=None)
                 self._replay(target)
+            count, mark = self.count, self._bookmark.mark
+            # A stage may do something after its last item, as a cache does.
+            if mark and mark.ended and mark.count == count and next(self.items(), _END) is not _END:
+                self._listener.warn(OTHER_ITEMS)
         finally:
             self._delivered_before = 0
-        return self.count
+        return count
 
     def first_draws(self) -> tuple[tuple[str, bytes], ...]:
         """As the epoch began, those global generators that have moved since."""
@@ -336,6 +340,8 @@ class Stream:
             executor.is_seeking = False
         draws.restore(executor.first_draws | body.generators)
         self.count, self.source = mark.count, iter(()) if mark.ended else executor.open()
+        if mark.ended:
+            executor.output.forget_pass()
         self._sent = mark
         checked = min(target, mark.count + len(mark.digests))
         return self._replay(checked) and self.count == checked
