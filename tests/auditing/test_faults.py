@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import multiprocessing
 import random
 
 import numpy
@@ -215,10 +214,10 @@ def test_a_limited_run_asks_for_a_key_if_the_content_is_random_and_not_if_only_t
 def test_an_augmentation_too_rare_for_the_serial_passes_asks_for_a_key():
     def rare(item):
         random.random()
-        in_worker = multiprocessing.current_process().daemon  # Stands for luck that no serial pass has.
+        in_worker = get_worker_info() is not None  # Stands for luck that no serial pass has.
         return -item if item == 7 and in_worker else item
 
-    report = audit(sharded(20).map(rare), TWO)
+    report = audit(ByHand(20).map(rare), TWO)
     assert (report.ok, report.needs_key) == (True, True)
 
 
