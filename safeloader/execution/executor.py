@@ -50,7 +50,9 @@ class Executor:
         self.graph, self.options, self.watches = graph, options, watches
         self.reshuffles, self.skips = reshuffles, skips
         # torch's profiler gets its rows from the wrapper.
-        self.optimizes = options.optimize and (skips.are_possible or not torch.autograd._profiler_enabled())
+        self.optimizes = options.optimize and (
+            skips.are_possible or not torch._C._autograd._profiler_enabled()
+        )
         self.first_draws = draws.current()
         self.has_drawn = self.is_seeking = self.wants_checkpoints = False
         self.slow_because: str | None = None  # Why the last position that was saved has to be replayed.
@@ -97,11 +99,11 @@ class Executor:
 
     def open(self) -> Iterator[Any]:
         pipe: Any = self.graph.output.pipe
-        if not isinstance(pipe, IterDataPipe):
-            return iter(pipe)
-        if self.optimizes or self.output.is_required:
+        is_iterable = isinstance(pipe, IterDataPipe)
+        if is_iterable and (self.optimizes or self.output.is_required):
             return self.output.open()
-        return pipe.__class__.__iter__(pipe)  # type: ignore[no-any-return]
+        items: Iterator[Any] = pipe.__class__.__iter__(pipe) if is_iterable else iter(pipe)
+        return items
 
     def inner(self, graph: Graph, forms: Mapping[Stage, type[Node]]) -> Executor:
         """For stages that one node runs as a whole. None of them seeks or skips."""

@@ -7,7 +7,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterable
 from types import FunctionType
-from typing import Any
+from typing import Any, cast
 
 from safeloader.execution.node import Node
 from safeloader.execution.nodes import FORMS
@@ -39,7 +39,7 @@ def form_of(stage: Stage, trial: Trial | None = None) -> type[Node] | None:
     if not form.reads(stage) or not form.fits(stage.pipe):
         is_off = SPECS[base].node == "shuffle" and not is_shuffling(stage.pipe)
         return FORMS["plain"] if is_off and form.reads(stage) else None
-    return form if trial is None or _agrees(form, tuple(methods.values()), trial) else None
+    return form if trial is None or _agrees(cast(Any, form), tuple(methods.values()), trial) else None
 
 
 def _methods_of(base: type) -> dict[str, Any]:
@@ -53,7 +53,7 @@ def _methods_of(base: type) -> dict[str, Any]:
 
 
 @functools.lru_cache(maxsize=256)
-def _agrees(form: type[Node], methods: tuple[FunctionType, ...], trial: Trial) -> bool:
+def _agrees(form: Any, methods: tuple[FunctionType, ...], trial: Trial) -> bool:
     """`methods` are part of the key, so that a class that is patched later is judged again."""
     homes = (str(inspect.unwrap(each).__globals__.get("__name__")) for each in methods)
     if not all(home.startswith(("torch.", "torchdata.")) for home in homes):

@@ -175,7 +175,7 @@ class Node:
 
     @property
     def is_suspended(self) -> bool:
-        generator = self._generator and self._generator()
+        generator = self._generator() if self._generator else None
         return self._used and generator is not None and generator.gi_frame is not None
 
     def save(self) -> Saved:

@@ -193,7 +193,8 @@ class Recorder:
             "__class__": property(lambda _: cls),
             "__getitem__": lambda pipe, index: self._call(cls.__getitem__, row, pipe, index),
         }
-        _set_class(pipe, type(cls)(cls.__name__, (cls,), names))
+        metaclass: Any = type(cls)
+        _set_class(pipe, metaclass(cls.__name__, (cls,), names))
         return partial(_set_class, pipe, cls)
 
 

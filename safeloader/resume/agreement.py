@@ -58,8 +58,8 @@ def on_epoch(agree: Agree, position: Position, epoch: Epoch, setup: Setup, carri
     for rank, (_, theirs, *_) in enumerate(answers):
         if theirs != [delivered, earlier]:
             raise RankError(
-                f"Rank 0 starts this epoch at item {delivered} (replaying {earlier} epochs) but rank {rank} at "
-                f"item {theirs[0]} (replaying {theirs[1]}). Load the same state on every rank."
+                f"Rank 0 starts this epoch at item {delivered} (replaying {earlier} epochs) but "
+                f"rank {rank} at item {theirs[0]} (replaying {theirs[1]}). Load the same state on every rank."
             )
     return next((answer[3] for answer in answers if answer[3]), None)
 
@@ -98,8 +98,8 @@ def on_generators(
     if keys and epoch.delivered:
         warn_user(
             "Reading the earlier epochs again did not bring a generator before the sharder back to where it "
-            "was, so the rest of this epoch may repeat or miss samples. For an exact resume, shard before the "
-            "stage that holds it."
+            "was, so the rest of this epoch may repeat or miss samples. For an exact resume, shard before "
+            "the stage that holds it."
         )
     epoch.alike = alike
     if keys:

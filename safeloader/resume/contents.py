@@ -82,7 +82,7 @@ class Contents:
         found = {}
         for stage, data in self._files.items():
             paths = list(map(str, data))
-            root = os.path.commonprefix(paths).rpartition("/")[0]
+            root = os.path.commonprefix(paths).rpartition("/")[0]  # noqa: RUF071 (commonpath would spoil URLs)
             room = _NAME_BYTES // len(self._files)
             found[stage] = root, listings.summarise([listings.Listing(root, paths)], room)
         return found

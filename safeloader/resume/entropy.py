@@ -18,7 +18,7 @@ class Entropy:
     """
 
     def __init__(self, saved: bytes | None = None, own_digest: int | None = None) -> None:
-        """`own_digest` is that of the saving rank's generator, if `saved` is rank 0's from an earlier moment."""
+        """`own_digest` is of the saving rank's generator, if `saved` is rank 0's from an earlier moment."""
         self.was_restored = False  # The script has put this rank's generator back.
         self._saved = saved
         self._digests = {own_digest, saved and zlib.crc32(saved)}

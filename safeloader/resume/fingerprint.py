@@ -95,7 +95,7 @@ class _Texts:
         if renamed := stage.spec.renamed_arguments:
             arguments |= {name: self._plain(value, _DEPTH) for name, value in renamed(stage.pipe).items()}
         text = f"{stage.name}({_listed(arguments)})"
-        # Later lengths follow from these, and knowing more of them in a new release must not change the digest.
+        # Later lengths follow from these. A release that knows more of them must give the same digest.
         if stage.inputs or length is None or isinstance(length, Hidden) or length == ENDLESS:
             return text
         return f"{text} of {int(length)}"
@@ -135,7 +135,8 @@ class _Texts:
             return self._collection(value, depth - 1)
         if cls is functools.partial:
             keywords = _listed({name: self._plain(each, depth - 1) for name, each in value.keywords.items()})
-            return f"partial({self._plain(value.func, depth)}, {self._collection(value.args, depth - 1)}, {keywords})"
+            arguments = self._collection(value.args, depth - 1)
+            return f"partial({self._plain(value.func, depth)}, {arguments}, {keywords})"
         if issubclass(cls, type) or inspect.isroutine(value):
             return str(getattr(value, "__name__", cls.__name__))
         if cls.__module__.startswith(("multiprocessing", "threading", "_thread")):

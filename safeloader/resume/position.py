@@ -215,7 +215,7 @@ class Position:
             )
 
     def seeds_for_all_ranks(self, needs_generator: bool) -> tuple[int | None, bytes | None, int | None]:
-        """The seed and torch's generator as rank 0 has them, and a digest of this rank's generator if it differs."""
+        """Rank 0's seed and torch generator, and a digest of this rank's generator if that is another."""
         seed, leader = self.seed, self.leader
         if leader and seed == leader.own_seed:
             seed = leader.seed

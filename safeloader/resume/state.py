@@ -156,7 +156,7 @@ def _checksum(own: Mapping[str, Any], inner: Mapping[str, Any]) -> int:
 def _verified(own: dict[str, Any], inner: dict[str, Any]) -> dict[str, Any]:
     if inner.pop("checksum") != _checksum(own, inner):
         raise StateError(
-            "The state is damaged: its checksum does not match. Only 'delivered' and 'finished' may be edited."
+            "The state is damaged: its checksum does not match. Edit only 'delivered' and 'finished'."
         )
     if (whole := inner["fields"]) is None:
         return own
@@ -178,9 +178,8 @@ def _position_from_version_1(own: Mapping[str, Any], inner: Mapping[str, Any]) -
     """It has no marks, so its epoch is replayed, as is every earlier one that left something behind."""
 
     def upgraded(*values: Any) -> Epoch:
-        *rest, seeds, reseeds_mixtures = values if len(values) == 9 else (*values, False)
-        epoch = Epoch(*rest)
-        reseeds: list[str] | None = None if reseeds_mixtures else []
+        epoch, seeds = Epoch(*values[:7]), values[7]
+        reseeds: list[str] | None = None if any(values[8:]) else []  # Its flag for mixtures may be absent.
         return replace(
             epoch, draws=DrawnSeeds(seeds), reseeds=reseeds, label=epoch.number, whole=epoch.finished
         )

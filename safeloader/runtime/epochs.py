@@ -226,9 +226,9 @@ class Epochs:
         if not epochs:
             return
         warn_user(
-            f"{position.carried or 'A state'} carries over from one epoch to the next, so resuming exactly means "
-            f"reading {len(epochs)} earlier epoch{'s' if len(epochs) > 1 else ''} again first. To resume at "
-            "once, give that stage or function state_dict() and load_state_dict()."
+            f"{position.carried or 'A state'} carries over from one epoch to the next, so resuming exactly "
+            f"means reading {len(epochs)} earlier epoch{'s' if len(epochs) > 1 else ''} again first. To "
+            "resume at once, give that stage or function state_dict() and load_state_dict()."
         )
         with generators_untouched():
             for past in epochs:
@@ -237,8 +237,8 @@ class Epochs:
         if self._has_drawn:
             warn_user(
                 "The earlier epochs drew from the main process's global random generators, which no seed of "
-                "the loader's brings back. What they carried over may differ, so this epoch may repeat or lose "
-                "samples. Give the stage that carries it state_dict() and load_state_dict(), or use workers."
+                "the loader's brings back. What they carried over may differ, so this epoch may repeat or "
+                "lose samples. Give the stage that carries it state_dict() and load_state_dict()."
             )
 
     def _own_progress(self, texts: list[str]) -> RankProgress:

@@ -34,9 +34,10 @@ class InProcessEnd(OwnIteration, IterDataPipe[Any]):
 
     def items(self) -> Iterator[Any]:
         self.stop(None)
+        items: Iterator[Any] = iter(self.epoch_pipe())
         if not self.prefetch:
-            return iter(self.epoch_pipe())
-        self._reader = _Reader(iter(self.epoch_pipe()), self.prefetch)
+            return items
+        self._reader = _Reader(items, self.prefetch)
         return self._reader.items()
 
     def stop(self, seconds: float | None = _STOP_SECONDS) -> None:

@@ -32,7 +32,7 @@ from safeloader.workers.pool import Pool
 
 
 class Run:
-    """Begins, positions and leaves epochs in this process and its workers. It does not know which comes next."""
+    """Begins, positions and leaves epochs in this process and its workers, as `Epochs` tells it to."""
 
     def __init__(self, pipe: DataPipe, service: Any, options: Options, share: Collection[object]) -> None:
         self.output: Any = pipe  # A custom service may turn it into any iterable.

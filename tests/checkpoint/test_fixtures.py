@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from safeloader import SafeDataLoader2, StateError
+from safeloader.resume.fields import VERSION
 
 from tests.pipelines import EPOCH_LIMIT, PIPELINES
 from tests.support import DI, IP, MP, SEQ, on_ranks
@@ -65,5 +66,8 @@ def test_a_state_in_format_1_resumes_only_on_its_own_topology():
             SafeDataLoader2.from_state(torch.load(FIXTURES / "v1" / f"{case}.pt"), strictness="off")
 
 
-def test_each_case_has_a_state_in_format_1():
-    assert {path.stem for path in FIXTURES.glob("v1/*.pt")} == set(CASES)
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_each_case_has_a_state_in_each_format(version):
+    paths = list(FIXTURES.glob(f"v{version}/*.pt"))
+    assert {path.stem for path in paths} == set(CASES)
+    assert {torch.load(path)["safeloader"]["version"] for path in paths} == {version}

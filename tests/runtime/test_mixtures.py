@@ -1,8 +1,8 @@
 """Copies of a SampleMultiplexer before the sharder must begin every epoch at the same draw."""
 
-import warnings
 import os
 import signal
+import warnings
 from itertools import count, islice
 
 import pytest

@@ -29,7 +29,7 @@ class Join(Node):
         return len(pipes) == len(sources) > 0
 
     @property
-    def origin(self) -> Any:  # type: ignore[override]
+    def origin(self) -> Any:
         source = self._current and self._current.origin_source
         return source and source.origin
 

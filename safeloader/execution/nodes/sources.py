@@ -6,7 +6,7 @@ import copy
 import operator
 import warnings
 from collections import deque
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from itertools import chain, islice
 from typing import Any
 
@@ -30,6 +30,7 @@ class Wrapped(Node):
     """`IterableWrapper` over a built-in collection, an array, or an object that declares its state."""
 
     _count = 0
+    _position: Callable[[], Any]
 
     @classmethod
     def reads(cls, stage: Stage) -> bool:
@@ -95,7 +96,7 @@ def _copied(data: Any) -> Any:
                 if kind is tuple:
                     return data.copy()
                 if len(set(map(id, data))) == len(data):
-                    return list(map(kind.copy, data))
+                    return list(map(dict.copy if kind is dict else list.copy, data))
     try:
         return copy.deepcopy(data)
     except TypeError:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any, NamedTuple
 
 from safeloader.execution.marks import Leaving
@@ -36,7 +37,7 @@ class CrossEpochState:
     """Watches one epoch. Make it before the epoch is seeded, and call `after_seeding` afterwards."""
 
     def __init__(self, graph: Graph, ignored: Collection[int], *, in_main_process: bool) -> None:
-        self._new_watch = lambda stage: Watch(stage, ignored, in_main_process=in_main_process)
+        self._new_watch = partial(Watch, ignored=ignored, in_main_process=in_main_process)
         self._in_main_process = in_main_process
         self._graph = graph
         self.watches = {stage: self._new_watch(stage) for stage in graph.stages}

@@ -38,7 +38,8 @@ def restore(states: Mapping[str, bytes]) -> None:
             import numpy
 
             key = numpy.frombuffer(data[: -_NUMPY_TAIL.size], numpy.uint32)
-            numpy.random.set_state(("MT19937", key, *_NUMPY_TAIL.unpack(data[-_NUMPY_TAIL.size :])))
+            place, has_gauss, gauss = _NUMPY_TAIL.unpack(data[-_NUMPY_TAIL.size :])
+            numpy.random.set_state(("MT19937", key, place, has_gauss, gauss))
         elif name == "torch":
             torch.default_generator.set_state(byte_tensor(data))
         elif torch.cuda.is_initialized():

@@ -74,7 +74,9 @@ class Watch:
         if self.is_empty:
             return
         self.latest = self._snapshot()
-        loaded = ("\0",)  # What has just been made, as a tokenizer or a file is on first use.
+        loaded: tuple[str, ...] = (
+            "\0",
+        )  # What has just been made, as a tokenizer or a file is on first use.
         for path in list(_differences(self.start, self.latest)):
             fact, old = self.latest.get(path), self.start.get(path)
             if fact is None:
