@@ -1,18 +1,17 @@
-"""SafeDataLoader2, which joins the copy, the lint, the supervised services and the position."""
+"""SafeDataLoader2, which joins the copy, the lint, the saved states and the driver of its runs."""
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import sys
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from typing_extensions import Self
 
+from safeloader.driver import Driver
 from safeloader.execution.skips import Skipped
 from safeloader.isolation.copying import isolate
 from safeloader.isolation.generators import generators_untouched
@@ -22,23 +21,14 @@ from safeloader.options import Options, Resume, UnevenRanks
 from safeloader.plan.links import searching_once
 from safeloader.resume import pipes
 from safeloader.resume import state as states
-from safeloader.resume.position import Position
-from safeloader.runtime.epochs import Epochs
 from safeloader.runtime.exiting import shut_down_at_exit
 from safeloader.runtime.iterator import SafeIterator
-from safeloader.runtime.resharding import Resharding
-from safeloader.runtime.run import Run
-from safeloader.runtime.stats import EpochTimer, Stats
+from safeloader.runtime.stats import Stats
 from safeloader.services import arguments, checks
 from safeloader.services.groups import checked_group
 from safeloader.services.topology import restores_itself, topology_of
 from safeloader.template import Template
-from safeloader.upstream.api import (
-    DataLoader2,
-    IterDataPipe,
-    MapDataPipe,
-    ReadingServiceInterface,
-)
+from safeloader.upstream.api import DataLoader2, IterDataPipe, MapDataPipe, ReadingServiceInterface
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -64,12 +54,6 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
         epoch_length: Items per epoch and rank, where the pipeline has no length.
     """
 
-    valid_iterator_id: int | None
-    _datapipe_iter: Iterator[T_co] | None
-    _template: Template | None = None
-    _epochs: Epochs | Resharding | None = None
-    _iterator: weakref.ref[SafeIterator[T_co]] | None = None
-    _timer: EpochTimer | None = None
     _terminated = True  # Until construction has succeeded, there is nothing to shut down.
 
     @searching_once()
@@ -123,18 +107,14 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
             else Template(datapipe, self._adapt, self._lint, self._share, self._options)
         )
 
+        self._driver = Driver()
         super().__init__(None)  # Given the pipe, upstream would pickle it twice.
         shut_down_at_exit(self)
         self.datapipe_adapter_fns = adapters or None
         self.reading_service: Any = service
-        self._position = Position()
-        self._skipped: list[Skipped] = []  # Once the run has stopped.
-        self._loaded: states.Saved | None = None  # Until its topology has been checked with a process group.
-        self._seed_before_load: int | None = None
         self._state_dict: dict[str, Any] | None = None
-        self._own_datapipe: object = None
         if template:
-            self._adopt(template)
+            self._driver.adopt(self, template)
 
     @property
     def report(self) -> Report:
@@ -144,17 +124,17 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
     @property
     def skipped(self) -> list[Skipped]:
         """The samples and shards that `max_skipped` has left out of this epoch, on this rank."""
-        return self._epochs.skipped() if self._epochs else list(self._skipped)
+        return self._driver.skipped()
 
     @property
     def stats(self) -> Stats:
         """The items, seconds and waiting of the current or last epoch."""
-        return self._timer.stats() if self._timer else Stats()
+        return self._driver.stats()
 
     @property
     def sampler(self) -> Any:
         """Has `set_epoch`, through which Lightning says which epoch it is about to run."""
-        return SimpleNamespace(set_epoch=self._set_epoch)
+        return SimpleNamespace(set_epoch=partial(self._driver.set_epoch, self))
 
     @property
     def batch_sampler(self) -> None:
@@ -163,46 +143,29 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
 
     def seed(self, seed: int) -> None:
         """Seed the next epoch and those after it. After a load, the saved seed keeps the position."""
-        if self._position.set_seed(arguments.check_seed(seed)):
+        if self._driver.position.set_seed(arguments.check_seed(seed)):
             self._state_dict = None
 
     @searching_once()
     def __iter__(self) -> SafeIterator[T_co]:
         if self._terminated:
             raise RuntimeError("Cannot iterate over a loader that has been shut down. Make a new one.")
-        timer = self._timer = EpochTimer()
-        self._current_template()
-        self._invalidate_iterator()
-        self._state_dict = None
-        epochs = self._epochs if self._epochs and self._epochs.is_usable else self._start()
-        if self._is_paused:
-            self._resume()
-        if self._position.needs_epoch:
-            epochs = self._begin_epoch(epochs)
-        assert self._position.tally is not None
-        timer.count_with(self._position.tally)
-        iterator: SafeIterator[T_co] = SafeIterator(self, epochs.read(timer), self._position.tally)
-        self._iterator = weakref.ref(iterator)
-        return iterator
+        return self._driver.iterate(self)
 
     def __len__(self) -> int:
         """Exactly how many items this rank gets in a whole epoch; a TypeError if that is not certain."""
         if self.datapipe is None:
             raise TypeError("The loader has no length until it has a pipe.")
-        return self._current_template().length()
+        return self._driver.template(self).length()
 
     def __bool__(self) -> bool:
         return True
 
     def shutdown(self) -> None:
         """Stop the workers and release everything. Safe to call again."""
-        if self._terminated:
-            return
-        self._terminated = True
-        if self._epochs is None:
-            with contextlib.suppress(AttributeError):  # As upstream: a service may not expect this unstarted.
-                Run(self.datapipe, self.reading_service, self._options, ()).close()
-        self._stop()
+        if not self._terminated:
+            self._terminated = True
+            self._driver.shutdown(self)
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         try:
@@ -215,12 +178,12 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
         """The position and the seeds. Without the pickled pipe it is small, and cheap at every step."""
         if self._state_dict is not None and (include_datapipe or states.KEY in self._state_dict):
             return states.repeat_state(self._state_dict, include_datapipe)
-        template = self._current_template()
-        if self._epochs:
-            self._epochs.save_progress()
+        template = self._driver.template(self)
+        if self._driver.epochs:
+            self._driver.epochs.save_progress()
         return states.write_state(
-            self._position,
-            template.setup(self._position.ranks_alike),
+            self._driver.position,
+            template.setup(self._driver.position.ranks_alike),
             template.contents.saved,
             pipes.pickle_pipe(template.pipe) if include_datapipe else None,
             self.reading_service.checkpoint() if restores_itself(self.reading_service) else None,
@@ -232,7 +195,7 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
         """Go to a saved position. A StateError leaves the loader as it was."""
         saved = states.read_state(state_dict)
         if saved.setup and self.datapipe is not None:
-            template = self._current_template()
+            template = self._driver.template(self)
             template.check_pipeline(saved)
         else:
             adapt = pipes.adaptation_for(saved.setup, self._adapt)
@@ -242,10 +205,8 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
         template.check_topology(saved)
         service_state = states.service_state(saved, self.reading_service)
 
-        self._stop()
-        self._adopt(template)
-        self._loaded, self._seed_before_load = saved, self._position.seed
-        self._position, self.reading_service_state, self._skipped = saved.position, service_state, []
+        self._driver.load(self, template, saved)
+        self.reading_service_state = service_state
         self._state_dict = copy.deepcopy(dict(state_dict))
 
     @classmethod
@@ -278,135 +239,22 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
         return loader
 
     def _restore_checkpoint_beginning_of_epoch(self) -> None:
-        self._position.rewind()
+        self._driver.position.rewind()
         self._state_dict = None
 
     def _pause(self) -> None:
-        if iterator := self._iterator and self._iterator():
-            iterator.guard()
-        if isinstance(self._epochs, Resharding):  # The loader's own service is not running.
+        self._driver.guard_iterator()
+        if self._driver.is_resharding:  # The loader's own service is not running.
             self._is_paused = True
         else:
             super()._pause()
 
     def _resume(self) -> None:
-        if isinstance(self._epochs, Resharding):
+        if self._driver.is_resharding:
             self._is_paused = False
         else:
             super()._resume()
 
     def _limit(self, num_batches: int | None) -> None:
-        if not isinstance(self._epochs, Resharding):
+        if not self._driver.is_resharding:
             super()._limit(num_batches)
-
-    def _adopt(self, template: Template) -> None:
-        self._template, self._lint = template, template.lint
-        self._datapipe_before_reading_service_adapt = template.pipe
-        self.datapipe = self._own_datapipe = template.working_copy()
-
-    def _current_template(self) -> Template:
-        if self.datapipe is None:
-            raise RuntimeError("This loader has no pipe. Pass a datapipe, or call load_state_dict first.")
-        if self._template is None or self.datapipe is not self._own_datapipe:  # The script has assigned one.
-            arguments.check_datapipe(self.datapipe)
-            template = Template(self.datapipe, None, self._lint, self._share, self._options)
-            self._stop()
-            self._adopt(template)
-            return template
-        return self._template
-
-    def _start(self) -> Epochs | Resharding:
-        template = self._current_template()
-        checks.check_process_group(self.reading_service)
-        template.check_again_if_group_changed()
-        if self._loaded:
-            template.check_topology(self._loaded)
-            template.take_over(self._loaded, self._seed_before_load)
-        if self._epochs:
-            self._stop()
-            self._adopt(template)
-        if not template.runs_as_begun(self._position):
-            if self._loaded or self._position.is_resuming:
-                return self._start_resharding(template)
-            self._position.forget_streams()  # The process group was made again between two epochs.
-        run = Run(self.datapipe, self.reading_service, self._options, self._share)
-        epochs = self._epochs = Epochs(
-            run,
-            self._position,
-            template.setup(),
-            self._options,
-            has_service=self.reading_service is not None,
-            service_restores=self.reading_service_state is not None and restores_itself(self.reading_service),
-            agree_on_seeds=lambda start: template.agree_on_seeds(run.ranks, start),
-        )
-        try:
-            run.start(self.reading_service_state)
-        except BaseException:
-            with contextlib.suppress(Exception):
-                self._stop()
-            self._adopt(template)  # The services may have changed the graph before they failed.
-            raise
-        self._adapted, self._loaded = True, None
-        self.datapipe = self._own_datapipe = run.output
-        return epochs
-
-    def _start_resharding(self, template: Template) -> Resharding:
-        position = self._position
-        template.reshard(position)
-        self._epochs = Resharding(
-            position,
-            template.setup(),
-            template.streams(),
-            template.pipe,
-            partial(template.working_copy, position.streams),
-            self.reading_service,
-            self._options,
-            self._share,
-            template.agree_on_seeds,
-        )
-        self._loaded = None
-        return self._epochs
-
-    def _begin_epoch(self, epochs: Epochs | Resharding) -> Epochs | Resharding:
-        if isinstance(epochs, Resharding):
-            if epochs.begin():
-                return epochs
-            self._stop()
-            self._position.forget_streams()
-            return self._begin_epoch(self._start())
-        with epochs.run.announcing_errors():
-            epochs.begin(delivered_all=self._delivered_all())
-        self.datapipe = self._own_datapipe = epochs.run.output
-        self._datapipe_iter = epochs.run.items
-        self._position.streams = self._current_template().streams()
-        if self._template and self._position.epoch and self._position.epoch.number:
-            self._template.warn_of_repeated_order()
-        return epochs
-
-    def _set_epoch(self, epoch: int) -> None:
-        # Lightning also counts on when `max_steps` stops it in mid-epoch, and then expects the rest.
-        if self._position.relabel(int(epoch)) and self._delivered_all():
-            has_begun = not self._position.needs_epoch
-            self._position.leave()
-            if self._epochs and has_begun:
-                self._begin_epoch(self._epochs)
-
-    def _delivered_all(self) -> bool:
-        epoch = self._position.epoch
-        try:
-            return epoch is not None and (epoch.finished or self._position.delivered == len(self))
-        except TypeError:
-            return False
-
-    def _stop(self) -> None:
-        epochs, self._epochs = self._epochs, None
-        self._datapipe_iter, self._is_paused, self._adapted = None, False, False
-        if epochs:
-            self._invalidate_iterator()
-            self._skipped = epochs.skipped()
-            epochs.close()
-
-    def _invalidate_iterator(self) -> None:
-        self.valid_iterator_id = 0 if self.valid_iterator_id is None else self.valid_iterator_id + 1
-        if iterator := self._iterator and self._iterator():
-            iterator.guard()

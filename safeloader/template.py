@@ -182,9 +182,9 @@ class Template:
             and not (same_seed or setup.distributed)
         ):
             warn_user(
-                f"Rank {setup.rank} resumes in mid-epoch from rank {saved.setup.rank}'s state, with that rank's "
-                "seed. If the ranks had different seeds or none, the rest of this epoch may repeat or miss "
-                "samples. Give every rank the same loader.seed(), or its own state.",
+                f"Rank {setup.rank} resumes in mid-epoch from rank {saved.setup.rank}'s state, with that "
+                "rank's seed. If the ranks had different seeds or none, the rest of this epoch may repeat or "
+                "miss samples. Give every rank the same loader.seed(), or its own state.",
             )
 
     def length(self) -> int:
@@ -192,7 +192,8 @@ class Template:
             return self._options.epoch_length
         if self._options.max_skipped:
             raise TypeError(
-                "The loader has no length under max_skipped, because samples may be left out. Pass epoch_length."
+                "The loader has no length under max_skipped, because samples may be left out. "
+                "Pass epoch_length."
             )
         setup = self.setup()
         if setup.distributed and not has_process_group():

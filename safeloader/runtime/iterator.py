@@ -35,7 +35,7 @@ class SafeIterator(itertools.compress, DataLoader2Iterator[T_co]):  # type: igno
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        epochs = self.dataloader._epochs
+        epochs = self.dataloader._driver.epochs
         return getattr(epochs.run.own_iterator(), name) if epochs else super().__getattr__(name)
 
 
@@ -49,8 +49,9 @@ class _Guarded(SafeIterator[T_co]):
                 "This iterator has been invalidated, because the loader has since been iterated again or has "
                 "loaded a state. To read one pipe twice at once, give it to two loaders."
             )
-        if not loader._position.needs_epoch:  # Even if it is paused, the next `iter()` begins another.
-            loader._position.read()
+        position = loader._driver.position
+        if not position.needs_epoch:  # Even if it is paused, the next `iter()` begins another.
+            position.read()
         if not loader._is_paused and self._at_limit():
             self._pause()
         if loader._is_paused:

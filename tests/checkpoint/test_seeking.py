@@ -82,7 +82,7 @@ def calls_to_resume(make, epoch=0):
         random.setstate(generators[0])
         torch.set_rng_state(generators[1])
         CALLS.value, items = 0, iter(loader)
-        loader._epochs._fast_forward()  # The first `next()` would also set the workers reading ahead.
+        loader._driver.epochs._fast_forward()  # The first `next()` would also set the workers reading ahead.
         calls = CALLS.value
         assert list(islice(items, 200)) == expected
     return calls

@@ -1,0 +1,199 @@
+"""The life cycle of a loader's run: start it, begin its epochs, and stop it."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from functools import partial
+from typing import Any
+
+from safeloader.execution.skips import Skipped
+from safeloader.resume.position import Position
+from safeloader.resume.state import Saved
+from safeloader.runtime.epochs import Epochs
+from safeloader.runtime.iterator import SafeIterator
+from safeloader.runtime.resharding import Resharding
+from safeloader.runtime.run import Run
+from safeloader.runtime.stats import EpochTimer, Stats
+from safeloader.services import arguments, checks
+from safeloader.services.topology import restores_itself
+from safeloader.template import Template
+from safeloader.upstream.api import DataLoader2
+
+
+class Driver:
+    """Holds a loader's position, and starts and stops the runs that move it.
+
+    Methods take the loader, to read its settings and keep upstream's attributes on it up to date. The driver
+    must not hold it: a reference cycle would keep the workers alive after the script has dropped the loader.
+    """
+
+    def __init__(self) -> None:
+        self.position = Position()
+        self.epochs: Epochs | Resharding | None = None
+        self._template: Template | None = None
+        self._own_datapipe: object = None  # Any other `loader.datapipe` was assigned by the script.
+        self._loaded: Saved | None = None  # Until its topology has been checked with a process group.
+        self._seed_before_load: int | None = None
+        self._iterator: weakref.ref[SafeIterator[Any]] | None = None
+        self._timer: EpochTimer | None = None
+        self._skipped: list[Skipped] = []  # Once the run has stopped.
+
+    @property
+    def is_resharding(self) -> bool:
+        """Whether an epoch from another topology is being finished, without the loader's own service."""
+        return isinstance(self.epochs, Resharding)
+
+    def skipped(self) -> list[Skipped]:
+        return self.epochs.skipped() if self.epochs else list(self._skipped)
+
+    def stats(self) -> Stats:
+        return self._timer.stats() if self._timer else Stats()
+
+    def template(self, loader: DataLoader2) -> Template:
+        """The template of `loader.datapipe`. If the script has assigned another pipe, this stops the run."""
+        if loader.datapipe is None:
+            raise RuntimeError("This loader has no pipe. Pass a datapipe, or call load_state_dict first.")
+        if self._template is not None and loader.datapipe is self._own_datapipe:
+            return self._template
+        arguments.check_datapipe(loader.datapipe)
+        template = Template(loader.datapipe, None, loader._lint, loader._share, loader._options)
+        self._stop(loader)
+        self.adopt(loader, template)
+        return template
+
+    def adopt(self, loader: DataLoader2, template: Template) -> None:
+        """Give the loader a fresh working copy of `template`."""
+        self._template, loader._lint = template, template.lint
+        loader._datapipe_before_reading_service_adapt = template.pipe
+        loader.datapipe = self._own_datapipe = template.working_copy()
+
+    def load(self, loader: DataLoader2, template: Template, saved: Saved) -> None:
+        """Stop the run. The next one starts from the saved position."""
+        self._stop(loader)
+        self.adopt(loader, template)
+        self._loaded, self._seed_before_load = saved, self.position.seed
+        self.position, self._skipped = saved.position, []
+
+    def iterate(self, loader: DataLoader2) -> SafeIterator[Any]:
+        """The loader's one valid iterator. Starts a run and begins an epoch, if either is due."""
+        timer = self._timer = EpochTimer()
+        self.template(loader)
+        self._invalidate_iterator(loader)
+        loader._state_dict = None
+        epochs = self.epochs if self.epochs and self.epochs.is_usable else self._start(loader)
+        if loader._is_paused:
+            loader._resume()
+        if self.position.needs_epoch:
+            epochs = self._begin_epoch(loader, epochs)
+        assert self.position.tally is not None
+        timer.count_with(self.position.tally)
+        iterator: SafeIterator[Any] = SafeIterator(loader, epochs.read(timer), self.position.tally)
+        self._iterator = weakref.ref(iterator)
+        return iterator
+
+    def set_epoch(self, loader: DataLoader2, epoch: int) -> None:
+        # Lightning also counts on when `max_steps` stops it in mid-epoch, and then expects the rest.
+        if self.position.relabel(int(epoch)) and self._delivered_all(loader):
+            has_begun = not self.position.needs_epoch
+            self.position.leave()
+            if self.epochs and has_begun:
+                self._begin_epoch(loader, self.epochs)
+
+    def guard_iterator(self) -> None:
+        """Make the iterator check, before each item, whether it is paused or invalid."""
+        if iterator := self._iterator and self._iterator():
+            iterator.guard()
+
+    def shutdown(self, loader: DataLoader2) -> None:
+        if self.epochs is None:
+            with contextlib.suppress(AttributeError):  # As upstream: a service may not expect this unstarted.
+                Run(loader.datapipe, loader.reading_service, loader._options, ()).close()
+        self._stop(loader)
+
+    def _start(self, loader: DataLoader2) -> Epochs | Resharding:
+        template, service = self.template(loader), loader.reading_service
+        checks.check_process_group(service)
+        template.check_again_if_group_changed()
+        if self._loaded:
+            template.check_topology(self._loaded)
+            template.take_over(self._loaded, self._seed_before_load)
+        if self.epochs:
+            self._stop(loader)
+            self.adopt(loader, template)
+        if not template.runs_as_begun(self.position):
+            if self._loaded or self.position.is_resuming:
+                return self._start_resharding(loader, template)
+            self.position.forget_streams()  # The process group was made again between two epochs.
+        run = Run(loader.datapipe, service, loader._options, loader._share)
+        epochs = self.epochs = Epochs(
+            run,
+            self.position,
+            template.setup(),
+            loader._options,
+            has_service=service is not None,
+            service_restores=loader.reading_service_state is not None and restores_itself(service),
+            agree_on_seeds=lambda start: template.agree_on_seeds(run.ranks, start),
+        )
+        try:
+            run.start(loader.reading_service_state)
+        except BaseException:
+            with contextlib.suppress(Exception):
+                self._stop(loader)
+            self.adopt(loader, template)  # The services may have changed the graph before they failed.
+            raise
+        loader._adapted, self._loaded = True, None
+        loader.datapipe = self._own_datapipe = run.output
+        return epochs
+
+    def _start_resharding(self, loader: DataLoader2, template: Template) -> Resharding:
+        template.reshard(self.position)
+        self.epochs = Resharding(
+            self.position,
+            template.setup(),
+            template.streams(),
+            template.pipe,
+            partial(template.working_copy, self.position.streams),
+            loader.reading_service,
+            loader._options,
+            loader._share,
+            template.agree_on_seeds,
+        )
+        self._loaded = None
+        return self.epochs
+
+    def _begin_epoch(self, loader: DataLoader2, epochs: Epochs | Resharding) -> Epochs | Resharding:
+        if isinstance(epochs, Resharding):
+            if epochs.begin():
+                return epochs
+            self._stop(loader)
+            self.position.forget_streams()
+            return self._begin_epoch(loader, self._start(loader))
+        with epochs.run.announcing_errors():
+            epochs.begin(delivered_all=self._delivered_all(loader))
+        loader.datapipe = self._own_datapipe = epochs.run.output
+        loader._datapipe_iter = epochs.run.items
+        template = self.template(loader)
+        self.position.streams = template.streams()
+        if self.position.epoch and self.position.epoch.number:
+            template.warn_of_repeated_order()
+        return epochs
+
+    def _delivered_all(self, loader: DataLoader2) -> bool:
+        epoch = self.position.epoch
+        try:
+            return epoch is not None and (epoch.finished or self.position.delivered == len(loader))
+        except TypeError:
+            return False
+
+    def _stop(self, loader: DataLoader2) -> None:
+        epochs, self.epochs = self.epochs, None
+        loader._datapipe_iter, loader._is_paused, loader._adapted = None, False, False
+        if epochs:
+            self._invalidate_iterator(loader)
+            self._skipped = epochs.skipped()
+            epochs.close()
+
+    def _invalidate_iterator(self, loader: DataLoader2) -> None:
+        loader.valid_iterator_id = 0 if loader.valid_iterator_id is None else loader.valid_iterator_id + 1
+        self.guard_iterator()
