@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
+from torch.utils.data import DataChunk, default_collate
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from safeloader.execution.buffered import Expanding
@@ -46,7 +47,8 @@ class Map(Node):
 
     def items(self) -> Generator[Any, Any, None]:
         self.start()
-        function, skipped = guarded(self, function_of(self.pipe, "fn")), SKIPPED
+        function = function_of(self.pipe, "fn")
+        function, skipped = guarded(self, _collate if function is default_collate else function), SKIPPED
         # The same loop as `called_on_each`, but one generator fewer for every item.
         for item in self.inputs[0].open():
             try:
@@ -56,6 +58,12 @@ class Map(Node):
                 raise
             if result is not skipped:
                 yield result
+
+
+def _collate(batch: Any) -> Any:
+    """A `DataChunk` iterates in Python, which `default_collate` would pay for once in each column."""
+    has_columns = type(batch) is DataChunk and batch and type(batch[0]) in (dict, tuple, list)
+    return default_collate(batch.copy() if has_columns else batch)
 
 
 class Filter(Node):
