@@ -84,6 +84,7 @@ class Stream:
         """Give the stages what they kept as the saved epoch began."""
         if self._body:
             self.executor.load_kept(self._body.start)
+            self._state.after_loading()
 
     def first_mark(self) -> Mark:
         self._start = {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
@@ -24,6 +25,7 @@ from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe, IterDataPipe
 from safeloader.workers.merge import Merge
 
 _MOST_MARKS = 8
+_MOST_AHEAD = 4096  # More items than the lockstep holds.
 
 
 class MainStream:
@@ -50,6 +52,9 @@ class MainStream:
         self._is_bound = self._is_fed = self._was_opened = self._may_seek = self._is_left = False
         self._on_progress: Callable[[int], object] = lambda more: None
         self._reported = 0
+        # Set where the stream is read ahead, and stages here hide how many of the workers' items it used.
+        self.count_merged: Callable[[], int] | None = None
+        self._merged: deque[tuple[int, int]] = deque(maxlen=_MOST_AHEAD)
 
     @property
     def count(self) -> int:
@@ -84,6 +89,7 @@ class MainStream:
             self._runner.before_seeding(self._root)
 
     def start(self, output: Any, start: EpochStart, delivered: Callable[[], int]) -> None:
+        self._merged.clear()
         was_merge = isinstance(self._root, Merge)
         self.find_root(output)
         self.started, self._marks, self._was_opened, self._delivered = None, MarkLog(), False, delivered
@@ -140,6 +146,10 @@ class MainStream:
         mark = self._marks.before(taken - 1 if self._may_skip else 0, ended)
         return mark and mark._replace(first_draws=stream.first_draws())
 
+    def merged_for(self, taken: int) -> int | None:
+        """How many of the workers' items its first `taken` used, if it has read on since."""
+        return dict(self._merged).get(taken)
+
     def counters(self, taken: int) -> tuple[int, int] | None:
         stream = self._runner.stream
         return stream.counters() if stream and stream.count == taken and not self.has_threads else None
@@ -179,7 +189,14 @@ class MainStream:
             stream.read_again(stream.count)
         self._was_opened = True
         # Asked for at the first item, since a resume may first seek, or start the pass again.
-        return chain.from_iterable(map(Stream.items, [stream]))
+        items = chain.from_iterable(map(Stream.items, [stream]))
+        return items if self.count_merged is None else self._noting_merged(items, self.count_merged)
+
+    def _noting_merged(self, items: Iterator[Any], count_merged: Callable[[], int]) -> Iterator[Any]:
+        self._merged.append((self.count, count_merged()))
+        for item in items:
+            yield item
+            self._merged.append((self.count, count_merged()))
 
     def _release(self, seconds: float | None) -> None:
         """Stop the thread that reads the stream, waiting at most `seconds` for one that is stuck."""

@@ -123,6 +123,8 @@ class Run:
             lockstep.shared = shared
             lockstep.lengths = list(progress.lengths or lockstep.lengths)
         self._main.start(self.output, start, lambda: self._taken(delivered()))
+        hides_merged = self.reads_ahead and not self._main.only_passes_on
+        self._main.count_merged = pool.count_merged if pool and hides_merged else None
         self.items = iter(self.output)
 
     def shared_generators(self) -> list[SharedGenerator]:
@@ -187,15 +189,15 @@ class Run:
         """Returns the name of something that the epoch leaves for later ones, and that no mark can hold."""
         pool, main = self.pool, self._main
         leaving = Leaving(self._taken(delivered), finished, surplus) if self.reads_ahead else None
+        merged = self._merged(delivered)
+        merged = main.merged_for(self._taken(delivered)) if merged is None else merged
         if pool and main.has_threads:
             pool.abandon()
         with self.waiting():
             with self.as_stages():
                 carried = main.leave(leaving)
             self.items = iter(())
-            return (
-                pool and pool.leave(self._merged(delivered), finished=finished, surplus=surplus)
-            ) or carried
+            return (pool and pool.leave(merged, finished=finished, surplus=surplus)) or carried
 
     def close(self) -> None:
         if self.is_inherited:

@@ -146,6 +146,9 @@ class Pool:
         """Take in what has arrived, without waiting."""
         self._supervised(self._requests.listen)
 
+    def count_merged(self) -> int:
+        return sum(self._passes[-1].shares(None))
+
     def last_supplier(self) -> int:
         """The worker that the item just merged came from."""
         return self.workers.index(self._turns[-1][0])

@@ -6,6 +6,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Collection
 from functools import partial
+from time import thread_time
 from typing import Any, NamedTuple
 
 from safeloader.execution.marks import Leaving
@@ -18,7 +19,7 @@ from safeloader.plan.model import Graph, Stage
 from safeloader.upstream.api import SHARDING_PRIORITIES
 
 _MOST_AHEAD = 1 << 18  # Items. States from further back are dropped.
-_WATCHED_ITEMS = 12  # After each of these first ones it looks for changes, and later only at marks.
+_FREE_LOOKING, _LOOKING_SHARE = 0.01, 0.005  # Seconds, and a share of the epoch, to spend on looking.
 _Values = dict[tuple[Watch, str], SavedValue]
 
 
@@ -44,6 +45,7 @@ class CrossEpochState:
         self._active: list[Watch] = []
         self._threaded: set[Stage] = set()  # They run ahead of the stream, by a varying amount.
         self._moved: dict[tuple[Watch, str], Fact] = {}
+        self._began, self._looking = thread_time(), 0.0
         self._start: _Values = {}
         self._saved: deque[tuple[int, _Values]] = deque()
 
@@ -66,6 +68,12 @@ class CrossEpochState:
                     for path, fact in watch.start.items()
                     if fact.holder is target and not fact.scripts and not rollback.is_large(fact.value)
                 }
+        self.note_start()
+
+    def after_loading(self) -> None:
+        """The epoch starts from what a mark has just given the stages."""
+        for watch in self._active:
+            watch.start_again()
         self.note_start()
 
     def note_start(self) -> None:
@@ -94,15 +102,19 @@ class CrossEpochState:
         return found
 
     def next_saving(self, count: int) -> float:
-        if self._active and count < _WATCHED_ITEMS:
-            return count + 1
-        return rollback.stopping_point(count + 1, self._is_large()) if self._moved else math.inf
+        if not self._active:
+            return math.inf
+        return rollback.stopping_point(count + 1, not self._moved or self._is_large())
 
     def save_at(self, count: int) -> None:
-        is_watched = bool(self._active) and count <= _WATCHED_ITEMS
-        if is_watched:
+        started = thread_time()
+        is_cheap = self._looking < _FREE_LOOKING + (started - self._began) * _LOOKING_SHARE
+        # A first change can come at any item, and from then on the value has to be saved.
+        looks = is_cheap and bool(self._active) and rollback.stopping_point(count, True) == count
+        if looks:
             self.look()
-        if (self._moved or is_watched) and rollback.stopping_point(count, self._is_large()) == count:
+            self._looking += thread_time() - started
+        if (self._moved or looks) and rollback.stopping_point(count, self._is_large()) == count:
             self._saved.append((count, {key: rollback.save_value(fact) for key, fact in self._moved.items()}))
             while self._saved[0][0] < count - _MOST_AHEAD:
                 self._saved.popleft()

@@ -64,11 +64,14 @@ class Watch:
     def after_seeding(self) -> None:
         if self.is_empty:
             return
-        self.start = self._snapshot()
-        self.latest = dict(self.start)
+        self.start_again()
         self.seeded = set(_differences(self._unseeded, self.start, moves=False))
         if not is_upstream(self._class):
             self._afresh = _set_afresh(self._class, bool(self.seeded))
+
+    def start_again(self) -> None:
+        self.start = self._snapshot()
+        self.latest = dict(self.start)
 
     def look(self) -> None:
         if self.is_empty:
