@@ -168,6 +168,7 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
             self._driver.shutdown(self)
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # A copied or unpickled loader has not run `__init__`, so `shut_down_at_exit` does not know of it.
         try:
             self.shutdown()
         except Exception:

@@ -99,3 +99,18 @@ def test_a_script_that_leaves_live_loaders_in_globals_ends_quietly(tmp_path):
     """
     result = run_script(tmp_path, source)
     assert (result.returncode, result.stdout, result.stderr) == (0, "3\n", "")
+
+
+def test_a_script_that_leaves_a_copied_loader_in_globals_ends_quietly(tmp_path):
+    pytest.importorskip("dill")
+    source = """
+        import copy
+        from safeloader import SafeDataLoader2
+        from torchdata.datapipes.iter import IterableWrapper
+        import dill
+
+        iterator = iter(copy.deepcopy(SafeDataLoader2(IterableWrapper(range(90)).prefetch(2))))
+        print(next(iterator))
+    """
+    result = run_script(tmp_path, source)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "0\n", "")
