@@ -5,22 +5,16 @@ from __future__ import annotations
 import importlib
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+GlobalStates = dict[str, Any]  # By the generator's name.
+
+ON_CPU = ("random", "numpy", "torch")
 _HOMES = (("random", "_inst"), ("numpy.random.mtrand", "_rand"), ("torch", "default_generator"))
-
-
-class GlobalStates(NamedTuple):
-    """The states of the global generators at one moment."""
-
-    python: Any
-    torch: torch.Tensor
-    numpy: Any  # None until NumPy's is imported.
-    cuda: tuple[torch.Tensor, ...]  # One for each device; none until CUDA is initialised.
 
 
 def global_generators() -> dict[int, tuple[str, str]]:
@@ -43,35 +37,45 @@ def is_generator(value: object) -> bool:
     return issubclass(type(value), kinds) and not issubclass(type(value), random.SystemRandom)
 
 
-def global_states() -> GlobalStates:
-    numpy = sys.modules.get("numpy.random")
-    cuda = tuple(each.get_state() for each in _cuda_generators())
-    return GlobalStates(random.getstate(), torch.get_rng_state(), numpy and numpy.get_state(), cuda)
+def global_states(names: Iterable[str] = (*ON_CPU, "cuda")) -> GlobalStates:
+    """NumPy's is left out until it is imported. CUDA has one for each device, once it is initialised."""
+    states: GlobalStates = {}
+    for name in names:
+        if name == "random":
+            states[name] = random.getstate()
+        elif name == "torch":
+            states[name] = torch.default_generator.get_state()
+        elif name == "cuda":
+            states[name] = [each.get_state() for each in _cuda_generators()]
+        elif numpy := sys.modules.get("numpy.random"):
+            states[name] = numpy.get_state(legacy=False)
+    return states
+
+
+def moved_since(before: GlobalStates) -> set[str]:
+    """The names of those in `before` whose state has changed."""
+    return {name for name, now in global_states(before).items() if _has_moved(name, now, before[name])}
 
 
 def drawn_since(before: GlobalStates) -> bool:
-    now = global_states()
-    if now.python != before.python or not torch.equal(now.torch, before.torch):
-        return True
-    if not all(map(torch.equal, now.cuda, before.cuda)):
-        return True
-    if not before.cuda and any(each.get_offset() for each in _cuda_generators()):
-        return True
-    if now.numpy is None or before.numpy is None:
-        return now.numpy is not before.numpy
-    return bool(now.numpy[2:] != before.numpy[2:] or (now.numpy[1] != before.numpy[1]).any())
+    """`before` holds all the generators. If NumPy's has been imported since, it may have been drawn from."""
+    return bool(moved_since(before)) or ("numpy" not in before and "numpy.random" in sys.modules)
 
 
 def restore_global_states(states: GlobalStates) -> None:
-    random.setstate(states.python)
-    torch.set_rng_state(states.torch)
-    if states.numpy:
-        sys.modules["numpy.random"].set_state(states.numpy)
-    for index, generator in enumerate(_cuda_generators()):
-        if states.cuda:
-            generator.set_state(states.cuda[index])
+    for name, state in states.items():
+        if name == "random":
+            random.setstate(state)
+        elif name == "torch":
+            torch.default_generator.set_state(state)
+        elif name == "numpy":
+            sys.modules["numpy.random"].set_state(state)
         else:
-            generator.set_offset(0)  # CUDA has been initialised since, at the start of its seed's sequence.
+            for index, generator in enumerate(_cuda_generators()):
+                if state:
+                    generator.set_state(state[index])
+                else:  # CUDA has been initialised since, at the start of its seed's sequence.
+                    generator.set_offset(0)
 
 
 @contextmanager
@@ -81,6 +85,21 @@ def generators_untouched() -> Iterator[None]:
         yield
     finally:
         restore_global_states(states)
+
+
+def _has_moved(name: str, now: Any, before: Any) -> bool:
+    if name != "cuda":
+        return not _same(now, before)
+    if before:
+        return not all(map(torch.equal, now, before))
+    return any(each.get_offset() for each in _cuda_generators())
+
+
+def _same(one: Any, other: Any) -> bool:
+    if isinstance(one, dict):
+        return one.keys() == other.keys() and all(_same(one[key], other[key]) for key in one)
+    equal = torch.equal(one, other) if isinstance(one, torch.Tensor) else one == other
+    return bool(equal.all() if hasattr(equal, "all") else equal)
 
 
 def _cuda_generators() -> tuple[torch.Generator, ...]:

@@ -26,7 +26,7 @@ import torch.distributed as dist
 
 from safeloader.errors import RankError, warn_user
 from safeloader.execution.digests import quick_digest
-from safeloader.isolation.generators import GlobalStates, global_states, restore_global_states
+from safeloader.isolation.generators import ON_CPU, GlobalStates, global_states, restore_global_states
 from safeloader.ranks.group import Ranks
 from safeloader.ranks.store import JobStore
 
@@ -135,12 +135,12 @@ class StageGenerators:
 
     def __init__(self, seed: str) -> None:
         numbers, numpy = random.Random(seed), sys.modules.get("numpy.random")
-        self._states = GlobalStates(
-            random.Random(numbers.getrandbits(64)).getstate(),
-            torch.Generator().manual_seed(numbers.getrandbits(63)).get_state(),
-            numpy and numpy.RandomState(numbers.getrandbits(32)).get_state(),
-            (),
-        )
+        self._states: GlobalStates = {
+            "random": random.Random(numbers.getrandbits(64)).getstate(),
+            "torch": torch.Generator().manual_seed(numbers.getrandbits(63)).get_state(),
+        }
+        if numpy:
+            self._states["numpy"] = numpy.RandomState(numbers.getrandbits(32)).get_state(legacy=False)
         self._in_use = False
 
     @contextlib.contextmanager
@@ -148,14 +148,14 @@ class StageGenerators:
         if self._in_use:
             yield
             return
-        scripts = global_states()
+        scripts = global_states(ON_CPU)  # CUDA's stay the script's.
         try:
             self._in_use = True
-            restore_global_states(self._states._replace(cuda=scripts.cuda))  # Those stay the script's.
+            restore_global_states(self._states)
             yield
         finally:
-            self._states, self._in_use = global_states(), False
-            restore_global_states(scripts._replace(cuda=self._states.cuda))
+            self._states, self._in_use = global_states(ON_CPU), False
+            restore_global_states(scripts)
 
 
 @dataclass

@@ -14,7 +14,14 @@ from typing import Any, TypeVar
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from safeloader.errors import warn_user
-from safeloader.storage import draws
+from safeloader.isolation.generators import (
+    ON_CPU,
+    GlobalStates,
+    global_states,
+    moved_since,
+    restore_global_states,
+)
+from safeloader.storage.draws import Draws
 from safeloader.storage.notes import explain
 from safeloader.storage.transient import causes_of, may_pass, retry_after, url_of
 
@@ -84,12 +91,12 @@ def retrying(function: Callable[..., T], retries: int, *, rewind: bool = True) -
     """
     if not retries:
         return function
-    seen = draws.Draws()
+    seen = Draws()
     names = seen.names if rewind else set()
 
     def call(*args: Any) -> T:
         nonlocal names
-        before = draws.save(names) if names else None
+        before = global_states(names) if names else None
         try:
             if before is None or not seen.is_learning:
                 return function(*args)
@@ -102,9 +109,9 @@ def retrying(function: Callable[..., T], retries: int, *, rewind: bool = True) -
             first = error
         if not rewind or threading.current_thread() is not threading.main_thread():
             return _call_again(function, args, first, retries, before or {})
-        states = draws.save() | (before or {})
+        states = global_states(ON_CPU) | (before or {})
         result = _call_again(function, args, first, retries, states)
-        if missed := draws.moved_since(states) - names:
+        if missed := moved_since(states) - names:
             names |= missed
             warn_user(
                 f"{getattr(function, '__qualname__', function)} was retried, and drew random numbers for the "
@@ -160,31 +167,33 @@ class _Reading:
 
     def _start_over(self, args: tuple[Any, ...]) -> Iterator[Any]:
         states = (
-            draws.save() if self._rewind and threading.current_thread() is threading.main_thread() else {}
+            global_states(ON_CPU)
+            if self._rewind and threading.current_thread() is threading.main_thread()
+            else {}
         )
         items: Iterator[Any] = iter(self._function(*args))
         given = sum(1 for _ in itertools.islice(items, self._count))
         if given < self._count:
             raise RuntimeError(f"The function gave {self._count} items and failed, and then only {given}.")
-        if draws.moved_since(states):
+        if moved_since(states):
             warn_user(
                 f"{getattr(self._function, '__qualname__', self._function)} draws random numbers, and was "
                 f"called again after it had given {given} items. If the draws decide which items it gives, "
                 "some may be repeated or lost. Make it return a list, which is retried as a whole."
             )
-            draws.restore(states)
+            restore_global_states(states)
         return items
 
 
 def _call_again(
-    function: Callable[..., T], args: tuple[Any, ...], error: Exception, retries: int, states: draws.States
+    function: Callable[..., T], args: tuple[Any, ...], error: Exception, retries: int, states: GlobalStates
 ) -> T:
     def check(failure: Exception) -> None:
         if _is_worth_retrying(failure) and _holds_used_stream(args):
             _give_up(failure, "not tried again, because the function has read from the stream it was given")
 
     def once_more() -> T:
-        draws.restore(states)
+        restore_global_states(states)
         try:
             return function(*args)
         except Exception as failure:
