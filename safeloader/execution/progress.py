@@ -63,9 +63,6 @@ class SkipLedger:
         self.is_overdrawn = False
         self._budget = budget
 
-    def of_stream(self, stream: int) -> tuple[Skip, ...]:
-        return tuple(each.skip for each in self.entries if each.stream == stream)
-
     def add(self, entry: CountedSkip, error: BaseException) -> None:
         """Raises `error` if the budget is used up."""
         if len(self.entries) >= self._budget:

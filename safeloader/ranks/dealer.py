@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import pickle
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -88,19 +87,11 @@ class Dealer:
             if rank == me:
                 senders.append(host_of(stream, len(self._lengths), size))
         own, outgoing[me] = outgoing[me], []
-        with self._announcing_errors():
+        with self._ranks.announcing_errors():
             # One by one, so that items which share a part here do not share it there.
             parcels = [pickle.dumps(list(map(pack, items))) if items else b"" for items in outgoing]
         parcels = self._ranks.pass_around(parcels)
-        with self._announcing_errors():
+        with self._ranks.announcing_errors():
             arrived = [deque(map(unpack, pickle.loads(each) if each else ())) for each in parcels]
         arrived[me].extend(own)
         return deque(arrived[sender].popleft() for sender in senders)
-
-    @contextlib.contextmanager
-    def _announcing_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._ranks.announce(error)
-            raise

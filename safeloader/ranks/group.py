@@ -120,6 +120,15 @@ class Ranks:
             self._broken = f"This loader was interrupted while it {PASSING}. Make a new one on every rank."
             raise
 
+    @contextlib.contextmanager
+    def announcing_errors(self) -> Iterator[None]:
+        """Tell the other ranks of an error in the block, which they would otherwise wait out."""
+        try:
+            yield
+        except Exception as error:
+            self.announce(error)
+            raise
+
     def announce(self, error: BaseException) -> None:
         """Take this rank's part in the next exchange, to say that it has failed. It hardly waits."""
         if self.size == 1 or self._broken or self._unfinished or isinstance(error, RankError):

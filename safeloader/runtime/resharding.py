@@ -105,7 +105,7 @@ class Resharding:
         )
         self._agree_on_seeds(self.ranks, start)
         self._warn()
-        with self._announcing_errors():
+        with self._dealt_to.announcing_errors():
             self._host()
         position.begin(epoch, position.generator)
         return True
@@ -243,11 +243,3 @@ class Resharding:
         with contextlib.ExitStack() as stack:
             for rank in hosted.values():
                 stack.callback(rank.run.close)
-
-    @contextlib.contextmanager
-    def _announcing_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._dealt_to.announce(error)
-            raise

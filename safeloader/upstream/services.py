@@ -63,10 +63,6 @@ class ServiceAttributes(ReadingServiceInterface):  # type: ignore[misc]
     def safe_output(self, pipe: Any) -> None:
         setattr(self, "_datapipe" if isinstance(self, DistributedReadingService) else "_end_datapipe", pipe)
 
-    @property
-    def safe_group(self) -> Any:
-        return self._pg
-
     def take_group(self) -> Any:
         group, self._pg = self._pg, None
         return group
