@@ -235,7 +235,9 @@ class Stream:
         return now < self._waiting_since + _CHECKPOINT_WAIT
 
     def _add_digest(self, mark: Mark, item: Any) -> None:
-        if self.count == 1:  # Should the process die, this may be all that is known of its stages.
+        if self.count == 1:
+            self._warn_of_unsaved_states()
+            # Should the process die, this may be all that is known of its stages.
             remembers, carried = self._carried()
             mark = mark._replace(remembers=mark.remembers or remembers, carried=carried)
         started = monotonic()
@@ -246,6 +248,17 @@ class Stream:
         if is_last or len(mark.digests) == 1:  # The first at once, so that it arrives before its item.
             self._sent = mark
             self._listener.marked(mark)
+
+    def _warn_of_unsaved_states(self) -> None:
+        for node in self.executor.all_nodes:
+            try:
+                if node.declared and node.seeks and not self.executor.threads_before(self.executor.output):
+                    node.declared.dump()
+            except CannotSeek as problem:
+                self._listener.warn(
+                    f"{problem}. A resume will read the epoch again instead. Return plain data, and only "
+                    "what the stage holds itself: the loader positions its inputs."
+                )
 
     def _update_evidence(self) -> None:
         """Add the files that were opened since the last mark to it, before their items are delivered."""

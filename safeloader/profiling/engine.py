@@ -32,6 +32,8 @@ def profile(
     *,
     seconds: float = 5.0,
     share: Iterable[object] = (),
+    max_skipped: int = 0,
+    retries: int = 0,
 ) -> Profile:
     """Run a copy of the pipeline as `SafeDataLoader2` would, and time each stage.
 
@@ -45,6 +47,8 @@ def profile(
         reading_service: The service that training uses. With a distributed one, call this on every rank.
         seconds: How long to read, once the workers have started. The end of the epoch also ends the run.
         share: Objects that the copy refers to and does not duplicate.
+        max_skipped: Bad samples that may be left out, as in the loader.
+        retries: Further attempts after an I/O error, as in the loader.
     """
     if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real) or not 0 < seconds < math.inf:
         raise ConfigError(f"seconds must be a positive number, not {seconds!r}.")
@@ -53,11 +57,12 @@ def profile(
     arguments.check_datapipe(datapipe)
     checks.check_service(reading_service)
     topology = topology_of(reading_service)
-    # Each rank stops by its own clock, so they must not wait for one another.
-    ranks: dict[str, Any] = {"uneven_ranks": "keep"} if topology.shards_ranks else {}
+    options: dict[str, Any] = {"share": share, "max_skipped": max_skipped, "retries": retries}
+    if topology.shards_ranks:  # Each rank stops by its own clock, so they must not wait for one another.
+        options["uneven_ranks"] = "keep"
     with tempfile.TemporaryDirectory(prefix="safeloader-profile-") as folder, generators_untouched():
         recorder = Recorder(folder, float(seconds), os.getpid())
-        loader: Any = SafeDataLoader2(datapipe, None, reading_service, strictness="off", share=share, **ranks)
+        loader: Any = SafeDataLoader2(datapipe, None, reading_service, strictness="off", **options)
         with loader:
             loader._options = dataclasses.replace(loader._options, probe=recorder)
             plan, iterator = Plan(unsharded_pipe(loader), topology), iter(loader)

@@ -109,9 +109,9 @@ def read_state(state: Any) -> Saved:
         raise StateError(f"A state is the dict that state_dict() returned, not a {type(state).__name__}.")
     for key in (PIPE_KEY, SERVICE_KEY):
         if key not in state:
-            raise StateError(
-                f"The state has no {key!r}; its keys are {list(state)[:8]}. Pass the whole state_dict()."
-            )
+            parts = [name for name, part in state.items() if isinstance(part, Mapping) and key in part]
+            fix = f"Pass its part {parts[0]!r}" if parts else "Pass the whole state_dict()"
+            raise StateError(f"The state has no {key!r}; its keys are {list(state)[:8]}. {fix}.")
     if not isinstance(state[PIPE_KEY], bytes | None):
         raise StateError(f"The state's {PIPE_KEY!r} is damaged: it is a {type(state[PIPE_KEY]).__name__}.")
     if KEY not in state:

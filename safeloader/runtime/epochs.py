@@ -21,6 +21,7 @@ from safeloader.execution.reshuffles import Reshuffles
 from safeloader.execution.runner import Reseeding
 from safeloader.execution.skips import Skipped
 from safeloader.execution.state import draws
+from safeloader.execution.stream import OTHER_ITEMS
 from safeloader.isolation.generators import generators_untouched
 from safeloader.options import Options
 from safeloader.ranks.parallel import Start
@@ -56,6 +57,7 @@ class Epochs:
         self._is_new = True  # The run has yet to be given what earlier epochs left.
         self._entered: Epoch | None = None  # The epoch that the run is in.
         self._to_skip: float | None = None
+        self._had_items = False  # The epoch before this one.
         self._has_drawn = False  # In this process, while fast-forwarding.
         self._shared_skips = -1  # How many skips the other ranks know of.
 
@@ -72,6 +74,7 @@ class Epochs:
         last, goes_on = position.epoch, position.is_resuming
         if last and not goes_on:
             last.whole = last.finished or delivered_all
+        self._had_items = bool(last and not goes_on and last.delivered)
         after_break = bool(last and not goes_on and last.delivered and not last.whole)
         if self._is_new and not self._service_restores:
             self._replay_history()
@@ -128,6 +131,11 @@ class Epochs:
             raise ConfigError(
                 f"epoch_length={length}, but the pipeline ended after {position.delivered} items. Lower "
                 "epoch_length, or add .cycle() to the pipeline."
+            )
+        if self._had_items and not position.delivered:
+            warn_user(
+                "This epoch is empty, and the last one was not. The loader keeps its copy of the pipeline "
+                "between epochs, so a source has to go back to its start when its __iter__ ends."
             )
         position.finish(exhausted=length is None and not self._setup.lockstep)
         self.run.end_epoch()
@@ -200,7 +208,9 @@ class Epochs:
             if epoch.exhausted:
                 self.run.skip(math.inf, advance)
             self._has_drawn |= draws.current() != before
-        if found is not None:
+        if found is not None and epoch.finished:  # It was read only for what it leaves to the next.
+            warn_user(OTHER_ITEMS)
+        elif found is not None:
             raise StateError(
                 f"The state was saved after {count} items of its epoch, but that epoch now has only {found}. "
                 "The data has changed, or the pipeline does not repeat itself for the same seed."

@@ -214,6 +214,7 @@ class Run:
                 self._service.finalize()
             for pipe in self._main.syncing_stages:
                 destroy_group(take_group_of(pipe))
+                pipe.shutdown()
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:

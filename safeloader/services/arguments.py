@@ -18,7 +18,7 @@ from safeloader.plan.topology import Topology
 from safeloader.services.checks import check_count, check_seconds, is_service
 from safeloader.stages import Role
 from safeloader.upstream import stages
-from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe
+from safeloader.upstream.api import DATAPIPE_TYPES, DataLoader2, DataPipe
 
 _UNEVEN_RANKS = ("drop", "balance", "keep", "error")
 
@@ -28,6 +28,8 @@ def check_datapipe(value: Any) -> None:
         return
     if isinstance(value, type):
         fix = f"Make an instance: {value.__name__}(...)"
+    elif isinstance(value, DataLoader2):
+        fix = "Pass the DataPipe that it was given"
     elif isinstance(value, torch.utils.data.DataLoader):
         fix = "Pass the DataPipe that it was given, or safeloader.from_dataset(its_dataset)"
     elif isinstance(value, list | tuple) and value and isinstance(value[0], DATAPIPE_TYPES):

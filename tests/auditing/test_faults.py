@@ -174,6 +174,10 @@ def test_it_says_whether_the_order_changes_and_the_seed_repeats_it():
     assert audit(by_the_system).seed_repeats is False
 
 
+def test_a_shuffle_after_the_sharder_is_not_taken_for_alike_draws():
+    assert audit(sharded(100).shuffle(buffer_size=10), TWO).same_draws == ()
+
+
 def test_it_names_the_generators_that_workers_draw_alike_from():
     def seed_alike(pipe, info, seeds):
         numpy.random.seed(0)

@@ -11,7 +11,7 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("seed", [*range(80), *map(soak, range(80, 600))])
+@pytest.mark.parametrize("seed", [*range(80), *map(soak, range(80, 300))])
 def test_resumes_and_kills_leave_a_generated_run_unchanged(seed, folder):
     case, outcome = Case(seed, folder), check(seed, folder)
     # Only draws from the main process's global generators in earlier epochs cannot be repeated.

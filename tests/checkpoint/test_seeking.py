@@ -230,3 +230,28 @@ def test_damage_anywhere_in_a_state_is_a_state_error():
         for change in damaged:
             with pytest.raises(StateError):
                 loader.load_state_dict(state | {"safeloader": state["safeloader"] | change})
+
+
+@SERVICES
+def test_a_state_dict_that_fails_is_warned_of_before_any_resume(service):
+    class Nested(DeclaredPacker):
+        def state_dict(self):
+            return {"source": self.source.state_dict()}
+
+    with (
+        loader_of(Nested(source()), service()) as loader,
+        pytest.warns(LoaderWarning, match="positions its inputs"),
+    ):
+        list(islice(loader, 5))
+
+
+def test_an_epoch_that_is_empty_because_the_source_stayed_at_its_end_is_warned_of():
+    class Stays(DeclaredSource):
+        def __iter__(self):
+            while self.index < self.size:
+                self.index += 1
+                yield self.index
+
+    assert len(list(loader := loader_of(Stays(5)))) == 5
+    with pytest.warns(LoaderWarning, match="This epoch is empty"):
+        assert list(loader) == []

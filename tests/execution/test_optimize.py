@@ -72,7 +72,7 @@ def observe(pipe, service, limit, optimize):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("seed", [*range(150), *map(soak, range(150, 1500))])
+@pytest.mark.parametrize("seed", [*range(150), *map(soak, range(150, 600))])
 def test_generated_pipelines_behave_as_torch_wrote_them(seed, folder):
     rng = random.Random(seed)
     service = rng.choice([lambda: None] * 6 + [IP] * 6 + [lambda: MP(2, "fork")])

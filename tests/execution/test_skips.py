@@ -8,7 +8,7 @@ from itertools import islice
 import pytest
 import torch.distributed as dist
 
-from safeloader import LoaderWarning, SafeDataLoader2
+from safeloader import LoaderWarning, SafeDataLoader2, profile
 
 from torchdata.datapipes.iter import FileLister
 
@@ -160,3 +160,7 @@ def test_there_is_no_length_unless_epoch_length_gives_one():
         len(loader_of(W(400).map(decode), None, max_skipped=8))
     loader = loader_of(W(400).map(decode), None, max_skipped=8, epoch_length=300)
     assert len(loader) == len(list(loader)) == 300
+
+
+def test_a_profile_goes_past_bad_samples():
+    assert profile(W(400).map(decode), max_skipped=8).items == len(GOOD)

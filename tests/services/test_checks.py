@@ -53,7 +53,7 @@ REFUSED = [
     (lambda: {"datapipe_adapter_fn": lambda pipe: None}, "return datapipe"),
     (lambda: {"datapipe": [1, 2]}, "IterableWrapper"),
     (lambda: {"datapipe": W(2).fork(2)}, "one of its DataPipes"),
-    (lambda: {"datapipe": torch.utils.data.TensorDataset(torch.ones(2))}, "SequenceWrapper"),
+    (lambda: {"datapipe": torch.utils.data.TensorDataset(torch.ones(2))}, "from_dataset"),
     (lambda: {"datapipe": sharded}, "call it"),
     (lambda: {"strictness": "paranoid"}, "standard"),
     (lambda: {"rules": {"missing-shardin": "off"}}, "missing-sharding"),

@@ -29,7 +29,8 @@ def generators_of(steps: Iterable[Step]) -> dict[str, Any]:
     """The generators that these steps and their functions hold, by the path to each."""
     found: dict[str, Any] = {}
     for step in steps:
-        if step.opaque or callables_of(step.pipe) or step.spec.mixes_at_random:
+        is_seeded_by_service = step.spec.self_seeding and not step.opaque
+        if not is_seeded_by_service and (step.opaque or callables_of(step.pipe) or step.spec.mixes_at_random):
             skip = {*global_generators(), *map(id, found.values())}
             for held in step.parts(into_functions=True, skip=skip):
                 if is_generator(held.value):

@@ -118,7 +118,7 @@ class Watch:
 
     def _snapshot(self) -> Snapshot:
         pipe, spec = self.stage.pipe, self.stage.spec
-        if isinstance(pipe, OwnIteration):  # The loader's own plumbing.
+        if isinstance(pipe, OwnIteration) or (spec.syncs_ranks and not spec.opaque):  # Only plumbing.
             return {}
         roots = settings_of(pipe)
         if is_upstream(self._class):
