@@ -10,6 +10,7 @@ from typing import Any
 from safeloader.execution.skips import Skipped
 from safeloader.resume.position import Position
 from safeloader.resume.state import Saved
+from safeloader.resume.streams import Streams
 from safeloader.runtime.epochs import Epochs
 from safeloader.runtime.iterator import SafeIterator
 from safeloader.runtime.resharding import Resharding
@@ -30,6 +31,7 @@ class Driver:
 
     def __init__(self) -> None:
         self.position = Position()
+        self._streams: Streams | None = None  # Those of each epoch that the run begins.
         self.epochs: Epochs | Resharding | None = None
         self._template: Template | None = None
         self._own_datapipe: object = None  # Any other `loader.datapipe` was assigned by the script.
@@ -125,6 +127,7 @@ class Driver:
             if self._loaded or self.position.is_resuming:
                 return self._start_resharding(loader, template)
             self.position.forget_streams()  # The process group was made again between two epochs.
+        self._streams = template.streams()
         run = Run(loader.datapipe, service, loader._options, loader._share)
         epochs = self.epochs = Epochs(
             run,
@@ -174,7 +177,7 @@ class Driver:
         loader.datapipe = self._own_datapipe = epochs.run.output
         loader._datapipe_iter = epochs.run.items
         template = self.template(loader)
-        self.position.streams = template.streams()
+        self.position.streams = self._streams
         if self.position.epoch and self.position.epoch.number:
             template.warn_of_repeated_order()
         return epochs

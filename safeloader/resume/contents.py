@@ -22,6 +22,8 @@ from safeloader.storage import listings
 
 _NAME_BYTES = 2000
 _CHUNK = 10_000
+_ENDS = 32
+_PATH = re.compile(r"[^\n/]*/[^\n]*")
 _FOLDERS = re.compile(r'"(?:/|\w+://)[^"]*/')  # In JSON, of absolute paths and URLs.
 
 
@@ -94,10 +96,9 @@ def _list_of(stage: Stage) -> Sequence[Any] | None:
 
 
 def _are_paths(items: Sequence[Any]) -> bool:
-    return all(
-        isinstance(each, PurePath) or (type(each) is str and "/" in each and "\n" not in each)
-        for each in items
-    )
+    """By those at each end, since a long list would slow the loader's construction."""
+    ends = *items[:_ENDS], *items[-_ENDS:]
+    return all(isinstance(each, PurePath) or (type(each) is str and _PATH.fullmatch(each)) for each in ends)
 
 
 def _digest_of_list(items: Sequence[Any]) -> int | None:

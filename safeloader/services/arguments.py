@@ -138,7 +138,7 @@ def _check_executor(options: Options) -> None:
     if not isinstance(options.resume, str) or options.resume not in ("auto", "seek", "replay"):
         raise ConfigError(f'resume must be "auto", "seek" or "replay", not {options.resume!r}.')
     if options.retries and importlib.util.find_spec("tenacity") is None:
-        raise ConfigError("retries needs tenacity. Install it with: pip install 'torch-safeloader[retries]'")
+        raise ConfigError("retries needs tenacity. Install it with: pip install tenacity")
     wanted = {
         'resume="seek"': options.resume == "seek",
         "max_skipped": options.max_skipped,

@@ -256,7 +256,8 @@ class Pool:
     def _settle(self, current: Pass, group: list[ChildProcess]) -> None:
         lanes, dispatcher = current.lanes, self._requests.dispatcher
         ends = [lane.marks.last for lane in lanes.values() if lane.ended]
-        if len(ends) == len(lanes):  # Nobody has read ahead, and the last marks say all.
+        is_finished = all(lane.leaving and lane.leaving.finished for lane in lanes.values())
+        if is_finished and len(ends) == len(lanes):  # Nobody has read ahead, and the last marks say all.
             current.carried = next((mark.carried for mark in ends if mark and mark.carried), None)
             return
         ask = self._requests.ask

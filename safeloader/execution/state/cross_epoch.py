@@ -128,7 +128,8 @@ class CrossEpochState:
         caches = [
             watch for watch in self._active if is_cache(watch.stage) and not watch.start[".cache"].summary
         ]
-        if not (self.look() or caches or leaving.must_read_on):
+        # A value that has moved may be as it began just now, and not at the stopping point.
+        if not (self.look() or self._moved or caches or leaving.must_read_on):
             return not ended
         # A small surplus is read to its end, as upstream's prefetching does.
         wanted = leaving.taken + 1 + (32 + leaving.taken // 16 if leaving.surplus else 0)
