@@ -3,6 +3,7 @@
 python -m tests.checkpoint.histories 0 5000
 """
 
+import gc
 import io
 import os
 import random
@@ -143,6 +144,7 @@ def main(first, count):
     outcomes = Counter()
     with tempfile.TemporaryDirectory() as folder:
         write_files(Path(folder))
+        gc.freeze()  # Each forked worker would otherwise copy the pages that a collection touches.
         for seed in range(first, first + count):
             outcome = "failed"
             signal.signal(signal.SIGALRM, lambda *_: sys.exit("The case hung."))
@@ -154,7 +156,8 @@ def main(first, count):
             if outcome == "loud" or (outcome.startswith("loud") and Case(seed, folder).workers):
                 print(seed, outcome, Case(seed, folder), flush=True)
             outcomes[outcome] += 1
-    print(dict(outcomes))
+            if outcomes.total() % 100 == 0 or outcomes.total() == count:
+                print(outcomes.total(), "cases:", dict(outcomes), flush=True)
     return outcomes["failed"]
 
 
