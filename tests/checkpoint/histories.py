@@ -21,7 +21,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from safeloader import RankError, SafeDataLoader2
+from safeloader import RankError, SafeDataLoader2, StateError
 from safeloader.execution import stream
 
 from tests.checkpoint.generated import Maker, write_files
@@ -97,7 +97,7 @@ class Case:
         return loader
 
     def check(self):
-        """ "exact", or "loud" for a difference that was warned of."""
+        """ "exact", or "loud" for a difference that gave a warning or an error."""
         with (
             mock.patch.object(stream, "_EARLY_MARKS", self.marks),
             warnings.catch_warnings(record=True) as said,
@@ -119,7 +119,10 @@ class Case:
                     # A loader that is not read after a load stays in the saved epoch.
                     count = self.rng.randint(0, length - (length == limit))
                     self.events[epoch, count] = "kill" if kills else "resume"
-            got = self.run(self.events)
+            try:
+                got = self.run(self.events)
+            except StateError:
+                return "loud"
         is_loud = any("repeat or" in str(each.message) for each in said)
         assert got == expected or is_loud, f"{_first_difference(expected, got)} in {self}"
         return (

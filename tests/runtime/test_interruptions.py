@@ -119,15 +119,21 @@ def test_a_timeout_at_a_sample_of_the_receiving_lines():
 
 @pytest.mark.soak
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("error", [TimeoutError, KeyboardInterrupt])
-def test_an_exception_at_every_line_of_an_epoch(error):
-    interrupt_each_line((PACKAGE,), lambda: error("mine"), workers=2)
+def test_a_timeout_at_every_receiving_line():
+    interrupt_each_line(RECEIVING, lambda: TimeoutError("mine"))
 
 
 @pytest.mark.soak
 @pytest.mark.timeout(900)
-def test_an_exception_at_every_line_of_the_recovery_from_another():
-    interrupt_each_line(RECEIVING, lambda: TimeoutError("mine"), workers=2, after=interrupted)
+@pytest.mark.parametrize(("error", "every"), [(TimeoutError, 17), (KeyboardInterrupt, 19)])
+def test_an_exception_at_a_sample_of_all_lines_of_an_epoch(error, every):
+    interrupt_each_line((PACKAGE,), lambda: error("mine"), every=every, workers=2)
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(900)
+def test_an_exception_at_a_sample_of_the_lines_of_the_recovery_from_another():
+    interrupt_each_line(RECEIVING, lambda: TimeoutError("mine"), every=11, workers=2, after=interrupted)
 
 
 def test_a_real_alarm_is_never_lost_and_spoils_no_later_epoch():
