@@ -61,13 +61,8 @@ class CrossEpochState:
         self._active = [watch for watch in self.watches.values() if not watch.is_empty]
         self._threaded = graph.before(*(stage for stage in graph.stages if stage.spec.reads_in_thread))
         for watch in self._active:
-            # What a stage declares may change at any item, and be as it was at the next.
-            if watch.stage not in self._threaded and (target := declared_by(watch.stage)) is not None:
-                self._moved |= {
-                    (watch, path): fact
-                    for path, fact in watch.start.items()
-                    if fact.holder is target and not fact.scripts and not rollback.is_large(fact.value)
-                }
+            if watch.stage not in self._threaded:
+                self._moved |= {(watch, path): watch.start[path] for path in _sure_to_move(watch)}
         self.note_start()
 
     def after_loading(self) -> None:
@@ -214,3 +209,14 @@ class CrossEpochState:
                 saved.put_back()
             elif path not in watch.start and path in watch.latest:
                 rollback.remove(watch.latest[path])
+
+
+def _sure_to_move(watch: Watch) -> list[str]:
+    """What is saved from the first item on: generators, and the attributes of whatever declares a state."""
+    target = declared_by(watch.stage)
+    return [
+        path
+        for path, fact in watch.start.items()
+        if not fact.scripts and path not in watch.seeded and not rollback.is_large(fact.value)
+        if is_generator_fact(fact) or (target is not None and fact.holder is target)
+    ]
