@@ -41,7 +41,7 @@ def test_a_spec_has_the_name_that_its_class_is_registered_under():
         function.args[0]: name
         for base in DATAPIPE_TYPES
         for name, function in base.functions.items()
-        if function.args[0] in SPECS
+        if hasattr(function, "args") and function.args[0] in SPECS  # The import repair adds a plain function.
     }
     registered[iter_pipes.FileLister] = "FileLister"  # As in saved fingerprints.
     assert {cls: SPECS[cls].name for cls in registered} == registered
