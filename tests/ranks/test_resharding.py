@@ -14,7 +14,7 @@ from safeloader import LoaderWarning, SafeDataLoader2, StateError, from_dataset
 from torchdata.datapipes.iter import IterDataPipe
 
 from tests.pipelines import EPOCH_LIMIT, PIPELINES
-from tests.support import DI, FORK, IP, MP, SEQ, InMainProcess, W, dispatched, in_processes, on_ranks
+from tests.support import DI, FORK, IP, MP, SEQ, InMainProcess, W, dispatched, in_processes, on_ranks, soak
 
 
 def service_for(ranks, workers, **hooks):
@@ -72,10 +72,6 @@ class Numbers(torch.utils.data.IterableDataset):
 class OwnShare(Numbers):
     def __iter__(self):
         return iter(range(dist.get_rank(), 120, dist.get_world_size()))
-
-
-def soak(*values):
-    return pytest.param(*values, marks=pytest.mark.soak)
 
 
 def shuffled():
