@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import weakref
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from safeloader.execution.skips import Skipped
+from safeloader.isolation.copying import isolate
+from safeloader.resume import pipes
+from safeloader.resume import state as states
 from safeloader.resume.position import Position
 from safeloader.resume.state import Saved
 from safeloader.resume.streams import Streams
@@ -70,12 +75,41 @@ class Driver:
         loader._datapipe_before_reading_service_adapt = template.pipe
         loader.datapipe = self._own_datapipe = template.working_copy()
 
-    def load(self, loader: DataLoader2, template: Template, saved: Saved) -> None:
-        """Stop the run. The next one starts from the saved position."""
+    def state_dict(self, loader: DataLoader2, include_datapipe: bool) -> dict[str, Any]:
+        loaded, service = loader._state_dict, loader.reading_service
+        if loaded is not None and (include_datapipe or states.KEY in loaded):
+            return states.repeat_state(loaded, include_datapipe)
+        template = self.template(loader)
+        if self.epochs:
+            self.epochs.save_progress()
+        return states.write_state(
+            self.position,
+            template.setup(self.position.ranks_alike),
+            template.contents.saved,
+            pipes.pickle_pipe(template.pipe) if include_datapipe else None,
+            service.checkpoint() if restores_itself(service) else None,
+            draws=template.shuffles_in_main_process,
+        )
+
+    def load(self, loader: DataLoader2, state_dict: Mapping[str, Any]) -> None:
+        """Check the state, and only then stop the run. The next one starts from the saved position."""
+        saved = states.read_state(state_dict)
+        if saved.setup and loader.datapipe is not None:
+            template = self.template(loader)
+            template.check_pipeline(saved)
+        else:
+            adapt = pipes.adaptation_for(saved.setup, loader._adapt)
+            pipe = isolate(pipes.unpickle_pipe(saved.pipe)).value
+            template = Template(pipe, adapt, loader._lint, loader._share, loader._options)
+            template.adapted |= bool(saved.setup and saved.setup.adapted)
+        template.check_topology(saved)
+        service_state = states.service_state(saved, loader.reading_service)
+
         self._stop(loader)
         self.adopt(loader, template)
         self._loaded, self._seed_before_load = saved, self.position.seed
         self.position, self._skipped = saved.position, []
+        loader.reading_service_state, loader._state_dict = service_state, copy.deepcopy(dict(state_dict))
 
     def iterate(self, loader: DataLoader2) -> SafeIterator[Any]:
         """The loader's one valid iterator. Starts a run and begins an epoch, if either is due."""

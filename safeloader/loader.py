@@ -2,38 +2,35 @@
 
 from __future__ import annotations
 
-import copy
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from typing_extensions import Self
 
 from safeloader.driver import Driver
 from safeloader.execution.skips import Skipped
+from safeloader.hooks import LoaderHooks
 from safeloader.isolation.copying import isolate
 from safeloader.isolation.generators import generators_untouched
 from safeloader.linting import Lint, Report
 from safeloader.linting.strictness import Strictness
 from safeloader.options import Options, Resume, UnevenRanks
 from safeloader.plan.links import searching_once
-from safeloader.resume import pipes
-from safeloader.resume import state as states
 from safeloader.runtime.exiting import shut_down_at_exit
 from safeloader.runtime.iterator import SafeIterator
 from safeloader.runtime.stats import Stats
 from safeloader.services import arguments, checks
 from safeloader.services.groups import checked_group
-from safeloader.services.topology import restores_itself, topology_of
+from safeloader.services.topology import topology_of
 from safeloader.template import Template
-from safeloader.upstream.api import DataLoader2, IterDataPipe, MapDataPipe, ReadingServiceInterface
+from safeloader.upstream.api import IterDataPipe, MapDataPipe, ReadingServiceInterface
 
 T_co = TypeVar("T_co", covariant=True)
 
 
-class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
+class SafeDataLoader2(LoaderHooks[T_co]):
     """A `DataLoader2` that delivers every sample once, never hangs, and resumes from mid-epoch.
 
     Args:
@@ -80,39 +77,26 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
         adapters = arguments.adapters_from(datapipe_adapter_fn)
         checks.check_service(reading_service)
         checks.check_unused(reading_service)
+        group = checked_group(process_group)
         self._options = Options(
-            timeout,
-            max_restarts,
-            uneven_ranks,
-            optimize,
-            resume,
-            checked_group(process_group),
-            max_skipped,
-            retries,
-            epoch_length,
+            timeout, max_restarts, uneven_ranks, optimize, resume, group, max_skipped, retries, epoch_length
         )
-        arguments.check_options(
-            self._options, topology_of(reading_service, group=self._options.process_group)
-        )
+        arguments.check_options(self._options, topology_of(reading_service, group=group))
         self._share = arguments.shared_from(share)
 
         service = isolate(reading_service, self._share).value
-        self._lint = Lint(
-            service, strictness=strictness, rules=rules, process_group=self._options.process_group
-        )
+        self._lint = Lint(service, strictness=strictness, rules=rules, process_group=group)
         self._adapt = partial(arguments.apply_adapters, adapters) if adapters else None
-        template = (
-            None
-            if datapipe is None
-            else Template(datapipe, self._adapt, self._lint, self._share, self._options)
-        )
+        template = None
+        if datapipe is not None:
+            template = Template(datapipe, self._adapt, self._lint, self._share, self._options)
 
         self._driver = Driver()
         super().__init__(None)  # Given the pipe, upstream would pickle it twice.
         shut_down_at_exit(self)
         self.datapipe_adapter_fns = adapters or None
         self.reading_service: Any = service
-        self._state_dict: dict[str, Any] | None = None
+        self._state_dict = None
         if template:
             self._driver.adopt(self, template)
 
@@ -130,16 +114,6 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
     def stats(self) -> Stats:
         """The items, seconds and waiting of the current or last epoch."""
         return self._driver.stats()
-
-    @property
-    def sampler(self) -> Any:
-        """Has `set_epoch`, through which Lightning says which epoch it is about to run."""
-        return SimpleNamespace(set_epoch=partial(self._driver.set_epoch, self))
-
-    @property
-    def batch_sampler(self) -> None:
-        """Lightning reads this from any evaluation loader that has a `sampler`."""
-        return None
 
     def seed(self, seed: int) -> None:
         """Seed the next epoch and those after it. After a load, the saved seed keeps the position."""
@@ -177,38 +151,12 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
 
     def state_dict(self, include_datapipe: bool = True) -> dict[str, Any]:
         """The position and the seeds. Without the pickled pipe it is small, and cheap at every step."""
-        if self._state_dict is not None and (include_datapipe or states.KEY in self._state_dict):
-            return states.repeat_state(self._state_dict, include_datapipe)
-        template = self._driver.template(self)
-        if self._driver.epochs:
-            self._driver.epochs.save_progress()
-        return states.write_state(
-            self._driver.position,
-            template.setup(self._driver.position.ranks_alike),
-            template.contents.saved,
-            pipes.pickle_pipe(template.pipe) if include_datapipe else None,
-            self.reading_service.checkpoint() if restores_itself(self.reading_service) else None,
-            draws=template.shuffles_in_main_process,
-        )
+        return self._driver.state_dict(self, include_datapipe)
 
     @searching_once()
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go to a saved position. A StateError leaves the loader as it was."""
-        saved = states.read_state(state_dict)
-        if saved.setup and self.datapipe is not None:
-            template = self._driver.template(self)
-            template.check_pipeline(saved)
-        else:
-            adapt = pipes.adaptation_for(saved.setup, self._adapt)
-            pipe = isolate(pipes.unpickle_pipe(saved.pipe)).value
-            template = Template(pipe, adapt, self._lint, self._share, self._options)
-            template.adapted |= bool(saved.setup and saved.setup.adapted)
-        template.check_topology(saved)
-        service_state = states.service_state(saved, self.reading_service)
-
-        self._driver.load(self, template, saved)
-        self.reading_service_state = service_state
-        self._state_dict = copy.deepcopy(dict(state_dict))
+        self._driver.load(self, state_dict)
 
     @classmethod
     def from_state(
@@ -238,24 +186,3 @@ class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
             loader = cls(None, reading_service=reading_service, **changed)
             loader.load_state_dict(state)
         return loader
-
-    def _restore_checkpoint_beginning_of_epoch(self) -> None:
-        self._driver.position.rewind()
-        self._state_dict = None
-
-    def _pause(self) -> None:
-        self._driver.guard_iterator()
-        if self._driver.is_resharding:  # The loader's own service is not running.
-            self._is_paused = True
-        else:
-            super()._pause()
-
-    def _resume(self) -> None:
-        if self._driver.is_resharding:
-            self._is_paused = False
-        else:
-            super()._resume()
-
-    def _limit(self, num_batches: int | None) -> None:
-        if not self._driver.is_resharding:
-            super()._limit(num_batches)

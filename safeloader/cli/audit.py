@@ -8,12 +8,13 @@ from dataclasses import replace
 from typing import Any
 
 from safeloader.auditing import audit
-from safeloader.cli.options import add_target_options, check_target_options, output_to_stderr, service_of
-from safeloader.cli.targets import load_function, load_target
-from safeloader.errors import ConfigError, LintError
-from safeloader.options import Options
-from safeloader.upstream.api import DATAPIPE_TYPES, DataLoader2
-from safeloader.upstream.internals import unsharded_pipe
+from safeloader.cli.options import (
+    add_fault_options,
+    add_target_options,
+    load_runnable,
+    output_to_stderr,
+)
+from safeloader.cli.targets import load_function
 
 _DEFAULTS = {name: each.default for name, each in inspect.signature(audit).parameters.items()}
 _NOT_CHECKED = 3  # The exit status when no fault was found, but one could have been missed.
@@ -39,11 +40,7 @@ def register(commands: Any) -> argparse.ArgumentParser:
         choices=("drop", "balance", "keep", "error"),
         help="(default: the loader's, or drop)",
     )
-    for name, meaning in (
-        ("max-skipped", "list up to this many bad samples, and go on (default: the loader's, or 0)"),
-        ("retries", "further attempts after an I/O error (default: the loader's, or 0)"),
-    ):
-        parser.add_argument(f"--{name}", type=int, metavar="N", help=meaning)
+    add_fault_options(parser)
     parser.add_argument("--no-resume", action="store_true", help="do not try a resume")
     parser.add_argument(
         "--strict", action="store_true", help="exit with 3 if anything at all could not be checked"
@@ -53,22 +50,11 @@ def register(commands: Any) -> argparse.ArgumentParser:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    check_target_options(arguments)
-    try:
-        target = load_target(arguments.target)
-    except LintError as refusal:
-        raise ConfigError(f"{refusal}\n\nTo audit it, name the pipe and not its loader.") from refusal
-    if not isinstance(target, (*DATAPIPE_TYPES, DataLoader2)):
-        raise ConfigError(
-            f"{arguments.target} gives a torch DataLoader, and the audit runs SafeDataLoader2. Name its pipe."
-        )
-    is_loader = isinstance(target, DataLoader2)
-    service = service_of(target, arguments)
-    options = vars(target).get("_options", Options()) if is_loader else Options()
+    pipe, service, share, options = load_runnable(arguments, "audit")
     with output_to_stderr():
         report = audit(
-            unsharded_pipe(target) if is_loader else target,
-            vars(target)["reading_service"] if is_loader and service is None else service,
+            pipe,
+            service,
             world_size=arguments.world_size or 1,
             epochs=arguments.epochs,
             key=arguments.key and load_function(arguments.key),
@@ -77,9 +63,9 @@ def run(arguments: argparse.Namespace) -> int:
             seed=arguments.seed,
             uneven_ranks=arguments.uneven_ranks or options.uneven_ranks,
             process_group=None if arguments.world_size else options.process_group,
-            share=vars(target).get("_share", ()) if is_loader else (),
-            max_skipped=options.max_skipped if arguments.max_skipped is None else arguments.max_skipped,
-            retries=options.retries if arguments.retries is None else arguments.retries,
+            share=share,
+            max_skipped=options.max_skipped,
+            retries=options.retries,
             optimize=options.optimize,
             resume=None if arguments.no_resume else options.resume,
         )

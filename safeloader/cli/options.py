@@ -8,13 +8,16 @@ import copy
 import os
 import sys
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
 from safeloader.cli.targets import load_target
+from safeloader.errors import ConfigError, LintError
 from safeloader.linting.findings import Report
 from safeloader.linting.targets import examine
+from safeloader.options import Options
 from safeloader.plan.plan import Plan
 from safeloader.services.checks import check_count
 from safeloader.services.topology import leaves, topology_of
@@ -25,6 +28,7 @@ from safeloader.upstream.api import (
     MultiProcessingReadingService,
     SequentialReadingService,
 )
+from safeloader.upstream.internals import unsharded_pipe
 from safeloader.upstream.services import arguments_of
 
 
@@ -87,6 +91,46 @@ def _with_workers(own: Any, workers: int) -> Any:
         local = MultiProcessingReadingService(**{**next(pools, {}), "num_workers": workers})
     distributed = topology_of(own).shards_ranks
     return SequentialReadingService(DistributedReadingService(), local) if distributed else local
+
+
+def add_fault_options(parser: argparse.ArgumentParser) -> None:
+    for name, meaning in (
+        ("max-skipped", "leave out up to this many bad samples, and go on"),
+        ("retries", "further attempts after an I/O error"),
+    ):
+        help_ = f"{meaning} (default: the loader's, or 0)"
+        parser.add_argument(f"--{name}", type=int, metavar="N", help=help_)
+
+
+class Runnable(NamedTuple):
+    """A target, as a command that runs it needs it."""
+
+    pipe: Any
+    service: Any
+    share: Any
+    options: Options
+
+
+def load_runnable(arguments: argparse.Namespace, verb: str) -> Runnable:
+    """`verb` is what the command does to it. The command line's options replace a loader's own."""
+    check_target_options(arguments)
+    try:
+        target = load_target(arguments.target)
+    except LintError as refusal:
+        raise ConfigError(f"{refusal}\n\nTo {verb} it, name the pipe and not its loader.") from refusal
+    if isinstance(target, DataLoader):
+        raise ConfigError(
+            f"{arguments.target} gives a torch DataLoader, and the {verb} runs SafeDataLoader2. "
+            "Name its pipe."
+        )
+    own = vars(target) if isinstance(target, DataLoader2) else {}
+    given = {name: each for name in ("max_skipped", "retries") if (each := vars(arguments)[name]) is not None}
+    return Runnable(
+        unsharded_pipe(target) if own else target,
+        service_of(target, arguments) or own.get("reading_service"),
+        own.get("_share", ()),
+        replace(own.get("_options", Options()), **given),
+    )
 
 
 def wants_colour() -> bool:

@@ -5,22 +5,53 @@ from __future__ import annotations
 import inspect
 import os
 import sys
+from collections import ChainMap
+from collections.abc import Iterator
 from functools import partial
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch.distributed as dist
 
 from safeloader.datasets.hugging_face import is_streaming, split_among
+from safeloader.plan.callables import code_objects, names_in
+from safeloader.plan.parts import closure_of
 
 _COUNTS = ("world_size", "num_replicas", "num_ranks", "num_nodes", "num_processes")
+_RANKS = {"get_rank", "process_index", "RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK"}
 _LIBRARIES = {"datasets", "numpy", "torch", "torchdata", *sys.stdlib_module_names}
 _MOST = 500
 
 
 def own_ranks(dataset: Any) -> int:
     """The number of ranks that it divides itself among; 1 if it leaves that to others."""
-    pending: list[tuple[Any, Any]] = [(dataset, None)]  # Each with the object that it is a method of.
+    counts = (
+        split_among(value) if is_streaming(value) else _count_named(value, owner)
+        for value, owner in _code_of(dataset)
+    )
+    return next((count for count in counts if count > 1), 1)
+
+
+def asks_for_rank(dataset: Any) -> bool:
+    return any(
+        split_among(value) > 1 if is_streaming(value) else not _RANKS.isdisjoint(_names_in(value))
+        for value, _ in _code_of(dataset)
+    )
+
+
+def settings_read(dataset: Any) -> dict[str, Any]:
+    """The attributes, globals and closure variables that reading it names."""
+    return {
+        name: value
+        for function, owner in _code_of(dataset)
+        if not is_streaming(function)
+        for name, value in _values_named(function, owner).items()
+    }
+
+
+def _code_of(dataset: Any) -> Iterator[tuple[Any, Any]]:
+    """The user's functions that reading runs, each with its object; and any Hugging Face streams inside."""
+    pending: list[tuple[Any, Any]] = [(dataset, None)]
     seen: set[tuple[int, int]] = set()
     while pending and len(seen) < _MOST:
         value, owner = pending.pop(0)
@@ -28,25 +59,26 @@ def own_ranks(dataset: Any) -> int:
             continue
         seen.add((id(value), id(owner)))
         if is_streaming(value):
-            if split_among(value) > 1:
-                return split_among(value)
+            yield value, owner
         elif type(value) is not FunctionType:
             pending += _entered(value)
         elif not _is_library(value.__module__):
-            names = _names_in(value.__code__)
-            if (count := _count_named(names, value, owner)) > 1:
-                return count
-            pending += _named(names, value, owner)
-    return 1
+            yield value, owner
+            pending += _named(_names_in(value), value, owner)
 
 
-def _count_named(names: set[str], function: FunctionType, owner: Any) -> int:
+def _values_named(function: FunctionType, owner: Any) -> dict[str, Any]:
+    known = ChainMap(_attributes(owner), closure_of(function), function.__globals__)
+    return {name: known[name] for name in sorted(_names_in(function)) if name in known}
+
+
+def _count_named(function: FunctionType, owner: Any) -> int:
+    names = _names_in(function)
     if "get_world_size" in names and dist.is_available() and dist.is_initialized():
         return dist.get_world_size()
     if "WORLD_SIZE" in names and "WORLD_SIZE" in os.environ:
         return int(os.environ["WORLD_SIZE"])
-    known = {**function.__globals__, **inspect.getclosurevars(function).nonlocals, **_attributes(owner)}
-    counts = (known.get(name) for name in names if name.lower().endswith(_COUNTS))
+    counts = (each for name, each in _values_named(function, owner).items() if name.lower().endswith(_COUNTS))
     return max((count for count in counts if type(count) is int), default=1)
 
 
@@ -82,14 +114,10 @@ def _methods(owner: Any, name: str) -> list[tuple[Any, Any]]:
     return [(inspect.unwrap(each), owner) for each in functions if type(each) is FunctionType]
 
 
-def _names_in(code: CodeType) -> set[str]:
-    names = {*code.co_names, *code.co_freevars}
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            names |= _names_in(constant)
-        elif isinstance(constant, str) and constant == "WORLD_SIZE":
-            names.add(constant)
-    return names
+def _names_in(function: FunctionType) -> set[str]:
+    """With the environment variables that it may read."""
+    constants = (each for code in code_objects(function.__code__) for each in code.co_consts)
+    return names_in(function) | {each for each in constants if isinstance(each, str) and each.isupper()}
 
 
 def _attributes(value: Any) -> dict[str, Any]:

@@ -164,7 +164,7 @@ class Expanding(Buffered):
         """Release an item that a resume does not need to expand."""
 
     def read(self) -> Iterator[Any]:
-        return self.inputs[0].open()
+        return self.open_input()
 
     @property
     def follows_checkpoint(self) -> bool:

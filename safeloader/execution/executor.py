@@ -17,7 +17,7 @@ from safeloader.execution.buffered import Expanding, Replaying
 from safeloader.execution.forms import form_of
 from safeloader.execution.node import CannotSeek, Node
 from safeloader.execution.nodes.own_code import OwnCode
-from safeloader.execution.nodes.threads import Prefetch
+from safeloader.execution.nodes.prefetch import Prefetch
 from safeloader.execution.reshuffles import Reshuffles, draw_seed
 from safeloader.execution.skips import Skips
 from safeloader.execution.state import draws

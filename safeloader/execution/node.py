@@ -149,6 +149,10 @@ class Node:
         self._generator = weakref.ref(generator)
         return generator
 
+    def open_input(self) -> Iterator[Any]:
+        """For a form that `is_required`, whose input runs as torch wrote it under `optimize=False`."""
+        return self.inputs[0].open() if self.executor.optimizes else iter(self.inputs[0].pipe)
+
     def start(self) -> Any:
         """Returns the position to go on from, or None for a new pass, before which the stage is reset."""
         saved, self._pending, self._used = self._pending, None, True

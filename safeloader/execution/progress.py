@@ -13,6 +13,7 @@ from safeloader.storage.notes import explain
 
 _logger = logging.getLogger("safeloader")
 _LISTED = 5
+MOST_MARKS = 8  # A longer log is worth looking through for marks to forget.
 MAIN_STREAM = 0  # Worker `n` has the stream `n + 1`, and the dispatcher the last one.
 
 

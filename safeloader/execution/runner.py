@@ -111,4 +111,4 @@ class Runner:
         assert self.stream is not None
         if reseeding:
             self._state.reseed(self._name, *reseeding)
-        return Started(self.stream.first_mark(), self._state.shared_generators(self._name))
+        return Started(self.stream.marker.first_mark(), self._state.shared_generators(self._name))

@@ -21,7 +21,7 @@ from typing import Any
 
 from safeloader.execution.executor import Executor
 from safeloader.execution.node import Node
-from safeloader.execution.nodes.threads import Prefetch
+from safeloader.execution.nodes.prefetch import Prefetch
 from safeloader.plan.callables import callables_of, location_of, name_of_callable
 from safeloader.plan.model import Stage
 from safeloader.profiling.clock import (

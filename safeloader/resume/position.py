@@ -202,6 +202,11 @@ class Position:
         """The run has ended, so a later `iter()` has to begin one."""
         self.phase = Phase.RESUMING if self.is_resuming else Phase.BETWEEN
 
+    def note_progress(self, slot: int, text: str, remembers: bool) -> None:
+        self.progress += [""] * (slot + 1 - len(self.progress))
+        self.progress[slot] = text
+        self.remembers |= remembers
+
     def note_carried(self, name: str, *, needs_replay: bool = True) -> None:
         """The current epoch has left something for later ones."""
         if self.epoch and not (self.history and self.history[-1].number == self.epoch.number):

@@ -19,9 +19,9 @@ from tqdm import tqdm
 from safeloader.errors import ConfigError, StateError, warn_user
 from safeloader.execution.reshuffles import Reshuffles
 from safeloader.execution.runner import Reseeding
+from safeloader.execution.seeking import OTHER_ITEMS
 from safeloader.execution.skips import Skipped
 from safeloader.execution.state import draws
-from safeloader.execution.stream import OTHER_ITEMS
 from safeloader.isolation.generators import generators_untouched
 from safeloader.options import Options
 from safeloader.ranks.parallel import Start
@@ -144,14 +144,16 @@ class Epochs:
         epoch = self._position.epoch
         return self.run.skipped(self._position.delivered, epoch.finished) if epoch else []
 
+    def progress(self) -> RankProgress | None:
+        """This rank's, unless the run has yet to reach the position."""
+        position = self._position
+        is_there = self._entered is not None and self._entered is position.epoch and self._to_skip is None
+        return self.run.progress(position.delivered) if is_there else None
+
     def save_progress(self) -> None:
         """Bring this rank's marks in the position up to date."""
-        position = self._position
-        if self._entered is not None and self._entered is position.epoch and self._to_skip is None:
-            progress = self.run.progress(position.delivered)
-            position.progress += [""] * (self._slot + 1 - len(position.progress))
-            position.progress[self._slot] = progress.to_text()
-            position.remembers |= progress.remembers
+        if progress := self.progress():
+            self._position.note_progress(self._slot, progress.to_text(), progress.remembers)
 
     def close(self) -> None:
         try:

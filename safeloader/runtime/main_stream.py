@@ -11,10 +11,11 @@ from typing import Any
 from safeloader.execution import binding
 from safeloader.execution.hooks import OwnIteration
 from safeloader.execution.marks import Bookmark, Leaving, Mark
-from safeloader.execution.progress import MAIN_STREAM, MarkLog
+from safeloader.execution.progress import MAIN_STREAM, MOST_MARKS, MarkLog
 from safeloader.execution.runner import Reseeding, Runner, Started
+from safeloader.execution.seeking import OTHER_ITEMS
 from safeloader.execution.skips import Skip
-from safeloader.execution.stream import OTHER_ITEMS, Stream
+from safeloader.execution.stream import Stream
 from safeloader.isolation.generators import generators_untouched
 from safeloader.options import Options
 from safeloader.plan.model import build_graph
@@ -24,7 +25,6 @@ from safeloader.runtime.in_process import InProcessEnd
 from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe, IterDataPipe
 from safeloader.workers.merge import Merge
 
-_MOST_MARKS = 8
 _MOST_AHEAD = 4096  # More items than the lockstep holds.
 
 
@@ -124,7 +124,7 @@ class MainStream:
         stream = self._runner.stream
         assert stream is not None
         self._on_progress, self._reported = on_progress, 0
-        found = stream.skip_to(count)
+        found = stream.seeker.skip_to(count)
         now = stream.counters()
         if counters and now and now[0] == counters[0] and now[1] != counters[1]:
             self.warn(OTHER_ITEMS)
@@ -175,7 +175,7 @@ class MainStream:
 
     def marked(self, mark: Mark) -> None:
         self._marks.add(mark)
-        if len(self._marks) > _MOST_MARKS:
+        if len(self._marks) > MOST_MARKS:
             self._marks.forget_before(self._delivered() - 1, keep_first=not self._may_skip)
 
     def progressed(self, count: int) -> None:

@@ -18,6 +18,8 @@ from typing import Any
 from safeloader.errors import ConfigError, RankError, StateError, warn_user
 from safeloader.execution.skips import Skipped
 from safeloader.options import Options
+from safeloader.plan.model import build_graph
+from safeloader.plan.placement import is_replicable
 from safeloader.ranks import dealing
 from safeloader.ranks.dealer import Dealer
 from safeloader.ranks.group import EPOCH, Ranks
@@ -27,9 +29,11 @@ from safeloader.ranks.service import connect_ranks
 from safeloader.ranks.sharing import Sharing
 from safeloader.resume import agreement
 from safeloader.resume.position import Position
+from safeloader.resume.progress import RankProgress
 from safeloader.resume.setup import Setup
 from safeloader.resume.streams import Streams
-from safeloader.runtime.saved_rank import SavedRank
+from safeloader.runtime.rank_in_worker import RankInWorker
+from safeloader.runtime.saved_rank import SavedRank, as_saved_rank, service_settings
 from safeloader.runtime.stats import EpochTimer
 from safeloader.services.topology import leaves
 from safeloader.upstream.api import DataPipe, DistributedReadingService
@@ -61,8 +65,9 @@ class Resharding:
         self._position, self._setup, self._now = position, setup, now
         self._new_pipe, self._service, self._options, self._share = new_pipe, service, options, share
         self._agree_on_seeds = agree_on_seeds
-        self._hosted: dict[int, SavedRank] = {}
+        self._hosted: dict[int, SavedRank | RankInWorker] = {}
         self._sources: dict[int, ReadAhead] = {}
+        self._is_replicable = all(map(is_replicable, build_graph(pipe).stages))
         self._shared_skips = -1
         self._pid = os.getpid()
         distributed = next(
@@ -142,13 +147,15 @@ class Resharding:
         epoch, taken = self._position.epoch, self._taken(self._position.delivered)
         is_over = bool(epoch and epoch.finished)
         return [
-            each for number, rank in self._hosted.items() for each in rank.skipped(taken[number] + is_over)
+            each.skip.shown
+            for number, rank in self._hosted.items()
+            for each in rank.skips
+            if each.at < taken[number] + is_over
         ]
 
     def save_progress(self) -> None:
-        self._advance()
-        for number, rank in self._hosted.items():
-            self._note(number, rank.progress(), rank.remembers)
+        for entry in self._own_progress():
+            self._position.note_progress(*entry)
 
     def close(self) -> None:
         if self._pid == os.getpid():
@@ -164,15 +171,12 @@ class Resharding:
 
     def outgoing(self) -> str:
         self._shared_skips = self._skips()
-        self._advance()
-        return json.dumps(
-            [[number, rank.progress(), rank.remembers] for number, rank in self._hosted.items()]
-        )
+        return json.dumps(self._own_progress())
 
     def incoming(self, texts: list[str]) -> None:
         for text in texts:
             for entry in json.loads(text):
-                self._note(*entry)
+                self._position.note_progress(*entry)
 
     @property
     def _streams(self) -> Streams:
@@ -192,16 +196,29 @@ class Resharding:
                 continue
             rank = number if streams.in_step else self.ranks.rank
             generators = StageGenerators(f"{position.epoch.generator} {rank}") if are_private else None
-            pipe, service = self._new_pipe(), self._service
-            hosted = SavedRank(
-                rank, taken, position, self._setup, pipe, service, self._options, self._share, generators
-            )
-            self._hosted[number] = hosted
-            self._sources[number] = hosted.begin()
+            saved = as_saved_rank(rank, taken, position, self._setup, self._service, self._options)
+            new_rank = partial(SavedRank, *saved, self._new_pipe(), self._share, generators)
+            if self._hosts_in_workers:
+                progress = RankProgress.from_text("".join(saved[0].progress))
+                context = service_settings(self._service)["multiprocessing_context"]
+                self._hosted[number] = RankInWorker(new_rank, progress, context, self._options)
+            else:
+                self._hosted[number] = new_rank()
+            self._sources[number] = self._hosted[number].begin()
+
+    @property
+    def _most_hosted(self) -> int:
+        return math.ceil(len(self._streams.lengths) / self._dealt_to.size)
+
+    @property
+    def _hosts_in_workers(self) -> bool:
+        """Saved ranks without workers would otherwise take turns in this one process."""
+        is_worth_it = self._most_hosted > 1 and self._now.workers > 1
+        return is_worth_it and not self._streams.workers and self._is_replicable
 
     def _warn(self) -> None:
         saved, now = self._streams, self._now
-        most = math.ceil(len(saved.lengths) / self._dealt_to.size) * saved.workers
+        most = self._most_hosted * (saved.workers or self._hosts_in_workers)
         more = f", for which a rank starts up to {most} workers" if most > now.workers else ""
         warn_user(
             f"The state was saved on {saved}, and this loader has {now}. The rest of this epoch keeps the "
@@ -229,17 +246,16 @@ class Resharding:
             for number, rank in self._hosted.items():
                 rank.advance(taken[number])
 
-    def _note(self, number: int, progress: str, remembers: bool) -> None:
-        position = self._position
-        position.progress += [""] * (number + 1 - len(position.progress))
-        position.progress[number] = progress
-        position.remembers |= remembers
+    def _own_progress(self) -> list[tuple[int, str, bool]]:
+        self._advance()
+        found = {number: rank.progress() for number, rank in self._hosted.items()}
+        return [(number, each.to_text(), each.remembers) for number, each in found.items()]
 
     def _skips(self) -> int:
-        return sum(len(rank.run.ledger.entries) for rank in self._hosted.values())
+        return sum(len(rank.skips) for rank in self._hosted.values())
 
     def _close_hosted(self) -> None:
         hosted, self._hosted, self._sources = self._hosted, {}, {}
         with contextlib.ExitStack() as stack:
             for rank in hosted.values():
-                stack.callback(rank.run.close)
+                stack.callback(rank.close)

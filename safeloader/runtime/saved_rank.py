@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
-from safeloader.execution.skips import Skipped
+from safeloader.execution.progress import CountedSkip
 from safeloader.options import Options
 from safeloader.ranks import dealing
 from safeloader.ranks.parallel import StageGenerators
 from safeloader.ranks.read_ahead import ReadAhead
 from safeloader.ranks.service import AsSavedRank
 from safeloader.resume.position import Epoch, Phase, Position
-from safeloader.resume.progress import known_lengths
+from safeloader.resume.progress import RankProgress, known_lengths
 from safeloader.resume.setup import Setup
 from safeloader.resume.streams import DISTRIBUTED, WORKERS, Streams, hooks_of
 from safeloader.runtime.epochs import Epochs
@@ -35,68 +35,78 @@ from safeloader.upstream.services import arguments_of
 class SavedRank:
     """It has a run and a position of its own, which are sharded and seeded as that rank's were.
 
-    Args:
-        number: The rank that it stands for.
-        taken: How many items of its stream have been delivered.
-        position: The loader's, which is left as it is.
-        service: The loader's, which gives the hooks and the settings of the workers.
-        generators: For its stages in this process, unless they use the script's.
+    The first four arguments come from `as_saved_rank`. `generators` are for its stages in this process,
+    unless they use the script's.
     """
 
     def __init__(
         self,
-        number: int,
-        taken: int,
         position: Position,
         setup: Setup,
-        pipe: DataPipe,
         service: Any,
         options: Options,
+        pipe: DataPipe,
         share: Collection[object],
         generators: StageGenerators | None,
     ) -> None:
-        streams = position.streams
-        assert streams is not None
-        service = _service_like(streams, number, service)
-        options = replace(options, uneven_ranks="drop", process_group=None, epoch_length=None)
-        in_step = streams.in_step and streams.ranks > 1
-        self._position = _position_of(number, taken, position, streams)
-        self._taken_before = taken
-        self.run = _SavedRun(pipe, service, options, share)
-        self.run.generators, self.run.was_in_step = generators, in_step
+        self._position, self.taken_before = position, position.delivered
+        self._run = _SavedRun(pipe, service, options, share)
+        self._run.generators, self._run.was_in_step = generators, setup.lockstep
         self._epochs = Epochs(
-            self.run,
-            self._position,
-            replace(setup, rank=0, world_size=streams.ranks, workers=streams.workers, lockstep=in_step),
+            self._run,
+            position,
+            setup,
             options,
             has_service=service is not None,
             service_restores=False,
             agree_on_seeds=lambda start: start.seeds,
         )
 
+    @property
+    def skips(self) -> Sequence[CountedSkip]:
+        return self._run.ledger.entries
+
     def begin(self) -> ReadAhead:
         """Start its workers. They go to their position when the first item is asked for."""
-        run = self.run
-        run.start(None)
-        self._epochs.begin(delivered_all=False)
-        pipe = run.output if run.lockstep is None else run.lockstep.datapipe
-        return ReadAhead(pipe, run.as_stages, self._epochs.read(EpochTimer()))
+        run, items = self._run, self._start()
+        return ReadAhead(run.output if run.lockstep is None else run.lockstep.datapipe, run.as_stages, items)
+
+    def items(self) -> Iterator[Any]:
+        """In place of `begin`, in a process that runs nothing else."""
+        items = self._start()
+        with self._run.as_stages():
+            yield from items
 
     def advance(self, taken: int) -> None:
         """Say that no state will need a mark from before this many items."""
         assert self._position.epoch is not None
-        self._position.epoch.delivered = max(taken, self._taken_before)
+        self._position.epoch.delivered = max(taken, self.taken_before)
 
-    def progress(self) -> str:
-        self._epochs.save_progress()
-        return "".join(self._position.progress)
+    def progress(self) -> RankProgress:
+        return self._epochs.progress() or RankProgress.from_text("".join(self._position.progress))
 
-    @property
-    def remembers(self) -> bool:
-        return self._position.remembers
+    def close(self) -> None:
+        self._run.close()
 
-    def skipped(self, taken: int) -> list[Skipped]:
-        return [each.skip.shown for each in self.run.ledger.entries if each.at < taken]
+    def _start(self) -> Iterator[Any]:
+        self._run.start(None)
+        self._epochs.begin(delivered_all=False)
+        return self._epochs.read(EpochTimer())
+
+
+def as_saved_rank(
+    number: int, taken: int, position: Position, setup: Setup, service: Any, options: Options
+) -> tuple[Position, Setup, Any, Options]:
+    """The loader's own four, as saved rank `number` would have them after `taken` items of its stream."""
+    streams = position.streams
+    assert streams is not None
+    in_step = streams.in_step and streams.ranks > 1
+    return (
+        _position_of(number, taken, position, streams),
+        replace(setup, rank=0, world_size=streams.ranks, workers=streams.workers, lockstep=in_step),
+        _service_like(streams, number, service),
+        replace(options, uneven_ranks="drop", process_group=None, epoch_length=None),
+    )
 
 
 class _SavedRun(Run):
@@ -136,9 +146,13 @@ def _position_of(number: int, taken: int, position: Position, streams: Streams) 
     )
 
 
+def service_settings(service: Any) -> dict[str, Any]:
+    return {name: value for part in leaves(service) for name, value in arguments_of(part).items()}
+
+
 def _service_like(streams: Streams, number: int, own: Any) -> Any:
     """The saved run's chain of services, with the settings and hooks of the loader's own."""
-    settings = {name: value for part in leaves(own) for name, value in arguments_of(part).items()}
+    settings = service_settings(own)
     hooks, parts = hooks_of(own), []
     for kind in streams.services:
         if kind == DISTRIBUTED:

@@ -9,7 +9,7 @@ from safeloader.upstream.api import iter_pipes
 _lister = partial(Spec, role=Role.EXPAND, lists_files=True, node="list_files")
 _opener = partial(Spec, role=Role.TRANSFORM, length=same, opens_streams=True, node="open")
 _remote_opener = partial(_opener, picklable_streams=True)
-_decompressor = partial(_opener, reads_streams=True, node="each_stream")
+_decompressor = partial(_opener, reads_streams=True, node="decompress")
 _archive = partial(Spec, role=Role.EXPAND, opens_streams=True, reads_streams=True, unpacks_archives=True)
 _reader = partial(Spec, role=Role.EXPAND, reads_streams=True)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import io
 import itertools
@@ -21,7 +22,7 @@ from safeloader.isolation.generators import (
     moved_since,
     restore_global_states,
 )
-from safeloader.storage.draws import Draws
+from safeloader.storage.draws import Company, Draws
 from safeloader.storage.notes import explain
 from safeloader.storage.transient import causes_of, may_pass, retry_after, url_of
 
@@ -83,48 +84,50 @@ def again(call: Callable[[], T], error: Exception, retries: int, url: str | None
         raise
 
 
-def retrying(function: Callable[..., T], retries: int, *, rewind: bool = True) -> Callable[..., T]:
-    """`function`, called up to `retries` more times. Each attempt gets the same random draws.
-
-    Pass `rewind=False` where another thread may draw during the first call, as in a thread pool: taking
-    back that thread's draws would repeat them.
-    """
+def retrying(function: Callable[..., T], retries: int, company: Company | None = None) -> Callable[..., T]:
+    """`function`, called up to `retries` more times. Each attempt gets the same random draws."""
     if not retries:
         return function
     seen = Draws()
-    names = seen.names if rewind else set()
 
     def call(*args: Any) -> T:
-        nonlocal names
-        before = global_states(names) if names else None
+        before = global_states(seen.names) if seen.names else None
         try:
             if before is None or not seen.is_learning:
                 return function(*args)
             result: T = seen.watch(functools.partial(function, *args), before)
-            names = seen.names
             return result
         except Exception as error:
             if not _is_worth_retrying(error):
                 raise
             first = error
-        if not rewind or threading.current_thread() is not threading.main_thread():
-            return _call_again(function, args, first, retries, before or {})
+        is_alone = company is None and threading.current_thread() is threading.main_thread()
         states = global_states(ON_CPU) | (before or {})
-        result = _call_again(function, args, first, retries, states)
-        if missed := moved_since(states) - names:
-            names |= missed
+        result = _call_again(function, args, first, retries, states if is_alone else before or {})
+        missed = moved_since(states) - seen.names
+        if missed and (is_alone or (company and company.names_random and not seen.names)):
+            seen.names |= missed if is_alone else set()
             warn_user(
-                f"{getattr(function, '__qualname__', function)} was retried, and drew random numbers for the "
-                "first time. If the failed attempt drew too, later draws differ from those of a run without "
-                "the failure. Put the I/O and the random part in separate map() calls."
+                f"{getattr(function, '__qualname__', function)} was retried, and drew random numbers that "
+                "could not be taken back. If the failed attempt drew too, later draws differ from those of a "
+                "run without the failure. Put the I/O and the random part in separate map() calls."
             )
         return result
 
-    return call
+    def call_in_company(*args: Any) -> T:
+        """Only a call that has the generators to itself shows which of them it uses."""
+        if seen.is_learning:
+            with contextlib.ExitStack() as stack:
+                if company and not seen.has_watched and company.hold(stack):
+                    return call(*args)
+            seen.stop_learning()
+        return call(*args)
+
+    return call_in_company if company else call
 
 
 def retrying_items(
-    function: Callable[..., Iterable[T]], retries: int, *, rewind: bool = True
+    function: Callable[..., Iterable[T]], retries: int, company: Company | None = None
 ) -> Callable[..., Iterable[T]]:
     """`retrying` for a function that gives many items, and may fail between two of them.
 
@@ -132,8 +135,8 @@ def retrying_items(
     """
     if not retries:
         return function
-    start = retrying(function, retries, rewind=rewind)
-    step = retrying(_Reading.advance, retries, rewind=rewind)
+    start = retrying(function, retries, company)
+    step = retrying(_Reading.advance, retries, company)
 
     def rest(reading: _Reading) -> Iterator[T]:
         while (item := step(reading, reading.args)) is not _END:
@@ -141,7 +144,11 @@ def retrying_items(
 
     def call(*args: Any) -> Iterable[T]:
         items = start(*args)
-        return items if isinstance(items, list | tuple) else rest(_Reading(function, args, items, rewind))
+        return (
+            items
+            if isinstance(items, list | tuple)
+            else rest(_Reading(function, args, items, company is None))
+        )
 
     return call
 

@@ -7,9 +7,10 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from safeloader.channel.failures import rebuild
 from safeloader.channel.messages import Begin, LeftOut
-from safeloader.execution.marks import Bookmark, Leaving
-from safeloader.execution.progress import MarkLog
+from safeloader.execution.marks import Bookmark, Leaving, Mark
+from safeloader.execution.progress import MOST_MARKS, MarkLog
 from safeloader.execution.runner import Reseeding
 from safeloader.execution.skips import Skip
 from safeloader.workers import order
@@ -79,3 +80,42 @@ class Pass:
         if delivered is None:
             return [lane.merged for lane in self.workers]
         return order.shares(delivered, [lane.taken if lane.ended else math.inf for lane in self.workers])
+
+    def marks(self, delivered: int | None) -> list[Mark | None]:
+        """Each child's mark for a state. Without `delivered`, the epoch will be read from its start."""
+        # A state's `delivered` may be lowered by one, for a framework that reads one item ahead.
+        lower, shares = self.shares(max((delivered or 0) - 1, 0)), self.shares(delivered or 0)
+        marks = [
+            lane.marks.before(count, lane.ended and lane.taken == share and delivered is not None)
+            for lane, count, share in zip(self.workers, lower, shares, strict=True)
+        ]
+        return [*marks, *(lane.marks.before(0) for lane in list(self.lanes.values())[len(marks) :])]
+
+    def add_mark(self, lane: Lane, mark: Mark, delivered: Callable[[], int | None]) -> None:
+        """Also forgets the marks that nothing can need any more."""
+        lane.marks.add(mark)
+        if len(lane.marks) <= MOST_MARKS:
+            return
+        count = delivered() if lane in self.workers else None
+        if count is None:  # A state will need the first mark, and a restart at most the last.
+            lane.marks.forget_before(lane.merged if lane in self.workers else math.inf, keep_first=True)
+        else:
+            lane.marks.forget_before(self.shares(max(count - 1, 0))[self.workers.index(lane)])
+
+    def count_skips(self, lane: Lane, up_to: float, orders: EpochOrders) -> None:
+        while lane.uncounted and lane.uncounted[0].skip.before_item <= up_to:
+            _, skip, failure = lane.uncounted.popleft()
+            merged = sum(each.merged for each in self.workers)
+            orders.on_skip(self.workers.index(lane), skip, rebuild(failure), merged)
+            lane.skips.append(skip)
+
+    def plan_leaving(self, delivered: int | None, leaving: Leaving) -> None:
+        """Take each lane back to its share of the delivered items."""
+        shares = self.shares(delivered)
+        others = list(self.lanes.values())[len(shares) :]
+        leaving = leaving._replace(must_read_on=any(lane.marks.remembers for lane in others))
+        for lane, share in zip([*self.workers, *others], [*shares, sum(shares)], strict=False):
+            lane.leaving = leaving._replace(taken=share)
+            lane.marks.forget_before(share)
+            lane.taken, lane.ended = share, lane.ended and lane.taken == share
+            lane.unpacked.clear()

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from safeloader.channel.connection import socket_pair
 from safeloader.channel.failures import rebuild
-from safeloader.channel.messages import Begin, Booted, Done
+from safeloader.channel.messages import Begin, Booted, Done, End, Go, Settle, Skip
+from safeloader.workers.passes import Pass
 from safeloader.workers.process import ChildProcess
 from safeloader.workers.supervisor import Supervisor, kill
 
@@ -60,6 +62,34 @@ class Requests:
             if not silent:
                 return {child: self._answers[child] for child in requests}
             self.listen(silent)
+
+    def skip(self, requests: Mapping[ChildProcess, Skip]) -> dict[ChildProcess, int]:
+        """How many items each worker has passed over."""
+        reached = self.ask(requests)
+        for worker, request in requests.items():
+            for message in worker.receiver.arrived if reached[worker] < request.total < math.inf else ():
+                if isinstance(message, End) and message.failure:
+                    raise Reported(rebuild(message.failure))
+        return reached
+
+    def go(self, current: Pass, workers: Sequence[ChildProcess]) -> None:
+        for worker in workers:
+            worker.connection.send(Go(current.number))
+
+    def settle(self, current: Pass, group: Sequence[ChildProcess]) -> None:
+        """Have `group` leave the pass as planned, and note what it carries over."""
+        lanes, dispatcher = current.lanes, self.dispatcher
+        ends = [lane.marks.last for lane in lanes.values() if lane.ended]
+        is_finished = all(lane.leaving and lane.leaving.finished for lane in lanes.values())
+        if is_finished and len(ends) == len(lanes):  # Nobody has read ahead, and the last marks say all.
+            current.carried = next((mark.carried for mark in ends if mark and mark.carried), None)
+            return
+        workers = (child for child in group if child is not dispatcher)
+        answers = self.ask({child: Settle(each) for child in workers if (each := lanes[child].leaving)})
+        if dispatcher and (leaving := lanes[dispatcher].leaving):
+            fed = sum(each.fed for each in answers.values())
+            answers |= self.ask({dispatcher: Settle(leaving._replace(taken=max(leaving.taken, fed)))})
+        current.carried = next((each.carried for each in answers.values() if each.carried), current.carried)
 
     def listen(self, awaited: Sequence[ChildProcess] = ()) -> None:
         if awaited:

@@ -126,6 +126,6 @@ class Worker(Producer):
     def skip(self, total: float) -> int | None:
         if not self._finished:
             with self.failures_end_the_pass():
-                if self.stream.skip_to(total) < total:
+                if self.stream.seeker.skip_to(total) < total:
                     self.finish()
         return None if self._feed is not None and self._feed.connection.closed else self.stream.count

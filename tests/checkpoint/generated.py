@@ -206,7 +206,8 @@ class Maker:
     def __init__(self, rng, folder, *, workers, draws):
         self.rng, self.folder, self.workers, self.draws = rng, str(folder), workers, draws
         self.story = []
-        self.remembers = False
+        self.threads = rng.random() < 0.3  # A thread and a random function would race for the generators.
+        self.draws &= not self.threads
 
     def pipeline(self):
         pipe = self.branch()
@@ -216,9 +217,6 @@ class Maker:
             self.story.append("in the main process:")
             self.draws = False
             pipe = self.stages(InMainProcess(pipe), PURE, 2)
-        if self.rng.random() < 0.1 and not self.remembers:
-            self.story.append("prefetch")
-            pipe = pipe.prefetch(self.rng.randint(1, 9))
         return pipe
 
     def branch(self):
@@ -241,12 +239,14 @@ class Maker:
     def stages(self, pipe, kinds, most):
         for _ in range(self.rng.randint(0, most)):
             pipe = self.choose(kinds)(self, pipe)
+            if self.threads and self.rng.random() < 0.3:
+                self.story.append("prefetch")
+                pipe = pipe.prefetch(self.rng.randint(1, 9))
         return pipe
 
     def choose(self, kinds):
         name = self.rng.choice(sorted(kinds))
         self.story.append(name)
-        self.remembers |= name in STATEFUL or name in DRAWING
         return kinds[name]
 
 

@@ -22,7 +22,7 @@ import torch
 import torch.distributed as dist
 
 from safeloader import RankError, SafeDataLoader2, StateError
-from safeloader.execution import stream
+from safeloader.execution import marking
 
 from tests.checkpoint.generated import Maker, write_files
 from tests.support import DI, IP, MP, SEQ, on_ranks, worker_pids
@@ -99,7 +99,7 @@ class Case:
     def check(self):
         """ "exact", or "loud" for a difference that gave a warning or an error."""
         with (
-            mock.patch.object(stream, "_EARLY_MARKS", self.marks),
+            mock.patch.object(marking, "_EARLY_MARKS", self.marks),
             warnings.catch_warnings(record=True) as said,
         ):
             warnings.simplefilter("always")

@@ -5,6 +5,7 @@ import random
 import signal
 import time
 import warnings
+from functools import partial
 from itertools import islice
 
 import pytest
@@ -16,7 +17,7 @@ from safeloader import LoaderWarning, SafeDataLoader2, WorkerError
 
 from torchdata.datapipes.iter import FileLister, IterableWrapper, IterDataPipe, SampleMultiplexer
 
-from tests.checkpoint.generated import Counter, OwnShuffle, Seeded, ShufflesByEpoch
+from tests.checkpoint.generated import Counter, DeclaredCounter, OwnShuffle, Seeded, ShufflesByEpoch
 from tests.support import DI, IP, MP, SEQ, W, dispatched, on_ranks, sharded, worker_pids
 
 pytestmark = [
@@ -57,6 +58,47 @@ def mixture_of_shards():
     return SampleMultiplexer(
         {sharded(3000): 2, IterableWrapper(range(3000, 4000)).sharding_filter(): 1}, seed=1
     )
+
+
+def delayed(seconds, item):
+    time.sleep(seconds)
+    return item
+
+
+BEFORE_PREFETCH = {
+    "break": lambda pipe: pipe.prefetch(30),
+    "header": lambda pipe: pipe.prefetch(30).header(12),
+    "passes": lambda pipe: pipe.prefetch(30).header(5).cycle(9),
+    "two threads": lambda pipe: pipe.prefetch(30).map(Counter()).prefetch(30),
+    "not yet opened": lambda pipe: sharded(100).concat(pipe.prefetch(30)),
+}
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("counter", [Counter, DeclaredCounter])
+@pytest.mark.parametrize("name", BEFORE_PREFETCH)
+def test_what_a_stage_before_prefetch_carries_does_not_depend_on_the_threads_speed(name, counter, workers):
+    def second_epoch(seconds):
+        pipe = BEFORE_PREFETCH[name](sharded(200).map(partial(delayed, seconds)).map(counter()))
+        with loader_of(pipe, MP(workers, "fork")) as loader:
+            for _ in islice(loader, 20):
+                time.sleep(0.001 - seconds)
+            return list(islice(loader, 110))
+
+    assert second_epoch(0) == second_epoch(0.001)
+
+
+def test_a_counter_that_torchdatas_thread_runs_ahead_is_warned_about():
+    with loader_of(sharded(200).map(Counter()).prefetch(30), None, optimize=False) as loader:
+        next(iter(loader))
+        with pytest.warns(LoaderWarning, match="ahead by an unknown amount"):
+            iter(loader)
+
+
+def test_an_epoch_ends_while_a_dropped_thread_is_in_a_slow_item():
+    pipe = W(9).map(lambda item: time.sleep(0.6 * (item == 4)) or item).prefetch(4).header(2)
+    with loader_of(pipe, None) as loader:
+        assert [time.sleep(0.02) or item for item in loader] == [0, 1]
 
 
 LEFT_EARLY = {"mixture": mixture_of_shards, "own shuffle": lambda: OwnShuffle(sharded(4000), rewinds=False)}

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from safeloader import LoaderWarning, SafeDataLoader2, StateError
-from safeloader.execution import buffered, stream
+from safeloader.execution import buffered, marking
 
 from torchdata.datapipes.iter import FileLister, IterableWrapper, IterDataPipe, SampleMultiplexer
 from torchdata.datapipes.map import SequenceWrapper
@@ -25,7 +25,7 @@ CALLS = FORK.Value("q")  # It is in shared memory, where the loader does not tak
 @pytest.fixture(autouse=True)
 def regular_marks(monkeypatch):
     """Marks and checkpoints follow the clock otherwise."""
-    monkeypatch.setattr(stream, "_EARLY_MARKS", range(50, POSITION + 1, 50))
+    monkeypatch.setattr(marking, "_EARLY_MARKS", range(50, POSITION + 1, 50))
     monkeypatch.setattr(buffered, "_CHECKPOINT_COST_FACTOR", 0)
 
 

@@ -61,6 +61,49 @@ def test_a_division_among_other_ranks_than_the_loaders_is_refused():
         epochs_on_ranks(lambda: from_dataset(ByGivenRank(dist.get_rank(), 4)), workers=0)
 
 
+class ByOtherNames(IterableDataset):
+    def __init__(self, part, parts):
+        self.part, self.parts = part, parts
+
+    def __iter__(self):
+        yield from ALL[self.part :: self.parts]
+
+
+class Holds(IterableDataset):
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        yield from self.samples
+
+
+class AsksOnlyForItsRank(IterableDataset):
+    def __iter__(self):
+        yield from ALL[dist.get_rank() :: 2]
+
+
+class LogsTheWorldSize(IterableDataset):
+    def __iter__(self):
+        print(dist.get_world_size())
+        yield from ALL
+
+
+def test_a_division_by_rank_that_from_dataset_may_have_misjudged_is_warned_about():
+    def read(rank):
+        for dataset, words in (
+            (ByOtherNames(rank, 2), "differs among the ranks in part"),
+            (Holds(ALL[rank::2]), "differs among the ranks in samples"),
+            (list(range(10 + rank)), "differs among the ranks in length"),
+            (AsksOnlyForItsRank(), "asks for its rank"),
+            (LogsTheWorldSize(), "every rank gets every sample"),
+        ):
+            loader = SafeDataLoader2(from_dataset(dataset), None, DI(), strictness="off")
+            with loader, pytest.warns(LoaderWarning, match=words):
+                iter(loader)
+
+    on_ranks(read)
+
+
 def test_the_parts_of_a_chain_are_each_divided_in_their_own_way():
     (epoch,) = epochs_of(from_dataset(ByWorker() + Plain()), MP(2, "fork"), epochs=1)
     assert sorted(epoch) == sorted(ALL * 2)

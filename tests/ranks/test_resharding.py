@@ -97,6 +97,7 @@ def uneven():
         (augmented, (0, 2), (3, 0)),
         (shuffled, (3, None), (2, 1)),
         (shuffled, (2, 0), (2, None)),
+        (shuffled, (3, 0), (2, 2)),
         (shuffled, (0, None), (0, 2)),
         soak(lambda: from_dataset(list(range(120)), shuffle=True), (2, 2), (3, 0)),
         soak(lambda: from_dataset(Numbers()), (2, 2), (3, 0)),
@@ -123,6 +124,29 @@ def test_a_later_state_resumes_on_a_third_topology_and_on_the_first(make_pipe, p
         state, items, _ = run(topology, make_pipe, state, steps, lower=1, uneven_ranks=policy)
         done += items
     assert_finishes(whole, done, run((3, 1), make_pipe, state, uneven_ranks=policy)[1], 3)
+
+
+@pytest.mark.parametrize("method", ["fork", soak("spawn")])
+def test_saved_ranks_without_workers_load_side_by_side_with_marks_and_skips(method, monkeypatch, tmp_path):
+    def decode(batch):
+        (tmp_path / str(os.getpid())).touch()
+        assert sum(batch) % 11
+        return batch
+
+    def make_pipe():
+        return shuffled().map(decode)
+
+    _, whole, _ = run((3, None), make_pipe, max_skipped=20)
+    state, done, _ = run((3, None), make_pipe, steps=5, max_skipped=20)
+    before = set(tmp_path.iterdir())
+    monkeypatch.setitem(globals(), "service_for", lambda ranks, workers: MP(workers, method))
+    state, more, said = run((0, 3), make_pipe, state, steps=50, lower=1, max_skipped=20)
+    monkeypatch.undo()
+    assert len(set(tmp_path.iterdir()) - before) == 3
+    assert any(text.startswith("Skipped") for text in said)
+    _, rest, (_, *said) = run((0, None), make_pipe, state, max_skipped=20)
+    assert done + more + rest == whole
+    assert not any("repeat or" in text for text in said)
 
 
 @pytest.mark.parametrize("workers", [None, soak(2)])

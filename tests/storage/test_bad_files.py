@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import io
 import lzma
 import random
 import re
@@ -15,11 +16,11 @@ from safeloader import LoaderWarning, SafeDataLoader2, audit
 
 from torchdata.datapipes.iter import IterableWrapper
 
-from tests.storage.archives import samples, tar_bytes, write_shards, zip_bytes
+from tests.storage.archives import Forward, samples, tar_bytes, write_shards, zip_bytes
 from tests.storage.pipelines import epoch, key_of, keys, opened, read, resumed, saved_after, urls
 from tests.support import MP
 
-pytestmark = pytest.mark.filterwarnings("ignore::safeloader.LoaderWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::safeloader.LoaderWarning", "ignore:Unable to extract files")
 
 LINES = b"".join(b"%d\n" % number for number in range(5000))
 
@@ -50,11 +51,25 @@ def test_a_tar_that_is_cut_in_a_header_raises_with_its_name(tmp_path, workers):
         epoch(keys(opened(tmp_path)), MP(workers, "fork"))
 
 
+@pytest.mark.parametrize("optimize", [True, False])
+@pytest.mark.parametrize("stream", [io.BytesIO, Forward])
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:4200], lambda data: data[:4096] + bytes(512) + data[4608:]]
+)
+def test_damage_is_found_in_a_tar_that_no_opener_gave(stream, damage, optimize):
+    data = damage(tar_bytes(samples(range(9))))
+    pipe = IterableWrapper([data]).map(lambda data: ("a.tar", stream(data))).load_from_tar()
+    with pytest.raises(tarfile.ReadError, match=r"the archive a\.tar is damaged"):
+        epoch(pipe.map(read), optimize=optimize)
+
+
+@pytest.mark.parametrize("optimize", [True, False])
 @pytest.mark.parametrize("workers", [0, 2])
-def test_a_tar_without_its_end_marker_warns(tmp_path, workers):
+def test_a_tar_without_its_end_marker_warns(tmp_path, workers, optimize):
     cut(write_shards(tmp_path) / "1.tar", 10 * 2048)
     with pytest.warns(LoaderWarning, match=r"1\.tar has no end-of-archive marker"):
-        assert sorted(epoch(keys(opened(tmp_path)), MP(workers, "fork"))) == list(range(40))
+        items = epoch(keys(opened(tmp_path)), MP(workers, "fork"), optimize=optimize)
+    assert sorted(items) == list(range(40))
 
 
 @pytest.mark.parametrize(
@@ -88,6 +103,8 @@ def test_no_damaged_file_is_silently_short(tmp_path, name, data, stages, error):
     (tmp_path / name).write_bytes(data)
     with pytest.raises(error, match=re.escape(str(tmp_path / name))):
         epoch(stages(opened(tmp_path)))
+    with pytest.raises(error):
+        epoch(stages(opened(tmp_path)), optimize=False)
 
 
 def not_17(value):

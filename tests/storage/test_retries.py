@@ -5,6 +5,7 @@ import ssl
 import time
 import urllib.error
 from email.utils import formatdate
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,9 +13,11 @@ import requests
 import torch
 import urllib3
 
-from safeloader import LoaderWarning
+from safeloader import LoaderWarning, SafeDataLoader2
 from safeloader.storage.retries import retrying, retrying_items
 from safeloader.storage.transient import may_pass, retry_after
+
+from tests.support import W
 
 pytestmark = pytest.mark.usefixtures("short_waits")
 
@@ -126,6 +129,33 @@ def test_a_failed_attempt_leaves_no_trace_in_the_draws(draw):
         return [*map(retrying(augment, 2), range(60)), random.random()]
 
     assert run([0, 5, 5, 50, 50]) == run([])
+
+
+def flaky_augment(failures, item):
+    value = random.random()
+    if item in failures:
+        failures.remove(item)
+        raise TimeoutError
+    return value
+
+
+@pytest.mark.filterwarnings("error::safeloader.LoaderWarning")
+def test_a_retry_after_prefetch_takes_back_only_its_own_draws():
+    def run(failures):
+        seed_all()
+        pipe = W(60).map(lambda item: (item, np.random.rand())).prefetch(5)
+        pipe = pipe.map(lambda pair: (flaky_augment(failures, pair[0]), pair[1]))
+        with SafeDataLoader2(pipe, retries=2, strictness="off") as loader:
+            return list(loader)
+
+    assert run([0, 5, 5, 50]) == run([])
+
+
+def test_a_retry_in_a_thread_pool_warns_if_the_function_draws():
+    pipe = W(9).threadpool_map(partial(flaky_augment, [5]), max_workers=1)
+    loader = SafeDataLoader2(pipe, retries=2, strictness="off")
+    with loader, pytest.warns(LoaderWarning, match="could not be taken back"):
+        assert len(list(loader)) == 9
 
 
 def test_a_draw_that_could_not_be_taken_back_is_a_warning():

@@ -8,6 +8,7 @@ from safeloader.execution.nodes import (
     joins,
     maps,
     own_code,
+    prefetch,
     shuffling,
     sources,
     threads,
@@ -35,6 +36,6 @@ FORMS: dict[str, type[Node]] = {
     "mux": joins.Mux,
     "mixture": joins.Mixture,
     "threadpool_map": threads.ThreadPoolMap,
-    "prefetch": threads.Prefetch,
+    "prefetch": prefetch.Prefetch,
     **files.FORMS,
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
@@ -10,8 +11,10 @@ from torch.utils.data import DataChunk, default_collate
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from safeloader.execution.buffered import Expanding
-from safeloader.execution.node import Node
+from safeloader.execution.node import Busy, Node
 from safeloader.execution.skips import SKIPPED
+from safeloader.plan.callables import names_in, reachable_functions
+from safeloader.storage.draws import Company
 from safeloader.storage.retries import retrying, retrying_items
 from safeloader.upstream.api import iter_pipes
 from safeloader.upstream.iteration import function_of, is_column, selected_rows
@@ -22,8 +25,25 @@ _W = iter_pipes.IterableWrapper
 def guarded(node: Node, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """`function` under the loader's `retries` and `max_skipped`."""
     executor = node.executor
-    function = retrying(function, executor.options.retries, rewind=not executor.threads_before(node))
+    function = retrying(function, executor.options.retries, company_of(node))
     return executor.skips.calling(node, function) if executor.skips.are_possible else function
+
+
+def company_of(node: Node, *, in_pool: bool = False) -> Company | None:
+    """The threads that may draw random numbers while the node's function runs."""
+    executor = node.executor
+    if not executor.options.retries or not (in_pool or executor.threads_before(node)):
+        return None
+
+    def hold(stack: contextlib.ExitStack) -> bool:
+        with contextlib.suppress(Busy):
+            if not in_pool:
+                stack.enter_context(executor.threads_paused(node))
+                return True
+        return False
+
+    names = (name for function in reachable_functions(node.pipe) for name in names_in(function))
+    return Company(hold, any("rand" in name.lower() for name in names))
 
 
 def called_on_each(node: Node, function: Callable[[Any], Any], source: Iterable[Any]) -> Iterator[Any]:
@@ -109,8 +129,8 @@ class FlatMap(Expanding):
         return [_W([2, 0, 1]).flatmap(range), _W([(1, 2)]).flatmap(range, 1), _W([1]).flatmap(operator.neg)]
 
     def read(self) -> Iterator[Any]:
-        retries, is_alone = self.executor.options.retries, not self.executor.threads_before(self)
-        self._function = retrying_items(function_of(self.pipe, "fn"), retries, rewind=is_alone)
+        retries = self.executor.options.retries
+        self._function = retrying_items(function_of(self.pipe, "fn"), retries, company_of(self))
         return super().read()
 
     def expand(self, item: Any, offset: Any) -> Iterable[Any]:

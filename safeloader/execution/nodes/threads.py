@@ -1,25 +1,19 @@
-"""Nodes that work in threads."""
+"""The node that calls a function in a pool of threads, and what it has in common with `prefetch`."""
 
 from __future__ import annotations
 
-import contextlib
-import threading
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 from typing import Any
 
 from safeloader.execution.buffered import Buffered
-from safeloader.execution.node import Busy, CannotSeek
-from safeloader.execution.prefetchers import cannot_leave_thread
-from safeloader.execution.skips import SKIPPED, Gap, Skip, tell_readers
+from safeloader.execution.nodes.maps import company_of
+from safeloader.execution.skips import SKIPPED, Gap, tell_readers
 from safeloader.storage.retries import retrying
 from safeloader.upstream.api import iter_pipes
 from safeloader.upstream.iteration import function_of
-
-_PAUSE_SECONDS = 0.25
-_END = object()
 
 
 class ReadingAhead(Buffered):
@@ -72,7 +66,7 @@ class ThreadPoolMap(ReadingAhead):
         self.given = self.taken
         if resumption is None:
             self.checkpoint()
-        function = retrying(function_of(pipe, "fn"), executor.options.retries, rewind=False)
+        function = retrying(function_of(pipe, "fn"), executor.options.retries, company_of(self, in_pool=True))
         if probe := executor.options.probe:
             function = probe.timed_in_pool(self, function)
         tasks: deque[tuple[Any, Any, Future[Any]]] = deque()
@@ -109,152 +103,3 @@ class ThreadPoolMap(ReadingAhead):
                 if result is not SKIPPED:
                     yield result
             self._pass_gaps_on()
-
-
-class Prefetch(ReadingAhead):
-    """`prefetch`. Its thread sleeps when idle, and stands still between two items while a mark is made."""
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._reader: _Reader | None = None
-
-    @staticmethod
-    def examples() -> list[Any]:
-        source = iter_pipes.IterableWrapper
-        return [source(range(5)).prefetch(2), source([1, KeyError("an item"), 2]).prefetch(2)]
-
-    def queue_skip(self, skip: Skip, error: Exception) -> None:
-        assert self._reader is not None
-        self._reader.skips.append((skip, error))
-
-    def read_up_to(self, taken: int) -> None:
-        """While seeking there is no thread, so that the node can be left as far ahead as it was."""
-        while self._reader and self.is_suspended and self.taken < taken and self._reader.read_one():
-            pass
-
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        with self._reader.paused(self.label) if self._reader else contextlib.nullcontext():
-            yield
-
-    def stop(self, seconds: float | None) -> None:
-        if self._reader:
-            self._reader.stop()
-            self._reader.join(seconds)
-
-    def items(self) -> Generator[Any, Any, None]:
-        self.stop(None)
-        self._reader = None
-        resumption = self.start()
-        self.given = self.taken
-        if resumption is None:
-            self.checkpoint()
-        reader = self._reader = _Reader(self, self.inputs[0].open(), self.pipe.buffer_size)
-        try:
-            if resumption:
-                while self.given < resumption.progress[0]:
-                    self._take(reader)
-                self.read_up_to(resumption.progress[1])
-                yield None
-            while (item := self._take(reader)) is not _END:
-                yield item
-        finally:
-            reader.stop()
-
-    def _take(self, reader: _Reader) -> Any:
-        item, self.origin, skips = reader.take(in_thread=not self.executor.is_seeking)
-        self._pass_gaps_on()
-        self.given += 1
-        for skip, error in skips:
-            self.executor.skips.pass_on(self, skip, error)
-        if isinstance(item, StopIteration):
-            return _END
-        if isinstance(item, Exception):  # As torchdata's, it cannot tell an error from such an item.
-            self.blame(item, _END, "")
-            raise item
-        return item
-
-
-class _Reader:
-    """One pass of a prefetching thread. The end and an error are entries of its queue too."""
-
-    def __init__(self, node: Prefetch, source: Iterator[Any], size: int) -> None:
-        self.skips: list[tuple[Skip, Exception]] = []
-        self._node, self._size = node, size
-        self._source: Iterator[Any] | None = source
-        self._queue: deque[tuple[Any, Any, Any]] = deque()
-        self._changed = threading.Condition()
-        self._thread: threading.Thread | None = None
-        self._pauses = 0
-        self._busy = self._stopped = False
-
-    def read_one(self) -> bool:
-        """False if there was nothing left to read."""
-        if self._source is None:
-            return False
-        try:
-            item = next(self._source)
-        except Exception as error:
-            item, self._source = error, None
-        except BaseException as error:
-            if threading.current_thread() is not self._thread:
-                raise
-            item, self._source = cannot_leave_thread(error), None
-        skips, self.skips = self.skips, []
-        self._node.taken += 1
-        self._queue.append((item, self._node._origin_of_input(), skips))
-        return True
-
-    def take(self, in_thread: bool) -> tuple[Any, Any, Any]:
-        if not in_thread:
-            if not self._queue and not self.read_one():
-                raise CannotSeek(f"{self._node.label} has fewer items to read than it had")
-            return self._queue.popleft()
-        if self._thread is None:
-            self._thread = threading.Thread(target=self._read, name="safeloader-prefetch", daemon=True)
-            self._thread.start()
-        with self._changed:
-            self._changed.wait_for(lambda: self._queue or self._stopped)
-            if self._stopped:
-                raise RuntimeError("This epoch has been abandoned: the loader began another, or shut down.")
-            self._changed.notify_all()
-            return self._queue.popleft()
-
-    @contextlib.contextmanager
-    def paused(self, label: str) -> Iterator[None]:
-        try:
-            with self._changed:
-                self._pauses += 1
-                if not self._changed.wait_for(lambda: not self._busy, _PAUSE_SECONDS):
-                    raise Busy(f"the thread of {label} is busy")
-            yield
-        finally:
-            with self._changed:
-                self._pauses -= 1
-                self._changed.notify_all()
-
-    def stop(self) -> None:
-        with self._changed:
-            self._stopped = True
-            self._changed.notify_all()
-
-    def join(self, seconds: float | None) -> None:
-        if self._thread and self._thread.ident:
-            self._thread.join(seconds)
-        if not self._busy:
-            self._source = None
-        self._queue.clear()
-
-    def _read(self) -> None:
-        while True:
-            with self._changed:
-                self._busy = False
-                self._changed.notify_all()
-                self._changed.wait_for(self._may_go_on)
-                if self._stopped or self._source is None:
-                    return
-                self._busy = True
-            self.read_one()
-
-    def _may_go_on(self) -> bool:
-        return self._stopped or self._source is None or not (self._pauses or len(self._queue) >= self._size)

@@ -3,24 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections import deque
-from collections.abc import Callable, Collection
+from collections import defaultdict
+from collections.abc import Collection, Mapping
 from functools import partial
-from time import thread_time
 from typing import Any, NamedTuple
 
 from safeloader.execution.marks import Leaving
 from safeloader.execution.state import rollback
-from safeloader.execution.state.declared import declared_by
-from safeloader.execution.state.rollback import SavedValue, is_generator_fact
-from safeloader.execution.state.snapshots import Fact, summary_of
+from safeloader.execution.state.rollback import is_generator_fact
+from safeloader.execution.state.savepoints import ReadUpTo, Savepoints
+from safeloader.execution.state.snapshots import summary_of
 from safeloader.execution.state.watch import Watch, is_cache
 from safeloader.plan.model import Graph, Stage
 from safeloader.upstream.api import SHARDING_PRIORITIES
-
-_MOST_AHEAD = 1 << 18  # Items. States from further back are dropped.
-_FREE_LOOKING, _LOOKING_SHARE = 0.01, 0.005  # Seconds, and a share of the epoch, to spend on looking.
-_Values = dict[tuple[Watch, str], SavedValue]
 
 
 class SharedGenerator(NamedTuple):
@@ -43,11 +38,9 @@ class CrossEpochState:
         self._graph = graph
         self.watches = {stage: self._new_watch(stage) for stage in graph.stages}
         self._active: list[Watch] = []
-        self._threaded: set[Stage] = set()  # They run ahead of the stream, by a varying amount.
-        self._moved: dict[tuple[Watch, str], Fact] = {}
-        self._began, self._looking = thread_time(), 0.0
-        self._start: _Values = {}
-        self._saved: deque[tuple[int, _Values]] = deque()
+        self.savepoints = Savepoints([], in_main_process=in_main_process)  # By the stream's count.
+        self._in_threads: dict[Stage, Savepoints] = {}  # By the count of a stage that reads in a thread.
+        self._uncounted: list[Watch] = []  # Their thread is torchdata's, which we cannot stop at a count.
 
     def after_seeding(self, graph: Graph) -> None:
         earlier = {id(stage.pipe): watch for stage, watch in self.watches.items()}
@@ -59,11 +52,27 @@ class CrossEpochState:
             watch.stage = stage
             watch.after_seeding()
         self._active = [watch for watch in self.watches.values() if not watch.is_empty]
-        self._threaded = graph.before(*(stage for stage in graph.stages if stage.spec.reads_in_thread))
+        self._thread_of = _threads_of(graph)
+        groups: dict[Stage | None, list[Watch]] = defaultdict(list)
         for watch in self._active:
-            if watch.stage not in self._threaded:
-                self._moved |= {(watch, path): watch.start[path] for path in _sure_to_move(watch)}
+            groups[self._thread_of[watch.stage]].append(watch)
+        new = partial(Savepoints, in_main_process=self._in_main_process)
+        self.savepoints = new(groups[None])
+        self._in_threads = {stage: new(groups[stage]) for stage in graph.stages if stage.spec.reads_in_thread}
         self.note_start()
+
+    def use_threads(self, nodes: Mapping[Stage, Any]) -> None:
+        """`nodes` are the threads that the executor runs itself. Each is told where to save."""
+        counted: dict[Stage | None, Savepoints] = {None: self.savepoints}
+        for stage, savepoints in reversed(self._in_threads.items()):
+            if stage in nodes and self._thread_of[stage] in counted:
+                counted[stage] = savepoints
+        for savepoints in counted.values():
+            savepoints.threads.clear()
+        for stage, savepoints in self._in_threads.items():
+            if stage in counted and savepoints.may_remember:
+                nodes[stage].savepoints = counted[self._thread_of[stage]].threads[nodes[stage]] = savepoints
+        self._uncounted = [watch for watch in self._active if self._thread_of[watch.stage] not in counted]
 
     def after_loading(self) -> None:
         """The epoch starts from what a mark has just given the stages."""
@@ -72,92 +81,54 @@ class CrossEpochState:
         self.note_start()
 
     def note_start(self) -> None:
-        self._start = {
-            (watch, path): rollback.save_value(fact)
-            for watch in self._active
-            for path, fact in watch.start.items()
-            if not rollback.is_large(fact.value)
-        }
+        for savepoints in self._all_savepoints():
+            savepoints.note_start()
 
     def look(self) -> list[Watch]:
         """The watches of the stages that have left something so far."""
-        found = []
-        for watch in self._active:
-            watch.look()
-            if paths := watch.carried():
-                found.append(watch)
-            for path in paths:
-                fact = watch.latest.get(path) or watch.start.get(path)
-                if (
-                    fact
-                    and watch.stage not in self._threaded
-                    and not (fact.scripts and self._in_main_process)
-                ):
-                    self._moved[watch, path] = fact
-        return found
+        return [watch for savepoints in self._all_savepoints() for watch in savepoints.look()]
 
-    def next_saving(self, count: int) -> float:
-        if not self._active:
-            return math.inf
-        return rollback.stopping_point(count + 1, not self._moved or self._is_large())
-
-    def save_at(self, count: int) -> None:
-        started = thread_time()
-        is_cheap = self._looking < _FREE_LOOKING + (started - self._began) * _LOOKING_SHARE
-        # A first change can come at any item, and from then on the value has to be saved.
-        looks = is_cheap and bool(self._active) and rollback.stopping_point(count, True) == count
-        if looks:
-            self.look()
-            self._looking += thread_time() - started
-        if (self._moved or looks) and rollback.stopping_point(count, self._is_large()) == count:
-            self._saved.append((count, {key: rollback.save_value(fact) for key, fact in self._moved.items()}))
-            while self._saved[0][0] < count - _MOST_AHEAD:
-                self._saved.popleft()
-
-    def settle(self, leaving: Leaving, read_up_to: Callable[[float], tuple[int, bool]]) -> bool:
-        """Stop at an item that depends on `leaving` alone. False if the stream had ended before it.
-
-        `read_up_to` gives the stream's count, and whether it has ended.
-        """
-        count, ended = read_up_to(1 if self._active else 0)
+    def settle(self, leaving: Leaving, read_up_to: ReadUpTo) -> bool:
+        """Stop at an item that depends on `leaving` alone. False if the stream had ended before it."""
+        _, ended = read_up_to(1 if self._active else 0)
         caches = [
             watch for watch in self._active if is_cache(watch.stage) and not watch.start[".cache"].summary
         ]
-        # A value that has moved may be as it began just now, and not at the stopping point.
-        if not (self.look() or self._moved or caches or leaving.must_read_on):
+        if not (self.look() or self.savepoints.remembers() or caches or leaving.must_read_on):
             return not ended
         # A small surplus is read to its end, as upstream's prefetching does.
         wanted = leaving.taken + 1 + (32 + leaving.taken // 16 if leaving.surplus else 0)
-        goal: float = rollback.stopping_point(wanted, self._is_large())
+        goal: float = self.savepoints.stopping_point(wanted)
         if leaving.failed:
             goal = max(leaving.taken, 1)
         elif caches and leaving.surplus:  # Or one rank would replay an old order beside another's new one.
             goal = math.inf
-        count, ended = read_up_to(goal)
-        self.look()
-        if count > goal or (count == goal and ended):
-            self._put_back(next((values for at, values in self._saved if at >= goal), {}), self._moved)
-        if not leaving.finished:  # Only some workers may have filled theirs.
-            self._put_back({}, [(watch, ".cache") for watch in caches])
+        count = self.savepoints.go_to((self.savepoints.passes, goal), read_up_to)
+        for savepoints in () if leaving.finished else self._all_savepoints():
+            # Only some workers may have filled theirs.
+            savepoints.put_back([(watch, ".cache") for watch in caches if watch in savepoints.watches], {})
         return count >= goal
 
-    def reseed_threaded(self) -> None:
-        """After an epoch that was cut short, since nobody can say where the threads had got to."""
-        for watch in self._active:
-            if watch.stage in self._threaded:
-                watch.look()
-                for path in watch.carried():
-                    fact = watch.start.get(path)
-                    if fact and is_generator_fact(fact):
-                        rollback.reseed(fact.value, f"after {fact.summary.digest}")
+    def reseed_threaded(self) -> list[str]:
+        """After an epoch that was cut short, since nobody can say where torchdata's threads had got to.
+
+        Returns the names of what they have left besides generators.
+        """
+        others = []
+        for watch in self._uncounted:
+            watch.look()
+            for path in watch.carried():
+                fact = watch.start.get(path)
+                if fact and is_generator_fact(fact):
+                    rollback.reseed(fact.value, f"after {fact.summary.digest}")
+                else:
+                    others.append(watch.name(path))
+        return others
 
     def back_to_start(self) -> None:
         """Undo a seek that failed."""
-        for watch in self._active:
-            watch.look()
-            self._put_back({}, [(watch, path) for path in watch.differences()])
-            watch.change = None
-        self._saved.clear()
+        for savepoints in self._all_savepoints():
+            savepoints.back_to_start()
 
     def shared_generators(self, process: str) -> list[SharedGenerator]:
         return [
@@ -199,24 +170,14 @@ class CrossEpochState:
         ]
         return sorted(found, key=lambda each: not each[0].stage.spec.mixes_at_random)
 
-    def _is_large(self) -> bool:
-        return any(rollback.is_large(fact.value) for fact in self._moved.values())
-
-    def _put_back(self, values: _Values, keys: Collection[tuple[Watch, str]]) -> None:
-        for key in keys:
-            watch, path = key
-            if saved := values.get(key) or self._start.get(key):
-                saved.put_back()
-            elif path not in watch.start and path in watch.latest:
-                rollback.remove(watch.latest[path])
+    def _all_savepoints(self) -> list[Savepoints]:
+        return [self.savepoints, *self._in_threads.values()]
 
 
-def _sure_to_move(watch: Watch) -> list[str]:
-    """What is saved from the first item on: generators, and the attributes of whatever declares a state."""
-    target = declared_by(watch.stage)
-    return [
-        path
-        for path, fact in watch.start.items()
-        if not fact.scripts and path not in watch.seeded and not rollback.is_large(fact.value)
-        if is_generator_fact(fact) or (target is not None and fact.holder is target)
-    ]
+def _threads_of(graph: Graph) -> dict[Stage, Stage | None]:
+    """For each stage, the one whose thread runs it. None stands for the stream's own."""
+    found: dict[Stage, Stage | None] = {}
+    for stage in reversed(graph.stages):
+        threads = (each if each.spec.reads_in_thread else found[each] for each in graph.readers[stage])
+        found[stage] = next(filter(None, threads), None)
+    return found

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import gzip
 import re
 import tarfile
 import types
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 from zlib import adler32
 
@@ -16,6 +16,7 @@ from safeloader.errors import warn_user
 from safeloader.storage.archives import tar_headers as headers
 from safeloader.storage.archives.compression import compression_of, decompressed
 from safeloader.storage.archives.members import SmallMember, path_maker
+from safeloader.storage.archives.tar_end import check_end, damaged
 from safeloader.storage.archives.tar_headers import BLOCK, ENCODING, ERRORS, Unusual
 from safeloader.storage.window import CHUNK, View, Window
 
@@ -25,7 +26,6 @@ SMALL_IN_A_FILE = 1 << 16
 SMALL_IN_A_STREAM = 1 << 23
 
 _LONGEST_HEADER = 1 << 20
-_LONGEST_PADDING = (1 << 20) + 2 * BLOCK
 _NO_DATA = (b"1", b"2", b"3", b"4", b"5", b"6")  # Links, devices, folders and pipes.
 
 
@@ -181,36 +181,14 @@ class TarReader:
         return (path, SmallMember(data, path, self._stream)), archive.offset
 
     def _check_end(self, offset: int, zeros: int) -> None:
-        if not zeros and not offset:
-            raise self._damaged("empty file")
-        if not zeros and not self._window.reaches(offset):
+        window = self._window
+        if offset and not zeros and not window.reaches(offset):
             raise self._damaged("unexpected end of data")
-        if zeros < BLOCK:
-            if not offset:
-                raise self._damaged("truncated header at byte 0")
-            self._warn(f"{self._archive} has no end-of-archive marker. It may have been cut after a member.")
-            return
-        end, has_more = offset, False
-        try:
-            # Reading on also makes a decompressor verify its checksum.
-            while chunk := self._window.read(end, CHUNK):
-                if chunk.count(0) < len(chunk):
-                    blocks = (chunk[at : at + BLOCK] for at in range(0, len(chunk), BLOCK))
-                    if any(map(headers.is_header, blocks)) or (end == offset and any(chunk[: 2 * BLOCK])):
-                        raise self._damaged(
-                            f"zeros in place of a header at byte {offset}, with more after them"
-                        )
-                    has_more = True
-                end += len(chunk)
-        except gzip.BadGzipFile as error:
-            if not str(error).startswith("Not a gzipped file"):
-                raise
-            has_more = True
-        if has_more or end - offset > _LONGEST_PADDING:
-            self._warn(f"{self._archive} goes on after its end marker at byte {offset}. It may be damaged.")
+        rest = iter(partial(View(window, offset + BLOCK).read, CHUNK), b"")
+        check_end(self._archive, offset, zeros, rest, self._warn)
 
     def _damaged(self, what: str) -> tarfile.ReadError:
-        return tarfile.ReadError(f"{what}: the archive {self._archive} is damaged")
+        return damaged(self._archive, what)
 
 
 def _open(stream: Any, mode: str) -> Window:

@@ -9,6 +9,7 @@ FORMS: dict[str, type[Node]] = {
     "open_http": openers.HttpOpener,
     "open_fsspec": openers.FsspecOpener,
     "each_stream": openers.EachStream,
+    "decompress": openers.Decompress,
     "tar": archives.Tar,
     "zip_archive": archives.Zip,
     "archive": archives.Archive,

@@ -15,6 +15,7 @@ from safeloader.execution.skips import Gap
 from safeloader.storage.archives.damage import open_zip
 from safeloader.storage.archives.members import path_maker
 from safeloader.storage.archives.tar import TarReader
+from safeloader.storage.archives.tar_end import make_strict
 from safeloader.storage.window import unwrapped
 from safeloader.upstream.files import check_pair
 
@@ -58,8 +59,9 @@ class Archive(Expanding):
 
 
 class Tar(Archive):
-    """`load_from_tar`."""
+    """`load_from_tar`. Under `optimize=False` tarfile reads the archive, and only the checks are ours."""
 
+    is_required = True
     _reader: TarReader | None = None
 
     @property
@@ -79,10 +81,9 @@ class Tar(Archive):
         check_pair(item)
         (path, stream), mode = item, self.pipe.mode
         file = unwrapped(stream)
-        if not isinstance(stream, StreamWrapper) or (
-            isinstance(file, tarfile.TarFile) and not _is_plain(file)
-        ):
-            return super().expand(item, offset)
+        is_unusual = isinstance(file, tarfile.TarFile) and not _is_plain(file)
+        if is_unusual or not (self.executor.optimizes and isinstance(stream, StreamWrapper)):
+            return self._by_tarfile(path, stream, file)
         try:
             if isinstance(file, tarfile.TarFile):  # From `decompress`, which has read the first header.
                 file, mode = file.fileobj, "r:"
@@ -93,15 +94,34 @@ class Tar(Archive):
             raise
         return _then_release(self._reader, stream)
 
+    def _by_tarfile(self, path: str, stream: Any, file: Any) -> Iterator[Any]:
+        """The stage's own code, on an archive that does not take damage for its end."""
+        opened = stream
+        try:
+            if not isinstance(file, tarfile.TarFile):
+                seekable = hasattr(stream, "seekable") and stream.seekable()
+                mode = self.pipe.mode if seekable else self.pipe.mode.replace(":", "|")
+                file = tarfile.open(fileobj=stream, mode=mode)  # noqa: SIM115 (its members outlive this)
+                opened = StreamWrapper(file, stream if isinstance(stream, StreamWrapper) else None, path)
+            make_strict(file, path, self.executor.warn)
+            yield from super().expand((path, opened), None)
+        finally:
+            _release(stream)
+
 
 class Zip(Archive):
     """`load_from_zip`."""
+
+    is_required = True
 
     def offset(self) -> Any:
         return self.given
 
     def expand(self, item: Any, offset: Any) -> Iterable[Any]:
         check_pair(item)
+        if not self.executor.optimizes:
+            open_zip(item[1])
+            return super().expand(item, offset)
         return _then_release(self._members(item[0], item[1], offset or 0), item[1])
 
     def _members(self, path: str, stream: Any, start: int) -> Iterator[Any]:

@@ -42,7 +42,7 @@ class OnDiskCache(Expanding):
     def read(self) -> Iterator[Any]:
         parts = self._parts
         self._cache = DiskCache(parts.mode, parts.timeout, parts.hashes, parts.hash_type, parts.extra_check)
-        return super().read() if self.executor.optimizes else iter(self.inputs[0].pipe)
+        return super().read()
 
     def offset(self) -> Any:
         return self.given

@@ -108,11 +108,11 @@ class FsspecOpener(Opener):
 
 
 class EachStream(Node):
-    """A stage that runs its own code on one stream at a time, such as `decompress` or `parse_json_files`."""
+    """A stage that runs its own code on one stream at a time, such as `parse_json_files`."""
 
     def items(self) -> Generator[Any, Any, None]:
         self.start()
-        yield from called_on_each(self, self._function(), self.inputs[0].open())
+        yield from called_on_each(self, self._function(), self.open_input())
 
     def origin_of(self, item: Any) -> str:
         is_named = isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str)
@@ -123,7 +123,19 @@ class EachStream(Node):
 
         def call(item: Any) -> Any:
             (result,) = run(item)
-            check_decompressor(unwrapped(result[1]), result[0], item[1], self.executor.warn)
+            self.check_result(item, result)
             return result
 
         return call
+
+    def check_result(self, item: Any, result: Any) -> None:
+        pass
+
+
+class Decompress(EachStream):
+    """`decompress` and its like, whose streams take some damage for the end."""
+
+    is_required = True
+
+    def check_result(self, item: Any, result: Any) -> None:
+        check_decompressor(unwrapped(result[1]), result[0], item[1], self.executor.warn)

@@ -1,4 +1,4 @@
-"""Notice ranks that hold the same samples in different orders, as `os.listdir` gives them on each host."""
+"""Notice sources that differ among the ranks, though a sharder divides them as if they were the same."""
 
 from __future__ import annotations
 
@@ -13,6 +13,9 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
+from safeloader.datasets.order import Reader
+from safeloader.datasets.ranks import asks_for_rank, own_ranks, settings_read
+from safeloader.datasets.streams import Stream
 from safeloader.errors import warn_user
 from safeloader.plan.callables import names_in, reachable_functions
 from safeloader.plan.model import Stage, build_graph
@@ -44,6 +47,48 @@ def compare_sources(pipe: DataPipe, ranks: Ranks) -> None:
                 f"{ranks.named([0])}, but in another order. The sharder takes every n-th of them, so some "
                 "samples will arrive twice and as many never. Sort them: sorted(os.listdir(folder))."
             )
+
+
+def compare_datasets(pipe: DataPipe, ranks: Ranks) -> None:
+    """`from_dataset` tells from a dataset's code whether it divides itself by rank. Warn if it may be wrong.
+
+    One that does has to know its rank, by asking or from a setting. One that does not has no use for it.
+    """
+    if ranks.size == 1:
+        return
+    readers = [stage.pipe for stage in build_graph(pipe).stages if isinstance(stage.pipe, Reader)]
+    answers = ranks.exchange(_COMPARING, [_settings_of(reader) for reader in readers])
+    for reader, ours, *others in zip(readers, answers[ranks.rank], *answers, strict=False):
+        dataset, is_stream = reader.handle.dataset, isinstance(reader, Stream)
+        name, divides = type(dataset).__name__, is_stream and own_ranks(dataset) > 1
+        differing = [key for key, value in ours.items() if any(each.get(key) != value for each in others)]
+        knows_rank = bool(differing) or (is_stream and asks_for_rank(dataset))
+        if knows_rank and not divides:
+            sign = f"differs among the ranks in {differing[0]}" if differing else "asks for its rank"
+            warn_user(
+                f"{name} {sign}, and from_dataset divides it as if every rank had the same samples. If it "
+                "holds only this rank's share, most samples are lost. Give every rank the whole dataset."
+            )
+        elif divides and not knows_rank:
+            warn_user(
+                f"{name} reads the number of ranks, so from_dataset leaves the division by rank to it, but "
+                "it is the same on every rank. Unless it divides itself, every rank gets every sample. "
+                "Remove the number of ranks from the dataset."
+            )
+
+
+def _settings_of(reader: Reader) -> dict[str, Any]:
+    dataset = reader.handle.dataset
+    if not isinstance(reader, Stream):
+        return {"length": len(dataset)}
+    settings = {}
+    for name, value in settings_read(dataset).items():
+        if isinstance(value, int | str | os.PathLike):
+            settings[name] = os.path.basename(str(value))
+        elif (_is_sequence(value) or type(value) is range) and len(value):
+            step = len(value) // _SAMPLED + 1
+            settings[name] = _digest(sorted(_names(islice(value, 0, None, step))))
+    return settings
 
 
 def _lists_before_sharders(pipe: DataPipe) -> Iterator[tuple[str, Collection[Any]]]:

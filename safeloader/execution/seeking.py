@@ -1,0 +1,125 @@
+"""Take a stream to a saved position: seek to its mark, check the items there, and replay the rest."""
+
+from __future__ import annotations
+
+import math
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from safeloader.errors import StateError
+from safeloader.execution.digests import quick_digest
+from safeloader.execution.marks import Body, Bookmark, Mark
+from safeloader.execution.node import CannotSeek
+from safeloader.execution.state import draws, plain_data
+from safeloader.interruptions import raise_if_from_handler
+
+if TYPE_CHECKING:
+    from safeloader.execution.stream import Stream
+
+_REPORT_SECONDS = 0.05
+_SLOW_SECONDS = 10
+_END = object()
+OTHER_ITEMS = (
+    "The resumed pipeline does not give the items that the saved run gave, so the rest of this epoch may "
+    "repeat or lose samples. The data or a function has changed, or a stage draws random numbers that the "
+    "loader does not seed. If only an augmentation differs, no sample is affected."
+)
+
+
+class Seeker:
+    """For one pass of a stream. Without a mark in the bookmark, it can only replay."""
+
+    def __init__(self, stream: Stream, bookmark: Bookmark) -> None:
+        self.bookmark = bookmark
+        self.body = bookmark.mark and Body(*plain_data.loads(bookmark.mark.body))
+        self.target: float = 0  # While it is passing over items.
+        self._stream = stream
+        self._slow_because = bookmark.mark and bookmark.mark.slow_because
+        self._began = self._reported = 0.0
+
+    def skip_to(self, target: float) -> int:
+        """Pass over the items before number `target`. Returns how many there were."""
+        stream, self.target, self._began = self._stream, target, monotonic()
+        try:
+            if stream.source is None and self.body and self.bookmark.mark:
+                self._go_to(self.bookmark.mark, self.body)
+            if not self._replay(target):
+                stream.listener.warn(OTHER_ITEMS)
+                self.bookmark = self.bookmark._replace(mark=None)
+                self._replay(target)
+            count, mark = stream.count, self.bookmark.mark
+            # A stage may do something after its last item, as a cache does.
+            if mark and mark.ended and mark.count == count and next(stream.items(), _END) is not _END:
+                stream.listener.warn(OTHER_ITEMS)
+        finally:
+            self.target = 0
+        return count
+
+    def report_progress(self, done: int, total: float, replaying: bool = False) -> None:
+        now, stream = monotonic(), self._stream
+        if now < self._reported + _REPORT_SECONDS:
+            return
+        self._reported, elapsed = now, now - self._began
+        stream.listener.progressed(stream.count)
+        expected = elapsed * total / done if total < math.inf else elapsed
+        if elapsed > 1 and expected > _SLOW_SECONDS and (replaying or self._slow_because):
+            self._began = math.inf  # It is said once.
+            stream.listener.warn(
+                f"This resume reads the epoch again up to the saved position, which will take about "
+                f"{expected:.0f} seconds{f', because {self._slow_because}' if self._slow_because else ''}. "
+                "`safeloader rule slow-resume` says how to make it seek."
+            )
+
+    def _go_to(self, mark: Mark, body: Body) -> None:
+        """Seek if that works. Otherwise the stream is left at its start."""
+        stream, executor = self._stream, self._stream.executor
+        evidence = body.evidence if self.bookmark.in_mid_epoch and not mark.ended else {}
+        executor.check(evidence)
+        draws.restore(dict(mark.first_draws))
+        first = executor.first_draws = draws.current()
+        reachable = mark.count < self.target or (mark.ended and mark.count == self.target)
+        fits = mark.ended or (executor.output.seeks and body.shape == executor.shape)
+        if body.position is None or not (reachable and fits):
+            return
+        try:
+            if self._seek(mark, body):
+                return
+            failure = "its stages gave other items after a seek. Check what their state_dict() holds"
+        except StateError:
+            raise
+        except Exception as error:
+            raise_if_from_handler(error)
+            failure = str(error) if isinstance(error, CannotSeek) else f"a seek raised {error!r}"
+        stream.marker.seek_failure = self._slow_because = failure
+        stream.start_again(first, evidence)
+
+    def _seek(self, mark: Mark, body: Body) -> bool:
+        stream, executor = self._stream, self._stream.executor
+        executor.has_drawn, executor.is_seeking = bool(body.generators), True
+        try:
+            executor.output.restore(body.position)
+        finally:
+            executor.is_seeking = False
+        draws.restore(executor.first_draws | body.generators)
+        stream.count, stream.source = mark.count, iter(()) if mark.ended else executor.open()
+        if mark.ended:
+            executor.output.forget_pass()
+        stream.marker.sent = mark
+        checked = min(self.target, mark.count + len(mark.digests))
+        return self._replay(checked) and stream.count == checked
+
+    def _replay(self, target: float) -> bool:
+        """False as soon as an item differs from the saved run's."""
+        stream, mark = self._stream, self.bookmark.mark
+        first, digests = (mark.count, mark.digests) if mark else (-1, ())
+        items = stream.items()
+        while stream.count < target:
+            if stream.count == first and stream.in_main_process and self.body:
+                draws.restore(self.body.generators)  # The script may have drawn between the earlier items.
+            if (item := next(items, _END)) is _END:
+                break
+            count = stream.count
+            if 0 <= (index := count - 1 - first) < len(digests) and quick_digest(item) != digests[index]:
+                return False
+            self.report_progress(count, target, replaying=first <= 0 or count <= first)
+        return True

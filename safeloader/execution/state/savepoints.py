@@ -1,0 +1,182 @@
+"""Save what stages remember as a count goes up, so that they can be put back to a count that they passed.
+
+Stages that read ahead stop at a varying point. Their state at a chosen count does not vary. The count is the
+stream's, or for the stages before a `prefetch`, that of its thread.
+"""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections import deque
+from collections.abc import Callable, Collection
+from time import thread_time
+from typing import NamedTuple, Protocol
+
+from safeloader.execution.state import rollback
+from safeloader.execution.state.declared import declared_by
+from safeloader.execution.state.rollback import SavedValue, is_generator_fact
+from safeloader.execution.state.watch import Watch
+
+_MOST_AHEAD = 1 << 18  # Items. States from further back are dropped.
+_FREE_LOOKING, _LOOKING_SHARE = 0.01, 0.005  # Seconds, and a share of the epoch, to spend on looking.
+Key = tuple[Watch, str]
+Place = tuple[int, float]  # The number of a pass, and a count of items in it.
+# Reads on to a count, unless it is past it. Gives the count that it is at, and whether it has ended.
+ReadUpTo = Callable[[float], tuple[int, bool]]
+
+
+class Thread(Protocol):
+    """A node whose thread runs the stages before it."""
+
+    given: int  # In its current pass.
+
+    def settle(self, place: Place) -> None: ...
+
+
+class _Savepoint(NamedTuple):
+    place: Place
+    total: int  # Items in all passes so far.
+    values: dict[Key, SavedValue]
+    given: dict[Thread, Place]  # How far these stages had read from each thread.
+
+
+class Savepoints:
+    """Of the stages that one thread runs."""
+
+    def __init__(self, watches: list[Watch], *, in_main_process: bool) -> None:
+        self.watches = watches
+        self.threads: dict[
+            Thread, Savepoints
+        ] = {}  # Those that these stages read from, if they may remember.
+        self.passes = 0
+        self._in_main_process = in_main_process
+        self._earlier = 0  # The items of earlier passes.
+        self._moved = {(watch, path): watch.start[path] for watch in watches for path in _sure_to_move(watch)}
+        self._start: dict[Key, SavedValue] = {}
+        self._saved: deque[_Savepoint] = deque()
+        self._began, self._looking = math.inf, 0.0
+        self._lock = threading.RLock()
+
+    @property
+    def may_remember(self) -> bool:
+        return bool(self.watches or self.threads)
+
+    def remembers(self) -> bool:
+        # A value that has moved may be as it began just now, and not at the stopping point.
+        return bool(self.look() or self._moved or any(each.remembers() for each in self.threads.values()))
+
+    def note_start(self) -> None:
+        self._start = {
+            (watch, path): rollback.save_value(fact)
+            for watch in self.watches
+            for path, fact in watch.start.items()
+            if not rollback.is_large(fact.value)
+        }
+
+    def look(self) -> list[Watch]:
+        """The watches of the stages that have left something so far."""
+        found = []
+        with self._lock:
+            for watch in self.watches:
+                watch.look()
+                if paths := watch.carried():
+                    found.append(watch)
+                for path in paths:
+                    fact = watch.latest.get(path) or watch.start.get(path)
+                    if fact and not (fact.scripts and self._in_main_process):
+                        self._moved[watch, path] = fact
+        return found
+
+    def stopping_point(self, count: float) -> int:
+        return rollback.stopping_point(int(count), self._is_large())
+
+    def next_saving(self, count: int) -> float:
+        if not self.may_remember:
+            return math.inf
+        return self.stopping_point(count + 1) if self._moved or self.threads else _look_at(count + 1)
+
+    def save_at(self, count: int) -> None:
+        started = thread_time()
+        self._began = min(self._began, started)
+        is_cheap = self._looking < _FREE_LOOKING + (started - self._began) * _LOOKING_SHARE
+        # A first change can come at any item, and from then on the value has to be saved.
+        looks = is_cheap and bool(self.watches) and _look_at(count) == count
+        with self._lock:
+            if looks:
+                self.look()
+                self._looking += thread_time() - started
+            if (self._moved or looks or self.threads) and self.stopping_point(count) == count:
+                self._save(count, self._earlier + count)
+
+    def end_pass(self, count: int) -> None:
+        """The count starts again from 0."""
+        self._earlier += count
+        with self._lock:
+            self.look()
+            self._save(math.inf, self._earlier)
+        self.passes += 1
+
+    def go_to(self, goal: Place, read_up_to: ReadUpTo) -> int:
+        """Read on or go back, so that the stages are as they are at `goal`. Returns the count reached."""
+        count, ended = read_up_to(goal[1] if goal[0] == self.passes else 0)
+        self.look()
+        given = self._given()
+        if (self.passes, count + ended) > goal:
+            point = next((each for each in self._saved if each.place >= goal), None)
+            self.put_back(self._moved, point.values if point else {})
+            given = point.given if point else given
+            while self._saved and self._saved[-1] is not point and self._saved[-1].place > goal:
+                self._saved.pop()
+        for thread, place in given.items():
+            thread.settle(place)
+        return count
+
+    def settle_threads(self) -> None:
+        """For stages that have not read ahead themselves."""
+        for thread, place in self._given().items():
+            thread.settle(place)
+
+    def back_to_start(self) -> None:
+        for watch in self.watches:
+            watch.look()
+            self.put_back([(watch, path) for path in watch.differences()], {})
+            watch.change = None
+        self._saved.clear()
+
+    def put_back(self, keys: Collection[Key], values: dict[Key, SavedValue]) -> None:
+        """What `values` lacks goes back to the epoch's start."""
+        for key in keys:
+            watch, path = key
+            if saved := values.get(key) or self._start.get(key):
+                saved.put_back()
+            elif path not in watch.start and path in watch.latest:
+                rollback.remove(watch.latest[path])
+
+    def _given(self) -> dict[Thread, Place]:
+        return {thread: (its_own.passes, thread.given) for thread, its_own in self.threads.items()}
+
+    def _save(self, count: float, total: int) -> None:
+        values = {key: rollback.save_value(fact) for key, fact in self._moved.items()}
+        self._saved.append(_Savepoint((self.passes, count), total, values, self._given()))
+        while self._saved[0].total < total - _MOST_AHEAD:
+            self._saved.popleft()
+
+    def _is_large(self) -> bool:
+        with self._lock:
+            return any(rollback.is_large(fact.value) for fact in self._moved.values())
+
+
+def _look_at(count: int) -> int:
+    return rollback.stopping_point(count, True)
+
+
+def _sure_to_move(watch: Watch) -> list[str]:
+    """What is saved from the first item on: generators, and the attributes of whatever declares a state."""
+    target = declared_by(watch.stage)
+    return [
+        path
+        for path, fact in watch.start.items()
+        if not fact.scripts and path not in watch.seeded and not rollback.is_large(fact.value)
+        if is_generator_fact(fact) or (target is not None and fact.holder is target)
+    ]
