@@ -7,14 +7,15 @@ from typing import Any
 
 from safeloader.datasets.handles import with_epochs
 from safeloader.errors import warn_user
-from safeloader.upstream.api import DATAPIPE_TYPES, iter_pipes, map_pipes
+from safeloader.stages import spec_of
+from safeloader.upstream.api import DATAPIPE_TYPES
 
 
 def warn_of_repeated_order(pipes: Iterable[Any], reached: Collection[object]) -> None:
     """Call it when a second epoch begins. `reached` are the objects that the loader reads uncopied."""
     for pipe in pipes:
-        if isinstance(pipe, iter_pipes.IterableWrapper | map_pipes.SequenceWrapper):
-            dataset = vars(pipe).get("iterable", vars(pipe).get("sequence"))
+        if attribute := spec_of(pipe).data:
+            dataset = vars(pipe).get(attribute)
             unreached = not isinstance(dataset, DATAPIPE_TYPES) and all(
                 each is not dataset for each in reached
             )

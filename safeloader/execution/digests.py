@@ -17,6 +17,7 @@ from safeloader.interruptions import raise_if_from_handler
 from safeloader.isolation.arrays import is_array
 from safeloader.plan.parts import PLAIN_TYPES, named_parts
 
+_NUMBERS = PLAIN_TYPES - {str, bytes}
 _PARTS = 512
 _ENDS = 16  # Items at each end of a long list.
 _BYTES = 32 * 1024  # At each end of a large buffer.
@@ -33,12 +34,12 @@ def quick_digest(item: Any) -> int:
 
 
 def _parts(value: Any, depth: int) -> Iterator[bytes]:
-    if isinstance(value, str | PurePath):
+    if type(value) in _NUMBERS:
+        yield f"{value!r};".encode()
+    elif isinstance(value, str | PurePath):
         yield _without_folder(str(value)[:_BYTES]).encode(errors="replace")
     elif isinstance(value, bytes | bytearray):
         yield bytes(value[:_BYTES]) + value[-_BYTES:]
-    elif type(value) in PLAIN_TYPES:
-        yield f"{value!r};".encode()
     elif isinstance(value, torch.Tensor):
         yield from _tensor_parts(value)
     elif is_array(value) or type(value).__module__ == "numpy":

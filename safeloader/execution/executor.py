@@ -53,7 +53,6 @@ class Executor:
         self.optimizes = options.optimize and (
             skips.are_possible or not torch._C._autograd._profiler_enabled()
         )
-        self.first_draws = draws.current()
         self.has_drawn = self.is_seeking = self.wants_checkpoints = False
         self.slow_because: str | None = None  # Why the last position that was saved has to be replayed.
         self.nodes: dict[Stage, Node] = {}  # The one that its readers open.
@@ -133,6 +132,11 @@ class Executor:
         for key, each in evidence.items():
             if node := self._by_key.get(key):
                 node.check(each)
+
+    @cached_property
+    def first_draws(self) -> draws.States:
+        """The global generators as the epoch began. A stream sets this before its first item."""
+        return draws.current()
 
     @cached_property
     def shape(self) -> int:

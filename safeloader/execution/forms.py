@@ -20,6 +20,7 @@ from safeloader.upstream.caches import cache_parts
 from safeloader.upstream.stages import is_shuffling, is_upstream
 
 _HARMLESS = {"__init__", "__len__", "__getstate__", "__setstate__", "__repr__", "__str__", "__deepcopy__"}
+_METHODS: dict[type, tuple[list[Any], dict[str, Any]]] = {}
 # Runs a pipeline with its last stage in a given form.
 Trial = Callable[[Any, type[Node]], Iterable[Any]]
 
@@ -34,7 +35,7 @@ def form_of(stage: Stage, trial: Trial | None = None) -> type[Node] | None:
         return None
     methods = _methods_of(base)
     own = [vars(stage.pipe), *map(vars, cls.__mro__[: cls.__mro__.index(base)])]
-    if any(name in methods and name not in _HARMLESS for names in own for name in names):
+    if any((methods.keys() & names) - _HARMLESS for names in own):
         return None
     if not form.reads(stage) or not form.fits(stage.pipe):
         is_off = SPECS[base].node == "shuffle" and not is_shuffling(stage.pipe)
@@ -43,13 +44,19 @@ def form_of(stage: Stage, trial: Trial | None = None) -> type[Node] | None:
 
 
 def _methods_of(base: type) -> dict[str, Any]:
-    return {
-        name: method
-        for each in reversed(base.__mro__)
-        if is_upstream(each)
-        for name, method in vars(each).items()
-        if isinstance(method, FunctionType)
-    }
+    """They are listed again only if a class has been patched since."""
+    members = [list(each.__dict__.values()) for each in base.__mro__]
+    known = _METHODS.get(base)
+    if known is None or known[0] != members:
+        methods = {
+            name: method
+            for each in reversed(base.__mro__)
+            if is_upstream(each)
+            for name, method in vars(each).items()
+            if isinstance(method, FunctionType)
+        }
+        known = _METHODS[base] = members, methods
+    return known[1]
 
 
 @functools.lru_cache(maxsize=256)

@@ -13,6 +13,7 @@ Whatever a node saves must be plain data, and never a sample.
 from __future__ import annotations
 
 import math
+import re
 import reprlib
 import weakref
 from collections.abc import Generator, Iterator
@@ -264,4 +265,6 @@ _VIEW.maxlevel = 2
 
 
 def describe_origin(origin: Any) -> str:
-    return " ".join(map(str, origin)) if type(origin) is tuple else str(origin)
+    """The path of a member is normalised, which takes a slash from the URL at its start."""
+    text = " ".join(map(str, origin)) if type(origin) is tuple else str(origin)
+    return re.sub(r"^(\w{2,}):/(?!/)", r"\1://", text) if ":/" in text else text

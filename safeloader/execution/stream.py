@@ -87,9 +87,9 @@ class Stream:
 
     def first_draws(self) -> tuple[tuple[str, bytes], ...]:
         """As the epoch began, those global generators that have moved since."""
-        first = self.executor.first_draws
-        moved = draws.changed(first, draws.current()) if self.source is not None or self.count else {}
-        return tuple(moved.items())
+        if self.source is None and not self.count:
+            return ()
+        return tuple(draws.changed(self.executor.first_draws, draws.current()).items())
 
     def counters(self) -> tuple[int, int] | None:
         """The count, and a digest of how far each stage has read. None unless draws may decide that."""

@@ -68,6 +68,8 @@ class MainStream:
         root = output.datapipe if isinstance(output, Lockstep) else output
         self._end = root if isinstance(root, InProcessEnd) else None
         root = root if self._end is None else self._end.epoch_pipe()
+        if root is self._root and isinstance(root, Merge) and self._end is None and self.only_passes_on:
+            return  # As in the last epoch.
         self._root = root if isinstance(root, DATAPIPE_TYPES) else self._root
         stages = build_graph(self._root).stages
         self.syncing_stages = [stage.pipe for stage in stages if stage.spec.syncs_ranks]

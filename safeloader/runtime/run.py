@@ -45,6 +45,8 @@ class Run:
         self._warned: set[str] = set()  # In this epoch. Every worker may say the same.
         self._counters: tuple[int, int] | None = None
         supervise(service, options)
+        self._with_workers = [part for part in leaves(service) if isinstance(part, MultiProcessing)]
+        self._distributed = next((part for part in leaves(service) if isinstance(part, Distributed)), None)
 
     @property
     def is_inherited(self) -> bool:
@@ -58,20 +60,18 @@ class Run:
 
     @property
     def pool(self) -> Pool | None:
-        pools = (part.safe_pool for part in leaves(self._service) if isinstance(part, MultiProcessing))
-        return next(filter(None, pools), None)
+        for part in self._with_workers:
+            if part.safe_pool:
+                return part.safe_pool
+        return None
 
     @property
     def ranks(self) -> Ranks | None:
-        return next(
-            (part.safe_ranks for part in leaves(self._service) if isinstance(part, Distributed)), None
-        )
+        return self._distributed.safe_ranks if self._distributed else None
 
     @property
     def lockstep(self) -> Lockstep | None:
-        return next(
-            (part.safe_lockstep for part in leaves(self._service) if isinstance(part, Distributed)), None
-        )
+        return self._distributed.safe_lockstep if self._distributed else None
 
     def start(self, service_state: bytes | None) -> None:
         if self._service is not None:

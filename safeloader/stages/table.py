@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import inspect
 from dataclasses import replace
+from types import FunctionType
 from typing import Any
 
 from safeloader.stages import batching, caches, control, files, joins, maps, shuffling, sources
@@ -28,7 +28,10 @@ def spec_of(pipe: DataPipe) -> Spec:
 
 def has_method(pipe: Any, name: str) -> bool:
     """Whether the class of `pipe` has this method. Unlike `hasattr`, this runs no `__getattr__`."""
-    return any(inspect.isfunction(vars(base).get(name)) for base in type(pipe).__mro__)
+    for base in type(pipe).__mro__:  # noqa: SIM110 (a generator takes three times as long)
+        if type(base.__dict__.get(name)) is FunctionType:
+            return True
+    return False
 
 
 def _derived_spec(pipe: DataPipe) -> Spec:

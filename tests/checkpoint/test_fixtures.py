@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from safeloader import SafeDataLoader2, StateError
+from safeloader import LoaderWarning, SafeDataLoader2, StateError
 from safeloader.resume.fields import VERSION
 
 from tests.pipelines import EPOCH_LIMIT, PIPELINES
@@ -55,6 +55,19 @@ def test_a_released_state_resumes_as_it_did(path):
 
     results = on_ranks(resume) if path.stem == "ranks" else [resume()]
     assert results == [[each, each] for each in expected]
+
+
+def test_a_replay_that_leaves_the_copies_of_a_mixture_out_of_step_says_so():
+    def draw_in_one_worker(pipe, info):
+        for _ in range(info.worker_id):
+            pipe.datapipe.source_datapipe.random.random()
+        return pipe
+
+    state = torch.load(FIXTURES / "v1" / "carried.pt")
+    service = MP(2, "fork", worker_init_fn=draw_in_one_worker)
+    with SafeDataLoader2.from_state(state, service) as loader, pytest.warns(LoaderWarning) as caught:
+        iter(loader)
+    assert any("did not bring a generator before the sharder back" in str(each.message) for each in caught)
 
 
 def test_a_state_in_format_1_resumes_only_on_its_own_topology():

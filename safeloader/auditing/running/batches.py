@@ -17,10 +17,7 @@ from torch.utils.data import DataChunk
 
 from safeloader.plan.callables import names_in, reachable_functions
 from safeloader.plan.flow import Flow, Step, has_role
-from safeloader.stages import Role
-from safeloader.upstream.api import iter_pipes
-
-_ONE_CALL_FOR_EACH_ITEM = (iter_pipes.Mapper, iter_pipes.Collator, iter_pipes.Filter)
+from safeloader.stages import Role, spec_of
 
 
 @dataclass(frozen=True)
@@ -63,7 +60,7 @@ def keep_samples(flow: Flow, *, forgiving: bool) -> None:
     """Edit the stages in place. `forgiving`: a function may fail, as on a short batch that it never sees."""
     inspected = flow.nearest_after(_looks_inside)
     for step in flow.steps:
-        attribute = step.spec.function if type(step.pipe) in _ONE_CALL_FOR_EACH_ITEM else None
+        attribute = step.spec.function if _only_calls_its_function(step) else None
         if attribute is None or step in inspected or _looks_inside(step) or len(step.members) > 1:
             continue
         split = splitter_for(flow, step.inputs[0])
@@ -98,9 +95,14 @@ def _makes_plain_lists(batcher: Step) -> bool:
     return batcher.setting("wrapper_class") is not DataChunk
 
 
+def _only_calls_its_function(step: Step) -> bool:
+    """Once for each item, and in the thread that reads it."""
+    return step.spec.node in ("map", "filter")
+
+
 def _looks_inside(step: Step) -> bool:
     """Whether a step might notice that its items have samples beside them."""
-    if type(step.pipe) in _ONE_CALL_FOR_EACH_ITEM:  # Its result matters only if workers may differ.
+    if _only_calls_its_function(step):  # Its result matters only if workers may differ.
         return asks_for_its_place(step)
     return step.opaque or len(step.members) > 1 or not step.spec.ignores_content
 
@@ -139,16 +141,15 @@ class _KeepSamples(partial[Any]):
 
     def of(self, stage: Any, split: Splitter, forgiving: bool) -> _KeepSamples:
         self._class, self._settings = type(stage), {**vars(stage), "datapipe": None}
-        self._split = split
+        self._split, self._filters = split, spec_of(stage).role is Role.FILTER
         self._forgiving = forgiving
         return self
 
     def __call__(self, item: Any) -> Any:
-        filters = self._class is iter_pipes.Filter
         samples = self._split(item)
         if len(samples) == 1 and samples[0] is item:  # The batches were taken apart again on the way.
             results = self._run(item)
-            return bool(results) if filters else results[0]
+            return bool(results) if self._filters else results[0]
         samples = _snapshots(samples)
         try:
             results = self._run(_value_of(item))
@@ -156,7 +157,7 @@ class _KeepSamples(partial[Any]):
             if not self._forgiving:
                 raise
             results = [None]
-        return bool(results) if filters else _WithSamples(samples, results[0])
+        return bool(results) if self._filters else _WithSamples(samples, results[0])
 
     def _run(self, item: Any) -> list[Any]:
         stage = object.__new__(self._class)

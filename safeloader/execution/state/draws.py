@@ -7,19 +7,19 @@ import random
 import struct
 import sys
 import zlib
-from array import array
 from collections.abc import Mapping
 
 import torch
 
 States = dict[str, bytes]
+_WORDS = struct.Struct("625I")
 _NUMPY_TAIL = struct.Struct("qqd")
 
 
 def current() -> States:
     _, words, gauss = random.getstate()
     states = {
-        "random": array("I", words).tobytes() + (b"" if gauss is None else struct.pack("d", gauss)),
+        "random": _WORDS.pack(*words) + (b"" if gauss is None else struct.pack("d", gauss)),
         "torch": tensor_bytes(torch.default_generator.get_state()),
     }
     if (numpy := sys.modules.get("numpy.random")) and isinstance(state := numpy.get_state(), tuple):
@@ -33,7 +33,7 @@ def restore(states: Mapping[str, bytes]) -> None:
     for name, data in states.items():
         if name == "random":
             gauss = struct.unpack("d", data[2500:])[0] if data[2500:] else None
-            random.setstate((3, tuple(array("I", data[:2500])), gauss))
+            random.setstate((3, _WORDS.unpack_from(data), gauss))
         elif name == "numpy":
             import numpy
 

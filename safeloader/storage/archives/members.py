@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import operator
 import os
 from collections.abc import Callable
 from typing import Any
@@ -20,10 +21,10 @@ class SmallMember(StreamWrapper):
     name = None
     parent_stream = None
     __del__ = object.__init__
+    read = property(operator.attrgetter("file_obj.read"))
 
     def __init__(self, data: bytes, name: str, archive: Any) -> None:
-        self.file_obj = file = io.BytesIO(data)
-        self.read = file.read
+        self.file_obj = io.BytesIO(data)
         self.name = name
         self.parent_stream = archive
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import re
 import tarfile
 import types
@@ -17,13 +18,15 @@ from safeloader.storage.archives import tar_headers as headers
 from safeloader.storage.archives.compression import compression_of, decompressed
 from safeloader.storage.archives.members import SmallMember, path_maker
 from safeloader.storage.archives.tar_end import check_end, damaged
-from safeloader.storage.archives.tar_headers import BLOCK, ENCODING, ERRORS, Unusual
+from safeloader.storage.archives.tar_headers import (
+    BLOCK,
+    ENCODING,
+    ERRORS,
+    SMALL_IN_A_FILE,
+    SMALL_IN_A_STREAM,
+    Unusual,
+)
 from safeloader.storage.window import CHUNK, View, Window
-
-# Larger members are read only when the user reads them. That is cheap in a local file, slow in a
-# compressed or remote one, and impossible in a stream that has gone past them.
-SMALL_IN_A_FILE = 1 << 16
-SMALL_IN_A_STREAM = 1 << 23
 
 _LONGEST_HEADER = 1 << 20
 _NO_DATA = (b"1", b"2", b"3", b"4", b"5", b"6")  # Links, devices, folders and pipes.
@@ -32,8 +35,9 @@ _NO_DATA = (b"1", b"2", b"3", b"4", b"5", b"6")  # Links, devices, folders and p
 class TarReader:
     """The `(path, stream)` pairs that `load_from_tar` gives for one archive.
 
-    `path` is the last member's, and a new reader can begin at `offset`, where the next one starts. After a
-    failure, `failed_at` is the path of the member that could not be read, if its header tells.
+    The last member's path is put in `tracker.origin`, and a new reader can begin at `offset`, where the next
+    one starts. After a failure, `failed_at` is the path of the member that could not be read, if its header
+    tells.
     """
 
     def __init__(
@@ -44,9 +48,10 @@ class TarReader:
         offset: int = 0,
         file: Any = None,
         warn: Callable[[str], object] = warn_user,
+        tracker: Any = None,
     ) -> None:
         """`stream` is the members' parent, and is what is read unless there is a `file`."""
-        self.path: str | None = None
+        self._tracker = tracker or types.SimpleNamespace()
         self._warn = warn
         self.offset = offset
         self.failed_at: str | None = None
@@ -68,12 +73,31 @@ class TarReader:
 
     def _members(self, base: int) -> Iterator[tuple[str, Any]]:
         window, archive, path_of = self._window, self._stream, self._path_of
-        unpack, expected_sum = headers.unpack, headers.expected_sum
+        unpack, sums = headers.unpack, headers.SUMS
         small = SMALL_IN_A_FILE if window.is_random_access else SMALL_IN_A_STREAM
         prefix = path_of("x")[:-1]
         # `buffer` starts at the offset `base`, and the next member `start` bytes after that.
         buffer, start, ahead = b"", 0, CHUNK
+        new, new_file, sizes, tracker = object.__new__, io.BytesIO, headers.SIZES, self._tracker
         while True:
+            # Most members are small files with one plain header, and lie in the buffer. They come first.
+            end = 0 if self._globals else len(buffer)
+            while (data := start + BLOCK) <= end:
+                field, digits, checksum, kind, has_prefix = unpack(header := buffer[start:data])
+                if kind != b"0" or has_prefix or adler32(header) & 0xFFFF != sums[checksum]:
+                    break
+                length, padded = sizes[digits]
+                text = field.rstrip(b"\0").decode(ENCODING, ERRORS)
+                if data + length > end or "\0" in text:
+                    break
+                tracker.origin = path = path_of(text) if "/" in text or text in ".." else prefix + text
+                stream: Any = new(SmallMember)  # What its constructor does, in half the time.
+                stream.file_obj = new_file(buffer[data : data + length])
+                stream.name = path
+                stream.parent_stream = archive
+                start = data + padded
+                self.offset = base + start
+                yield path, stream
             at, name, size = start, None, None
             try:
                 while True:  # Over the headers of one member.
@@ -84,7 +108,7 @@ class TarReader:
                     if data > len(buffer) or self._globals:
                         raise Unusual
                     field, digits, checksum, kind, has_prefix = unpack(buffer, at)
-                    if adler32(buffer[at:data]) & 0xFFFF != expected_sum(checksum):
+                    if adler32(buffer[at:data]) & 0xFFFF != sums[checksum]:
                         raise Unusual
                     try:
                         length = int(digits.rstrip(b"\0 "), 8)
@@ -105,12 +129,12 @@ class TarReader:
                     else:
                         name, size = headers.pax_overrides(buffer[data : data + length])
             except Unusual:
-                member, end = self._by_tarfile(base + start, small)
-                if end is None:
+                member, after = self._by_tarfile(base + start, small)
+                if after is None:
                     return
-                start = end - base
+                start = after - base
                 if member:
-                    self.offset, self.path = -end if self._globals else end, member[0]
+                    self.offset, tracker.origin = -after if self._globals else after, member[0]
                     yield member
                 continue
             if kind != b"0":
@@ -127,13 +151,13 @@ class TarReader:
                 if data + size > len(buffer):
                     base, data = base + data, 0
                     buffer = self._data(path, base, size)
-                stream: Any = SmallMember(buffer[data : data + size], path, archive)
+                stream = SmallMember(buffer[data : data + size], path, archive)
                 ahead = CHUNK
             else:
                 stream = self._large(path, base + data, size, None)
                 ahead = 8 * BLOCK
             start = data + (size + 511 & -512)
-            self.offset, self.path = base + start, path
+            self.offset, tracker.origin = base + start, path
             yield path, stream
 
     def _data(self, path: str, offset: int, size: int, ahead: int = CHUNK) -> bytes:

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
-import functools
+import math
 import struct
 import tarfile
+from collections.abc import Callable
+from typing import Any
 from zlib import adler32
 
 BLOCK = 512
 ENCODING = tarfile.ENCODING or "utf-8"
 ERRORS = "surrogateescape"
+_MEMO_SIZE = 8192
+
+# Larger members are read only when the user reads them. That is cheap in a local file, slow in a
+# compressed or remote one, and impossible in a stream that has gone past them.
+SMALL_IN_A_FILE = 1 << 16
+SMALL_IN_A_STREAM = 1 << 23
 
 # The name, size, checksum, type, and first byte of the prefix.
 unpack = struct.Struct("100s24x12s12x8sc188xB").unpack_from
@@ -23,8 +31,26 @@ class Unusual(Exception):
     """A header that is left to `tarfile`, which may find it damaged."""
 
 
-@functools.lru_cache(maxsize=8192)
-def expected_sum(field: bytes) -> int:
+class _Memo(dict[bytes, Any]):
+    """A function's results, looked up in half the time that `lru_cache` takes."""
+
+    def __init__(self, function: Callable[[bytes], Any]) -> None:
+        self._function = function
+
+    def __missing__(self, field: bytes) -> Any:
+        if len(self) >= _MEMO_SIZE:
+            self.clear()
+        return self.setdefault(field, self._function(field))
+
+
+def _small_size(field: bytes) -> tuple[float, int]:
+    """A size and the bytes that it takes in the archive. It is infinite unless it is plain and small."""
+    digits = field.rstrip(b"\0 ")
+    size = int(digits, 8) if digits and not digits.strip(b"01234567") else math.inf
+    return (size, int(size) + 511 & -512) if size <= SMALL_IN_A_FILE else (math.inf, 0)
+
+
+def _expected_sum(field: bytes) -> int:
     """The low half of the Adler-32 of a header with this checksum field.
 
     That half is one more than the sum of the bytes, and zlib finds it ten times faster than `sum` does.
@@ -35,8 +61,11 @@ def expected_sum(field: bytes) -> int:
         return -1
 
 
+SUMS, SIZES = _Memo(_expected_sum), _Memo(_small_size)
+
+
 def is_header(block: bytes) -> bool:
-    return len(block) == BLOCK and adler32(block) & 0xFFFF == expected_sum(block[148:156])
+    return len(block) == BLOCK and adler32(block) & 0xFFFF == SUMS[block[148:156]]
 
 
 def text(field: bytes) -> str:

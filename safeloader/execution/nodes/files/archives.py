@@ -10,7 +10,8 @@ from typing import Any
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from safeloader.execution.buffered import Expanding
-from safeloader.execution.nodes.files.common import name_of, own_code, shown
+from safeloader.execution.node import describe_origin
+from safeloader.execution.nodes.files.common import name_of, own_code
 from safeloader.execution.skips import Gap
 from safeloader.storage.archives.damage import open_zip
 from safeloader.storage.archives.members import path_maker
@@ -32,14 +33,9 @@ class Archive(Expanding):
 
     sets_origin = True
     worth_a_checkpoint = 16
-    _member: Any = None
-
-    @property
-    def origin(self) -> Any:
-        return self._member and shown(self._member)
 
     def origin_of(self, item: Any) -> str:
-        return f"{shown(name_of(item))}{_UNREAD}{self.given}"
+        return f"{describe_origin(name_of(item))}{_UNREAD}{self.given}"
 
     def input_skipped(self, gap: Gap) -> bool:
         """A whole archive is missing, which leaves no sample incomplete."""
@@ -50,7 +46,7 @@ class Archive(Expanding):
 
     def expand(self, item: Any, offset: Any) -> Iterable[Any]:
         for member in self._own_code(item):
-            self._member = member[0]
+            self.origin = member[0]
             yield member
 
     @cached_property
@@ -64,14 +60,9 @@ class Tar(Archive):
     is_required = True
     _reader: TarReader | None = None
 
-    @property
-    def origin(self) -> Any:
-        path = self._reader.path if self._reader else self._member
-        return shown(path) if path and ":/" in path else path
-
     def origin_of(self, item: Any) -> str:
         failed_at = self._reader and self._reader.failed_at
-        return shown(failed_at) if failed_at else super().origin_of(item)
+        return describe_origin(failed_at) if failed_at else super().origin_of(item)
 
     def offset(self) -> Any:
         return self._reader.offset if self._reader else None
@@ -88,7 +79,7 @@ class Tar(Archive):
             if isinstance(file, tarfile.TarFile):  # From `decompress`, which has read the first header.
                 file, mode = file.fileobj, "r:"
                 file.seek(0)
-            self._reader = TarReader(path, stream, mode, offset or 0, file, self.executor.warn)
+            self._reader = TarReader(path, stream, mode, offset or 0, file, self.executor.warn, self)
         except Exception:
             _release(stream)
             raise
@@ -127,7 +118,7 @@ class Zip(Archive):
     def _members(self, path: str, stream: Any, start: int) -> Iterator[Any]:
         archive, path_of = open_zip(stream), path_maker(path)
         for info in [each for each in archive.infolist() if not each.is_dir()][start:]:
-            self._member = name = path_of(info.filename)
+            self.origin = name = path_of(info.filename)
             yield name, StreamWrapper(archive.open(info), stream, name=name)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -23,12 +22,6 @@ def own_code(node: Node) -> Callable[[Any], Iterator[Any]]:
         return iterate(copy)  # type: ignore[no-any-return]
 
     return run
-
-
-def shown(path: Any) -> str:
-    """The path of a member is normalised, which takes a slash from the URL at its start."""
-    path = str(path)
-    return re.sub(r"^(\w{2,}):/(?!/)", r"\1://", path) if ":/" in path else path
 
 
 def name_of(item: Any) -> Any:

@@ -10,8 +10,8 @@ from typing import Any
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from safeloader.errors import StateError
-from safeloader.execution.node import Node
-from safeloader.execution.nodes.files.common import Recent, own_code, shown
+from safeloader.execution.node import Node, describe_origin
+from safeloader.execution.nodes.files.common import Recent, own_code
 from safeloader.execution.nodes.maps import called_on_each
 from safeloader.stages import Role
 from safeloader.storage.archives.damage import check_decompressor
@@ -116,7 +116,11 @@ class EachStream(Node):
 
     def origin_of(self, item: Any) -> str:
         is_named = isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str)
-        return shown(item[0]) if is_named and not self.inputs[0].origin_source else super().origin_of(item)
+        return (
+            describe_origin(item[0])
+            if is_named and not self.inputs[0].origin_source
+            else super().origin_of(item)
+        )
 
     def _function(self) -> Callable[[Any], Any]:
         run = own_code(self)

@@ -11,7 +11,8 @@ from operator import methodcaller
 from typing import Any, ClassVar
 
 from safeloader.execution.buffered import Expanding
-from safeloader.execution.nodes.files.common import name_of, own_code, shown
+from safeloader.execution.node import describe_origin
+from safeloader.execution.nodes.files.common import name_of, own_code
 from safeloader.storage.cursor import Cursor
 from safeloader.upstream import files
 from safeloader.upstream.api import iter_pipes
@@ -60,7 +61,7 @@ class _Reader(EachItem):
 
     def name(self, item: Any) -> None:
         """`load_from_bz2` and `load_from_xz` shorten the path, and the origin has all of it."""
-        self._file, self._cursor = shown(name_of(item)), None
+        self._file, self._cursor = describe_origin(name_of(item)), None
         source = self.inputs[0].origin_source
         if source and isinstance(origin := source.origin, str) and origin.startswith(self._file):
             self._file = origin
@@ -171,7 +172,7 @@ class Chunks(_Reader):
     def expand(self, item: Any, offset: Any) -> Iterable[Any]:
         path, stream = item
         if self.pipe.chunk is None:  # Often once for each member of an archive, so it has to be cheap.
-            self._file = path if type(path) is str and ":/" not in path else shown(path)
+            self._file = path if type(path) is str and ":/" not in path else describe_origin(path)
             return _chunks(path, stream, partial(stream.read, None))
         self.name(item)
         cursor = self.enter(stream, offset)

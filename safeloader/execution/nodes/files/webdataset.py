@@ -10,10 +10,12 @@ from typing import Any
 from safeloader.execution.buffered import Buffered
 from safeloader.execution.node import CannotSeek, describe_origin
 from safeloader.execution.nodes.files.archives import Archive, is_member
-from safeloader.execution.nodes.files.common import name_of, shown
+from safeloader.execution.nodes.files.common import name_of
 from safeloader.execution.skips import Gap
 from safeloader.upstream.api import iter_pipes
 from safeloader.upstream.files import split_suffix
+
+_MOST_SUFFIXES = 64
 
 
 class WebDataset(Buffered):
@@ -23,9 +25,7 @@ class WebDataset(Buffered):
     """
 
     sets_origin = True
-    _key: Any = None  # Of the last sample given.
-    _from: Any = None  # The origin of that sample's first member.
-    _gathering: Any = None  # The same for the sample in hand, or else its path.
+    _gathering: Any = None  # The origin of the first member of the sample in hand, or else its path.
     _is_broken = False  # The sample in hand.
     _lost: str | None = None  # The key of the last member that was skipped.
     _has_ended = False
@@ -48,17 +48,6 @@ class WebDataset(Buffered):
         members = [[(name, index) for index, name in enumerate(names)], [(1, 2)], []]
         return [iter_pipes.IterableWrapper(each).webdataset() for each in members]
 
-    @property
-    def origin(self) -> Any:
-        key, member = self._key, self._from
-        if key is None or member is None or (type(member) is str and member.startswith(key)):
-            return key
-        return (
-            shown(key)
-            if describe_origin(member).startswith(shown(key))
-            else (describe_origin(member), "key", key)
-        )
-
     def origin_of(self, item: Any) -> str:
         source = self.inputs[0].origin_source
         return describe_origin(source.origin) if source and source.origin else repr(name_of(item))
@@ -73,7 +62,7 @@ class WebDataset(Buffered):
         own = self._gathering and _key_of(self._gathering)
         has_origins = self.inputs[0].origin_source is not None
         if isinstance(gap.node, Archive):
-            is_inside = own and own.startswith(shown(os.path.normpath(name_of(gap.item))) + "/")
+            is_inside = own and own.startswith(describe_origin(os.path.normpath(name_of(gap.item))) + "/")
             # The recorded origin decides, so that a resume on which the archive is whole drops the same.
             failed = gap.recorded_origin
             may_go_on = not is_member(failed) or _same_name(_key_of(failed), own)
@@ -105,6 +94,9 @@ class WebDataset(Buffered):
             yield None
             if has_ended:
                 return
+        origin = _origin_of(current, self._gathering) if source and sample else current
+        suffixes: set[str] = set()  # Plain ones, which can only end a key.
+        length = 0  # Of the key in hand, if that is plain too.
         for taken, member in enumerate(members, self.taken + 1):
             try:
                 path, data = member
@@ -112,30 +104,45 @@ class WebDataset(Buffered):
             except Exception as error:
                 self.blame(error, member)
                 raise
-            if "\\" in path or "\n" in path:
-                prefix, suffix = split_suffix(path)
-            else:
-                dot = path.find(".", path.rfind("/") + 1)
-                prefix, suffix = path[:dot], path[dot:] if dot >= 0 else ""
-            if not suffix:
-                continue
-            if prefix != current:
-                is_whole, self._key, self._from = not self._is_broken, current, source and self._gathering
-                self._gathering = (source and source.origin) or path
-                self._is_broken = self._lost is not None and self._lost == _key_of(self._gathering)
-                if current and is_whole:
-                    self.taken = taken
-                    yield sample
-                sample, current = {"__key__": prefix}, prefix
+            if not (length and (suffix := path[length:]) in suffixes and path.startswith(current)):
+                if "\\" in path or "\n" in path:
+                    prefix, suffix = split_suffix(path)
+                    dot = 0
+                else:
+                    dot = path.find(".", path.rfind("/") + 1)
+                    prefix, suffix = path[:dot], path[dot:] if dot >= 0 else ""
+                if not suffix:
+                    continue
+                if prefix == current:
+                    if dot and len(suffixes) < _MOST_SUFFIXES:
+                        suffixes.add(suffix)
+                else:
+                    is_whole = not self._is_broken
+                    first = self._gathering = (source and source.origin) or path
+                    self.origin = origin
+                    origin = prefix if first is path else _origin_of(prefix, first)
+                    self._is_broken = self._lost is not None and self._lost == _key_of(first)
+                    if current and is_whole:
+                        self.taken = taken
+                        yield sample
+                    sample, current, length = {"__key__": prefix}, prefix, dot
             sample[suffix] = data
             self.taken = taken
         if sample and not self._is_broken:
-            self._has_ended, self._key, self._from = True, current, source and self._gathering
+            self._has_ended, self.origin = True, origin
             yield sample
 
 
+def _origin_of(key: str, member: Any) -> Any:
+    """A sample's key, with the origin of its first member if a function has renamed that."""
+    is_same = type(member) is str and (
+        member.startswith(key) or describe_origin(member).startswith(describe_origin(key))
+    )
+    return key if is_same else (describe_origin(member), "key", key)
+
+
 def _key_of(origin: Any) -> str:
-    return split_suffix(shown(describe_origin(origin)))[0]
+    return split_suffix(describe_origin(origin))[0]
 
 
 def _same_name(key: str, other: str | None) -> bool:
