@@ -120,6 +120,7 @@ def compare(service, shapes, seeds, keep=lambda item: item):
 
 
 @pytest.mark.parametrize("service", ["IP", "MP0", "MP", "DI", "DI+IP", "DI+MP"])
+@pytest.mark.one_in(6)
 def test_seeding_each_epoch_gives_upstreams_items_and_draws(service):
     # With ranks and no workers, a second pass's shuffle is seeded from the first: see docs/differences.md.
     shapes = [shape for shape in SHAPES if shape != "reshuffled" or service not in ("DI", "DI+IP")]
@@ -127,6 +128,7 @@ def test_seeding_each_epoch_gives_upstreams_items_and_draws(service):
 
 
 @pytest.mark.parametrize("service", ["none", "MP", "DI+MP"])
+@pytest.mark.one_in(3)
 def test_an_unseeded_first_epoch_is_upstreams(service):
     compare(service, ["shuffled twice", "map-style", "concat", "reshuffled", "dispatch"], [None])
 
@@ -138,6 +140,7 @@ def test_an_unseeded_first_epoch_has_upstreams_order_in_the_main_process(service
 
 
 @pytest.mark.parametrize("service", ["IP", "DI", "DI+MP"])
+@pytest.mark.one_in(3)
 def test_one_seed_keeps_upstreams_later_epochs_where_they_varied(service):
     compare(service, ["shuffled twice", "mux", "dispatch"], [7, None, None])
 
@@ -145,6 +148,7 @@ def test_one_seed_keeps_upstreams_later_epochs_where_they_varied(service):
 @pytest.mark.parametrize(
     ("method", "shape"), [("spawn", "fork and zip"), ("forkserver", "dispatch"), ("forkserver", "tail")]
 )
+@pytest.mark.one_in(3)
 def test_start_methods_give_upstreams_items(method, shape):
     (theirs,) = in_processes(
         lambda: calm_upstream() or epochs(DataLoader2, shape, workers(upstream=True), [5, 6])

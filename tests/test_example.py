@@ -45,6 +45,7 @@ def weights_in(output):
     return digest
 
 
+@pytest.mark.one_in(2)
 def test_it_learns_from_every_sample_once_per_epoch(unbroken):
     counts = re.findall(r"^epoch \d: (.*)$", unbroken.output, re.MULTILINE)
     assert counts == ["1440 samples, 1440 distinct, of 1440"] * 3
@@ -70,6 +71,7 @@ def test_it_reports_the_corrupt_image_in_each_epoch(unbroken):
     assert skips == ["1", "2", "3"]
 
 
+@pytest.mark.one_in(2)
 def test_killed_in_mid_epoch_it_ends_with_the_same_weights(unbroken, folder, tmp_path):
     command = [folder, DIGITS, "--checkpoint", str(tmp_path / "checkpoint.pt")]
     unbroken.launcher.run(*command, kill_at="epoch 2, step 12")
@@ -95,6 +97,7 @@ def steps_in(output):
     ],
     ids=str,
 )
+@pytest.mark.soak
 def test_the_language_model_resumes_with_the_same_tokens_on_other_ranks(
     folder, tmp_path, first, second, steps
 ):

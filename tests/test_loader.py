@@ -411,6 +411,7 @@ def test_stacked_diamonds_take_no_exponential_time(make_service):
 
 @local_services
 @pytest.mark.parametrize("deepen", [lambda pipe: pipe.map(id), lambda pipe: Zipper(*pipe.fork(2))])
+@pytest.mark.one_in(3)
 def test_the_deepest_accepted_graph_runs_and_a_deeper_one_is_refused(make_service, deepen):
     pipes = [sharded(2)]
     for _ in range(3000):

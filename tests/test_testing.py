@@ -74,6 +74,7 @@ FAILURES = {
 
 
 @pytest.mark.parametrize("check", FAILURES)
+@pytest.mark.one_in(3)
 def test_a_failure_names_the_check_and_the_stage(check):
     stage, make = FAILURES[check]
     with pytest.raises(AssertionError) as failure:

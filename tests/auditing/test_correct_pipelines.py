@@ -33,11 +33,13 @@ def assert_passes_in_full(report):
 
 
 @pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.one_in(7)
 def test_passes_with_workers(name):
     assert_passes_in_full(audit(SHAPES[name](), MP(2, "fork")))
 
 
 @pytest.mark.parametrize("name", ON_RANKS_TOO)
+@pytest.mark.one_in(3)
 def test_passes_with_ranks_and_workers(name):
     assert_passes_in_full(audit(SHAPES[name](), SEQ(DI(), MP(2, "fork")), world_size=2))
 

@@ -49,6 +49,7 @@ def test_sharding_by_hand_is_checked_to_the_sample(slip, expected):
     assert examples == {1: {"500"}, -1: {"499", "999"}, 0: set()}[slip]
 
 
+@pytest.mark.soak
 def test_code_that_takes_its_worker_for_granted_gets_one_in_the_serial_pass():
     pipe = W(9).filter(lambda item: item % get_worker_info().num_workers == get_worker_info().id)
     assert audit(pipe, TWO).ok
@@ -101,18 +102,21 @@ def mixture_cut_short(join="zip", before_sharder=lambda pipe: pipe):
 
 
 @pytest.mark.parametrize(("join", "service", "ranks"), [("zip", TWO, 1), ("mux", TWO, 1), ("zip", DI(), 2)])
+@pytest.mark.one_in(3)
 def test_a_mixture_that_is_cut_short_may_pick_other_samples_in_a_later_epoch(join, service, ranks):
     report = audit(mixture_cut_short(join), service, world_size=ranks)
     assert counts(report) == (0, 0, 0)
     assert report.needs_key
 
 
+@pytest.mark.soak
 def test_a_later_epoch_of_such_a_mixture_is_still_counted():
     report = audit(mixture_cut_short(before_sharder=Unseen), TWO, epochs=3)
     assert not report.epochs[0].faults
     assert report.epochs[2].missing > 0
 
 
+@pytest.mark.soak
 def test_a_key_finds_duplicates_in_a_later_epoch_of_such_a_mixture():
     class ShufflesFromEpochTwo(Custom):
         epochs = 0
@@ -246,6 +250,7 @@ def test_a_stage_that_may_be_a_batcher_is_named_with_what_to_do():
     assert audit(Pairs(sharded(8)).unbatch(), TWO).ok
 
 
+@pytest.mark.soak
 def test_a_random_choice_among_honest_repeats_may_not_have_more_copies_than_a_serial_pass():
     def chosen(pipe):
         return pipe.repeat(2).filter(lambda item: random.random() < 0.8)
@@ -291,6 +296,7 @@ BATCHINGS = {
 
 
 @pytest.mark.parametrize("batching", BATCHINGS.values(), ids=BATCHINGS)
+@pytest.mark.one_in(3)
 def test_batches_are_taken_apart_and_the_key_gets_one_sample(batching):
     report = audit(batching(ByHand(14, slip=1).map(record)), TWO, key=lambda sample: sample["id"], epochs=1)
     assert counts(report) == (1, 0, 0)

@@ -112,6 +112,7 @@ def test_the_audit_bears_the_linter_out(case):
 
 
 @pytest.mark.parametrize(("case", "verdict", "passes"), SHRUNK.values(), ids=SHRUNK)
+@pytest.mark.one_in(7)
 def test_a_former_disagreement(case, verdict, passes):
     assert verdict_of(case.lint()) == verdict
     assert case.audit().ok == passes

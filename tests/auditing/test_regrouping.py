@@ -72,6 +72,7 @@ def batches(pipe):
     return pipe.batch(5).collate()
 
 
+@pytest.mark.soak
 def test_a_stage_that_picks_among_sharded_inputs_loses_half_of_their_batched_samples():
     report = audit(PicksInputs(batches(ByHand(20)), batches(ByHand(20).map(float))), TWO)
     assert (report.outcome, report.missing, report.stage) == ("failed", 20, "PicksInputs")
@@ -94,11 +95,13 @@ def test_a_stage_that_picks_among_sharded_inputs_loses_half_of_their_batched_sam
     ],
     ids=["stage", "function", "header", "filter"],
 )
+@pytest.mark.one_in(3)
 def test_what_a_worker_drops_after_the_batch_is_never_ok(finish, outcome, stage):
     report = audit(finish(batches(ByHand(104))), TWO, epochs=1)
     assert (report.ok, report.outcome, report.stage) == (False, outcome, stage)
 
 
+@pytest.mark.soak
 def test_stages_that_read_batches_and_lose_nothing_stay_ok():
     def logs(batch):
         assert worker()
@@ -132,6 +135,7 @@ PACKED = {
 
 
 @pytest.mark.parametrize(("make", "left_over"), PACKED.values(), ids=PACKED)
+@pytest.mark.one_in(5)
 def test_a_packers_leftovers_are_named_and_are_no_loss(make, left_over):
     report = audit(make(), TWO, epochs=1)
     assert (report.outcome, report.left_over, report.stage) == ("partial", left_over, "Packs"), report
@@ -144,6 +148,7 @@ def test_a_packer_passes_on_ranks_and_in_every_loader():
     assert_loadable(pipe)
 
 
+@pytest.mark.soak
 def test_real_loss_before_or_in_a_packer_is_no_leftover():
     before = audit(Packs(ByHand(100, slip=-1).map(document)), TWO, epochs=1)
     assert (before.missing, before.left_over) == (2, 0)
@@ -153,6 +158,7 @@ def test_real_loss_before_or_in_a_packer_is_no_leftover():
     assert audit(StopsEarly(sharded(400).map(document)), TWO, epochs=1).duplicated == 39
 
 
+@pytest.mark.soak
 def test_a_stage_that_loses_one_item_in_each_worker_is_named_and_is_no_packer():
     class SkipsAHeader(Custom):
         def __iter__(self):
@@ -164,6 +170,7 @@ def test_a_stage_that_loses_one_item_in_each_worker_is_named_and_is_no_packer():
 
 
 @pytest.mark.parametrize(("drop_last", "outcome"), [(False, "failed"), (True, "inconclusive")])
+@pytest.mark.one_in(2)
 def test_a_fault_that_only_the_first_run_has_is_not_ok(tmp_path, drop_last, outcome):
     def cached(item):
         path = tmp_path / str(item)

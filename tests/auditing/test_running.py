@@ -78,6 +78,7 @@ def test_the_callers_own_process_group_is_left_working():
     assert on_ranks(on_rank) == [2, 2]
 
 
+@pytest.mark.soak
 def test_a_script_needs_no_main_guard_even_for_workers_that_import_it(tmp_path):
     source = """
         import multiprocessing

@@ -77,6 +77,7 @@ BEFORE_PREFETCH = {
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("counter", [Counter, DeclaredCounter])
 @pytest.mark.parametrize("name", BEFORE_PREFETCH)
+@pytest.mark.one_in(3)
 def test_what_a_stage_before_prefetch_carries_does_not_depend_on_the_threads_speed(name, counter, workers):
     def second_epoch(seconds):
         pipe = BEFORE_PREFETCH[name](sharded(200).map(partial(delayed, seconds)).map(counter()))

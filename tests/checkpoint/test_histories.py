@@ -12,6 +12,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.mark.parametrize("seed", [*range(80), *map(soak, range(80, 300))])
+@pytest.mark.one_in(7)
 def test_resumes_and_kills_leave_a_generated_run_unchanged(seed, folder):
     case, outcome = Case(seed, folder), check(seed, folder)
     # Only draws from the main process's global generators in earlier epochs cannot be repeated.

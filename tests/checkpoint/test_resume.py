@@ -95,6 +95,7 @@ def maker(pipe, make_service, seed=5, **options):
 
 @pytest.mark.parametrize("service", ["none", "IP", "MP2", "DI", "DI+MP"])
 @pytest.mark.parametrize("name", PIPELINES)
+@pytest.mark.one_in(7)
 def test_a_resumed_run_gets_the_unbroken_runs_items(name, service):
     # In the main process, draws from the global generators are the script's to restore.
     pipe = PIPELINES[name](augment if "MP" in service else lambda item: item)

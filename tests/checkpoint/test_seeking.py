@@ -90,6 +90,7 @@ def calls_to_resume(make, epoch=0):
 
 @SERVICES
 @pytest.mark.parametrize("name", SEEKING)
+@pytest.mark.one_in(3)
 def test_a_resume_repeats_only_the_buffers_and_what_came_after_the_last_mark(name, service):
     assert calls_to_resume(lambda: loader_of(SEEKING[name](), service())) < 700
 

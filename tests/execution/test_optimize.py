@@ -73,6 +73,7 @@ def observe(pipe, service, limit, optimize):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("seed", [*range(150), *map(soak, range(150, 600))])
+@pytest.mark.one_in(7)
 def test_generated_pipelines_behave_as_torch_wrote_them(seed, folder):
     rng = random.Random(seed)
     service = rng.choice([lambda: None] * 6 + [IP] * 6 + [lambda: MP(2, "fork")])

@@ -43,6 +43,7 @@ def train(folder, ranks, version, killed_after):
         pytest.param("released", 2, marks=pytest.mark.soak),
     ],
 )
+@pytest.mark.one_in(2)
 def test_it_syncs_on_the_last_batch_and_resumes_after_a_kill(tmp_path, version, ranks):
     def run(name, killed_after=None):
         def function(rank=0):  # In a process of its own, since Accelerate keeps global state.

@@ -152,6 +152,7 @@ def quick_or_soak(quick, *axes):
 @pytest.mark.parametrize(
     ("version", "sized", "case"), quick_or_soak(QUICK, CALLBACKS, [True, False], OPTIONS)
 )
+@pytest.mark.one_in(3)
 def test_the_callback_resumes_exactly_from_every_checkpoint(tmp_path, version, sized, case):
     options = OPTIONS[case]
     trained = assert_resumes_exactly(tmp_path, exact=CALLBACKS[version], sized=sized, **options)
@@ -160,6 +161,7 @@ def test_the_callback_resumes_exactly_from_every_checkpoint(tmp_path, version, s
 
 
 @pytest.mark.parametrize(("version", "sized"), quick_or_soak([("current", False)], CALLBACKS, [True, False]))
+@pytest.mark.soak
 def test_every_rank_resumes_from_the_checkpoint_of_rank_0(tmp_path, version, sized):
     options = {"sized": sized, "seeded": sized, "service": RANK_SERVICES["DI"], "ranks": 2}
     options["exact"] = CALLBACKS[version]
@@ -322,6 +324,7 @@ def run_recipe(folder, devices, killed_after=None, version=docs):
 @pytest.mark.parametrize(
     ("version", "devices"), quick_or_soak([("current", 2), ("released", 1)], CALLBACKS, [1, 2])
 )
+@pytest.mark.one_in(2)
 def test_the_recipe_validates_twice_an_epoch_and_resumes_after_a_kill(
     tmp_path, monkeypatch, version, devices
 ):

@@ -99,6 +99,7 @@ def flat(batches):
         pytest.param(2, False, 2, {4: 3, 11: 10, 14: 13}, marks=pytest.mark.soak),
     ],
 )
+@pytest.mark.one_in(3)
 def test_a_killed_run_resumes_with_the_same_batches_and_weights(tmp_path, ranks, sized, workers, kills):
     options = {"ranks": ranks, "sized": sized, "workers": workers}
     unbroken = run(tmp_path / "unbroken", **options)

@@ -121,6 +121,7 @@ def test_bound_methods_follow_their_copies_but_global_generators_stay_global():
 
 
 @pytest.mark.parametrize("service", [None, MP(0), MP(1), MP(1, "forkserver")])
+@pytest.mark.one_in(3)
 def test_a_stage_may_hold_modules(service):
     layer = torch.nn.Linear(1, 1, bias=False).requires_grad_(False)
     layer.weight.fill_(3)

@@ -4,6 +4,7 @@ import os
 import warnings
 
 import numpy
+import pytest
 import torch
 from torch.utils.data import Dataset
 
@@ -47,6 +48,7 @@ class Refills(IterDataPipe):
             yield item
 
 
+@pytest.mark.soak
 def test_an_item_that_a_stage_refills_arrives_as_it_was_yielded():
     def read(rank):
         for kind, (make, buffer_of) in BUFFERS.items():

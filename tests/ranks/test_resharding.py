@@ -105,6 +105,7 @@ def uneven():
         soak(lambda: InMainProcess(shuffled()).shuffle(buffer_size=3), (3, 1), (1, 0)),
     ],
 )
+@pytest.mark.one_in(5)
 def test_the_rest_of_the_epoch_keeps_the_global_order_and_one_warning_names_both(make_pipe, saved, now):
     _, whole, _ = run(saved, make_pipe)
     state, done, _ = run(saved, make_pipe, steps=19)

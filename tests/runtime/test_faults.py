@@ -67,6 +67,7 @@ def read_until(error, loader, match=None):
 
 
 @start_methods
+@pytest.mark.one_in(3)
 def test_a_killed_worker_is_named_with_its_signal_and_the_next_iter_works(method):
     with SafeDataLoader2(sharded(10**6), reading_service=MP(2, method)) as loader:
         iterator = iter(loader)
@@ -142,6 +143,7 @@ def test_a_worker_killed_in_mid_write_does_not_block_the_read():
 
 
 @start_methods
+@pytest.mark.one_in(3)
 def test_an_exception_comes_after_the_items_before_it_and_the_next_iter_works(method):
     pipe = failing(sharded(10), 7, raising(lambda: ValueError("bad sample")))
     with SafeDataLoader2(pipe, reading_service=MP(2, method)) as loader:
@@ -246,6 +248,7 @@ def test_a_hook_that_raises_or_returns_none_is_reported(hook, method):
 
 
 @start_methods
+@pytest.mark.one_in(3)
 def test_an_item_that_cannot_be_pickled_is_named_with_its_path(method):
     pipe = sharded(6).map(lambda item: {"meta": [0, threading.Lock() if item == 3 else item]})
     with SafeDataLoader2(pipe, reading_service=MP(1, method)) as loader:
@@ -273,6 +276,7 @@ def test_an_item_that_cannot_be_unpickled_comes_after_the_items_before_it():
         ("fork", lambda stall: dispatched(stall(W(10)))),
     ],
 )
+@pytest.mark.one_in(5)
 def test_a_stall_times_out_with_the_stack_after_the_items_before_it(method, arrange):
     pipe = arrange(lambda pipe: failing(pipe, 6, stalled_here))
     with SafeDataLoader2(pipe, reading_service=MP(2, method), timeout=1) as loader:
@@ -325,6 +329,7 @@ def test_time_that_the_user_does_not_wait_is_not_counted(tmp_path):
 
 @start_methods
 @pytest.mark.parametrize("source", [sharded, lambda count: dispatched(W(count))])
+@pytest.mark.one_in(5)
 def test_a_break_leaves_a_full_next_epoch_and_a_quick_shutdown(method, source):
     loader = SafeDataLoader2(source(20_000), reading_service=MP(1 if method == "spawn" else 2, method))
     next(iter(loader))

@@ -157,6 +157,7 @@ def test_a_real_alarm_is_never_lost_and_spoils_no_later_epoch():
         signal.signal(signal.SIGVTALRM, before)
 
 
+@pytest.mark.soak
 def test_without_workers_the_loaders_own_work_between_items_swallows_no_timeout():
     class Counter:
         calls = 0

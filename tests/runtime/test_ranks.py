@@ -50,6 +50,7 @@ def test_drop_gives_equal_counts_and_one_warning_that_names_the_longer_ranks(mak
 
 
 @rank_services
+@pytest.mark.one_in(3)
 def test_keep_gives_every_item_and_error_raises(make_service):
     def read(rank):
         with SafeDataLoader2(uneven(), reading_service=make_service(), uneven_ranks="error") as loader:
@@ -61,6 +62,7 @@ def test_keep_gives_every_item_and_error_raises(make_service):
 
 
 @rank_services
+@pytest.mark.one_in(3)
 def test_a_rank_with_nothing_is_an_error_unless_all_have_nothing(make_service):
     def read(rank):
         with SafeDataLoader2(
@@ -117,6 +119,7 @@ def test_a_stalled_worker_times_out_on_its_rank_and_is_named_on_the_others():
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.one_in(2)
 def test_a_rank_that_dies_is_an_error_on_the_others(method):
     def read(rank):
         loader = SafeDataLoader2(W(9).cycle().sharding_filter(), reading_service=SEQ(DI(), MP(1, method)))
@@ -180,6 +183,7 @@ def test_ctrl_c_interrupts_the_wait_for_another_rank():
 
 @pytest.mark.parametrize("make_service", [*RANK_SERVICES.values(), lambda: SEQ(DI(), IP(prefetch_cnt=3))])
 @pytest.mark.parametrize("finish", [lambda pipe: pipe, lambda pipe: pipe.fullsync()])
+@pytest.mark.one_in(3)
 def test_agreement_does_not_mix_with_the_training_loops_collectives(make_service, finish):
     def train(rank):
         pipe = finish(

@@ -50,6 +50,7 @@ def three_epochs(loader, victim=None, position=None):
 
 
 @pytest.mark.parametrize("name", PIPELINES)
+@pytest.mark.one_in(7)
 def test_killing_a_worker_at_each_position_leaves_the_stream_unchanged(name):
     expected = three_epochs(make_loader(name))
     for position in range(len(expected[1]) + 1):
@@ -70,6 +71,7 @@ def test_a_dead_dispatcher_is_replaced(method):
         )
 
 
+@pytest.mark.soak
 def test_a_spawned_worker_is_replaced():
     expected = three_epochs(make_loader("batches", MP(1)))
     loader = make_loader("batches", MP(1, "spawn", 0, 0), max_restarts=1, timeout=2)

@@ -43,6 +43,7 @@ def workers_of(process):
 
 
 @pytest.mark.parametrize("method", START_METHODS)
+@pytest.mark.one_in(3)
 def test_a_script_that_breaks_ends_quietly(tmp_path, method):
     with script(tmp_path, TRAINING, method, "break") as process:
         pids = workers_of(process)
@@ -71,6 +72,7 @@ def test_workers_exit_when_the_parent_is_killed(tmp_path, method):
         wait_until(lambda: all(map(is_gone, pids)), 5)
 
 
+@pytest.mark.soak
 def test_a_spawning_script_without_a_main_guard_is_told_so(tmp_path):
     source = """
         from safeloader import MultiProcessingReadingService, SafeDataLoader2

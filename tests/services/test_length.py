@@ -102,6 +102,7 @@ def check_random_pipelines(seeds, distributed):
 
 
 @pytest.mark.parametrize("seeds", [range(50), soak(range(50, 200))], ids=str)
+@pytest.mark.soak
 def test_len_is_the_counted_number_over_random_pipelines(seeds):
     check_random_pipelines(seeds, distributed=False)
 

@@ -81,6 +81,7 @@ def assert_resumes(pipe, counts=(2, 5, 18, 45), **options):
 
 
 @pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.one_in(3)
 def test_local_files(tmp_path, name):
     pipe = pipeline(name, tmp_path)
     assert all(form_of(stage, _try_form) for stage in build_graph(pipe).stages)
