@@ -36,7 +36,7 @@ SPECS = (
     _decompressor(iter_pipes.XzFileLoader, "load_from_xz"),
     _archive(iter_pipes.TarArchiveLoader, "load_from_tar", node="tar"),
     _archive(iter_pipes.ZipArchiveLoader, "load_from_zip", node="zip_archive"),
-    _archive(iter_pipes.RarArchiveLoader, "load_from_rar", requires="rarfile", node="archive"),
+    _archive(iter_pipes.RarArchiveLoader, "load_from_rar", requires="rarfile", node="rar"),
     _reader(iter_pipes.StreamReader, "read_from_stream", node="chunks"),
     _reader(iter_pipes.LineReader, "readlines", node="lines"),
     _reader(iter_pipes.CSVParser, "parse_csv", node="csv"),

@@ -1,8 +1,10 @@
 """Archives for tests."""
 
 import io
+import struct
 import tarfile
 import zipfile
+import zlib
 
 
 def tar_bytes(members, mode="w", format=tarfile.USTAR_FORMAT, **settings):
@@ -14,6 +16,22 @@ def tar_bytes(members, mode="w", format=tarfile.USTAR_FORMAT, **settings):
             info.size = len(data)
             archive.addfile(info, io.BytesIO(data))
     return file.getvalue()
+
+
+def rar_bytes(members):
+    """Format 4, not compressed. No free program writes rar files."""
+
+    def block(kind, flags, fields=b""):
+        header = struct.pack("<BHH", kind, flags, 7 + len(fields)) + fields
+        return struct.pack("<H", zlib.crc32(header) & 0xFFFF) + header
+
+    def member(name, data):
+        sizes = struct.pack("<IIBI", len(data), len(data), 3, zlib.crc32(data))
+        rest = struct.pack("<IBBHI", 0x21 << 16, 20, 0x30, len(name), 0o100644)
+        return block(0x74, 0x8000, sizes + rest + name.encode()) + data
+
+    files = b"".join(member(*each) for each in members)
+    return b"Rar!\x1a\x07\x00" + block(0x73, 0, bytes(6)) + files + block(0x7B, 0x4000)
 
 
 def samples(keys):

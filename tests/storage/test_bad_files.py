@@ -7,16 +7,18 @@ import lzma
 import random
 import re
 import tarfile
+import warnings
 import zipfile
 
 import pytest
+import rarfile
 import requests
 
 from safeloader import LoaderWarning, SafeDataLoader2, audit
 
 from torchdata.datapipes.iter import IterableWrapper
 
-from tests.storage.archives import Forward, samples, tar_bytes, write_shards, zip_bytes
+from tests.storage.archives import Forward, rar_bytes, samples, tar_bytes, write_shards, zip_bytes
 from tests.storage.pipelines import epoch, key_of, keys, opened, read, resumed, saved_after, urls
 from tests.support import MP
 
@@ -105,6 +107,49 @@ def test_no_damaged_file_is_silently_short(tmp_path, name, data, stages, error):
         epoch(stages(opened(tmp_path)))
     with pytest.raises(error):
         epoch(stages(opened(tmp_path)), optimize=False)
+
+
+@pytest.fixture
+def rar_names(tmp_path, monkeypatch):
+    monkeypatch.setattr(rarfile, "tool_setup", lambda: None)  # Only compressed members need a program.
+    return opened(tmp_path).load_from_rar().map(lambda member: member[0][-8:])
+
+
+@pytest.mark.parametrize("optimize", [True, False])
+def test_a_rar_that_is_cut_anywhere_raises_or_warns(tmp_path, rar_names, optimize):
+    members = samples(range(1))
+    whole = rar_bytes(members)
+    between_blocks = {7, *(len(rar_bytes(members[:count])) - 7 for count in range(3))}
+    for size in range(len(whole)):
+        (tmp_path / "a.rar").write_bytes(whole[:size])
+        if size in between_blocks:
+            expected = pytest.warns(LoaderWarning, match=r"a\.rar has no end-of-archive marker")
+        else:
+            expected = pytest.raises(rarfile.Error, match=r"a\.rar" if optimize or size > 7 else None)
+        with expected:
+            epoch(rar_names, optimize=optimize)
+    (tmp_path / "a.rar").write_bytes(whole)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", LoaderWarning)
+        assert epoch(rar_names, optimize=optimize) == ["0000.cls", "0000.txt"]
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: data.replace(b"2.txt", b"2.TXT")])
+def test_a_damaged_rar_loses_only_its_rest(tmp_path, rar_names, damage):
+    members = samples(range(3))
+    (tmp_path / "a.rar").write_bytes(damage(rar_bytes(members)))
+    (tmp_path / "b.rar").write_bytes(rar_bytes(members))
+    items, skipped = with_skips(rar_names)
+    assert items == [name for name, _ in members[:-1] + members]
+    assert ["a.rar" in each.origin for each in skipped] == [True]
+
+
+def test_rar_members_are_read_and_resumed(tmp_path, rar_names):
+    members = samples(range(9))
+    (tmp_path / "a.rar").write_bytes(rar_bytes(members))
+    pipe = opened(tmp_path).load_from_rar().map(lambda member: member[1].read())
+    first, state = saved_after(17, pipe)
+    assert first + resumed(state, pipe) == [data for _, data in members]
 
 
 def not_17(value):

@@ -1,10 +1,11 @@
-"""Find the damage that the standard library's readers of gzip, bz2, xz and zip take for a file's end."""
+"""Find the damage that the readers of gzip, bz2, xz, zip and rar take for a file's end."""
 
 from __future__ import annotations
 
 import bz2
 import gzip
 import lzma
+import os
 import zipfile
 from collections.abc import Callable
 from typing import Any
@@ -32,6 +33,26 @@ def open_zip(stream: Any) -> zipfile.ZipFile:
     if found < stated:  # It may be more, since some writers let the count overflow.
         raise zipfile.BadZipFile(f"The central directory is damaged: it gives {found} of {stated} entries")
     return archive
+
+
+def survey_rar(stream: Any, path: str, warn: Callable[[str], object]) -> tuple[int, Exception | None]:
+    """How many files are whole, and the error to raise after them."""
+    import rarfile
+
+    blocks: list[Any] = []
+    archive = rarfile.RarFile(stream, info_callback=blocks.append)
+    size = stream.seek(0, os.SEEK_END)
+    stream.seek(0)
+    cut = [block for block in blocks if block.data_offset + block.add_size > size]
+    whole = sum(not info.is_dir() and info not in cut for info in archive.infolist())
+    if cut or archive.strerror():
+        what = archive.strerror() or "Unexpected end of data"
+        return whole, rarfile.BadRarFile(f"{what}: the archive {path} is damaged")
+    if archive.needs_password() and not whole:
+        return whole, rarfile.PasswordRequired(f"The archive {path} is encrypted")
+    if not blocks or blocks[-1].type != rarfile.RAR_BLOCK_ENDARC:
+        warn(f"{path} has no end-of-archive marker. It may have been cut after a member.")
+    return whole, None
 
 
 class _LaterStream:

@@ -12,7 +12,7 @@ FORMS: dict[str, type[Node]] = {
     "decompress": openers.Decompress,
     "tar": archives.Tar,
     "zip_archive": archives.Zip,
-    "archive": archives.Archive,
+    "rar": archives.Rar,
     "lines": readers.Lines,
     "csv": readers.Csv,
     "chunks": readers.Chunks,

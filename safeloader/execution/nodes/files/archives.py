@@ -5,6 +5,7 @@ from __future__ import annotations
 import tarfile
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 from torch.utils.data.datapipes.utils.common import StreamWrapper
@@ -13,7 +14,7 @@ from safeloader.execution.buffered import Expanding
 from safeloader.execution.node import describe_origin
 from safeloader.execution.nodes.files.common import name_of, own_code
 from safeloader.execution.skips import Gap
-from safeloader.storage.archives.damage import open_zip
+from safeloader.storage.archives.damage import open_zip, survey_rar
 from safeloader.storage.archives.members import path_maker
 from safeloader.storage.archives.tar import TarReader
 from safeloader.storage.archives.tar_end import make_strict
@@ -120,6 +121,23 @@ class Zip(Archive):
         for info in [each for each in archive.infolist() if not each.is_dir()][start:]:
             self.origin = name = path_of(info.filename)
             yield name, StreamWrapper(archive.open(info), stream, name=name)
+
+
+class Rar(Archive):
+    """`load_from_rar`, whose library takes a damaged header for the end."""
+
+    is_required = True
+
+    def expand(self, item: Any, offset: Any) -> Iterable[Any]:
+        check_pair(item)
+        path, stream = item
+        try:
+            whole, error = survey_rar(stream, path, self.executor.warn)
+            yield from islice(super().expand(item, offset), whole if error else None)
+            if error:
+                raise error
+        finally:
+            _release(stream)
 
 
 def _is_plain(archive: tarfile.TarFile) -> bool:
