@@ -24,6 +24,7 @@ from safeloader.resume.progress import EpochStart
 from safeloader.runtime.in_process import InProcessEnd
 from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe, IterDataPipe
 from safeloader.workers.merge import Merge
+from safeloader.workers.passes import Merged
 
 _MOST_AHEAD = 4096  # More items than the lockstep holds.
 
@@ -41,7 +42,7 @@ class MainStream:
     ) -> None:
         self.started: Started | None = None
         self.only_passes_on = False  # Its items are the workers', one for one.
-        self.has_threads = self.is_prefetched = False
+        self.has_threads = self.is_prefetched = self.hides_count_in_thread = False
         self.skipped, self.warn = on_skip, warn
         self.syncing_stages: list[Any] = []
         self._root: Any = pipe
@@ -53,12 +54,16 @@ class MainStream:
         self._on_progress: Callable[[int], object] = lambda more: None
         self._reported = 0
         # Set where the stream is read ahead, and stages here hide how many of the workers' items it used.
-        self.count_merged: Callable[[], int] | None = None
-        self._merged: deque[tuple[int, int]] = deque(maxlen=_MOST_AHEAD)
+        self.count_merged: Callable[[], Merged] | None = None
+        self._merged: deque[tuple[int, Merged]] = deque(maxlen=_MOST_AHEAD)
 
     @property
     def count(self) -> int:
         return self._runner.stream.count if self._runner.stream else 0
+
+    @property
+    def may_remember(self) -> bool:
+        return bool(self._runner.stream and self._runner.stream.state.savepoints.may_remember)
 
     def is_under(self, output: Any) -> bool:
         """Whether the user's items are this stream's. A custom service may make others of them."""
@@ -79,6 +84,8 @@ class MainStream:
             (stage.spec.reads_in_thread or stage.spec.syncs_ranks) and not stage.spec.opaque
             for stage in stages[1:]
         )
+        reads_in_thread = any(stage.spec.reads_in_thread for stage in stages)
+        self.hides_count_in_thread = reads_in_thread and not self.only_passes_on
         ours = [stage.pipe for stage in stages if isinstance(stage.pipe, OwnIteration)]
         self._may_skip = isinstance(root, IterDataPipe) and all(isinstance(each, Merge) for each in ours)
         self._is_fed = bool(ours)
@@ -148,7 +155,7 @@ class MainStream:
         mark = self._marks.before(taken - 1 if self._may_skip else 0, ended)
         return mark and mark._replace(first_draws=stream.first_draws())
 
-    def merged_for(self, taken: int) -> int | None:
+    def merged_for(self, taken: int) -> Merged | None:
         """How many of the workers' items its first `taken` used, if it has read on since."""
         return dict(self._merged).get(taken)
 
@@ -194,7 +201,7 @@ class MainStream:
         items = chain.from_iterable(map(Stream.items, [stream]))
         return items if self.count_merged is None else self._noting_merged(items, self.count_merged)
 
-    def _noting_merged(self, items: Iterator[Any], count_merged: Callable[[], int]) -> Iterator[Any]:
+    def _noting_merged(self, items: Iterator[Any], count_merged: Callable[[], Merged]) -> Iterator[Any]:
         self._merged.append((self.count, count_merged()))
         for item in items:
             yield item

@@ -124,7 +124,7 @@ class Run:
             lockstep.lengths = list(progress.lengths or lockstep.lengths)
         self._main.start(self.output, start, lambda: self._taken(delivered()))
         hides_merged = self.reads_ahead and not self._main.only_passes_on
-        self._main.count_merged = pool.count_merged if pool and hides_merged else None
+        self._main.count_merged = pool.merged if pool and hides_merged else None
         self.items = iter(self.output)
 
     def shared_generators(self) -> list[SharedGenerator]:
@@ -189,15 +189,25 @@ class Run:
         """Returns the name of something that the epoch leaves for later ones, and that no mark can hold."""
         pool, main = self.pool, self._main
         leaving = Leaving(self._taken(delivered), finished, surplus) if self.reads_ahead else None
-        merged = self._merged(delivered)
-        merged = main.merged_for(self._taken(delivered)) if merged is None else merged
-        if pool and main.has_threads:
+        if pool is None:
+            return self._leave_main(leaving)
+        merged = main.merged_for(self._taken(delivered)) or pool.merged(self._merged(delivered))
+        if main.has_threads and not main.may_remember:  # Otherwise its stages may have to read on.
             pool.abandon()
+        if (
+            main.hides_count_in_thread
+            and pool.remembers
+            and not (finished and pool.has_ended and not surplus)
+        ):
+            self._warn(
+                "The workers' stages carry something over to the next epoch, and a prefetching stage in the "
+                "main process had read them ahead by an unknown amount. The next epoch can differ from run "
+                "to run, and a resume in it may repeat or lose samples. Remove that stage, since the "
+                "workers prefetch already."
+            )
+        carried = self._leave_main(leaving)
         with self.waiting():
-            with self.as_stages():
-                carried = main.leave(leaving)
-            self.items = iter(())
-            return (pool and pool.leave(merged, finished=finished, surplus=surplus)) or carried
+            return pool.leave(merged, finished=finished, surplus=surplus) or carried
 
     def close(self) -> None:
         if self.is_inherited:
@@ -239,6 +249,12 @@ class Run:
         if not (ranks and lengths and self._options.uneven_ranks == "balance"):
             return steps
         return dealing.taken(steps * ranks.size, list(lengths))[ranks.rank]
+
+    def _leave_main(self, leaving: Leaving | None) -> str | None:
+        with self.waiting(), self.as_stages():
+            carried = self._main.leave(leaving)
+        self.items = iter(())
+        return carried
 
     def _taken(self, steps: int) -> int:
         return steps if (lockstep := self.lockstep) is None else lockstep.taken(steps)

@@ -6,6 +6,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from safeloader.channel.failures import rebuild
 from safeloader.channel.messages import Begin, LeftOut
@@ -29,6 +30,13 @@ class EpochOrders:
     # Counts a skip, given the worker's number, the error and the merged items before it.
     on_skip: Callable[[int, Skip, BaseException, int], object] = lambda *_: None
     on_warning: Callable[[str], object] = lambda text: None
+
+
+class Merged(NamedTuple):
+    """How far the workers' items had been read at some moment."""
+
+    pass_number: int
+    items: int
 
 
 @dataclass(eq=False)

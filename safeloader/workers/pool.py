@@ -17,13 +17,18 @@ from safeloader.execution.runner import Reseeding, Started
 from safeloader.isolation.pickling import dumps
 from safeloader.options import Options
 from safeloader.workers import order
-from safeloader.workers.passes import EpochOrders, Lane, Pass
+from safeloader.workers.passes import EpochOrders, Lane, Merged, Pass
 from safeloader.workers.process import ChildProcess
 from safeloader.workers.recovery import Recovery
 from safeloader.workers.requests import Reported, Requests
 from safeloader.workers.supervisor import Supervisor, stop
 
 _CHECK_SECONDS = 0.2  # How long items that are already here may hide a death.
+_READ_AGAIN = (
+    "A stage in the main process has stopped reading the workers and starts again, as header().cycle() does. "
+    "They had read ahead by an unknown amount, so if their stages draw random numbers or keep a state, runs "
+    "differ and a resume may repeat or lose samples. Move those stages before the one that is not replicable."
+)
 
 
 class Pool:
@@ -99,6 +104,8 @@ class Pool:
 
     def items(self) -> Iterator[Any]:
         if self._passes[-1].going:  # A stage in this process is reading the workers' output again.
+            if not self.has_ended:
+                self._warnings.append(_READ_AGAIN)
             self._begin({child: Begin(0, None) for child in self._passes[-1].lanes})
         current = self._passes[-1]
         current.going = current.was_read = True
@@ -125,8 +132,20 @@ class Pool:
         """Take in what has arrived, without waiting."""
         self._supervised(self._requests.listen)
 
-    def count_merged(self) -> int:
-        return sum(self._passes[-1].shares(None))
+    def merged(self, items: int | None = None) -> Merged:
+        """The place after so many items of the current pass. By default, after those merged so far."""
+        if not self._passes:
+            return Merged(-1, 0)
+        current = self._passes[-1]
+        return Merged(current.number, sum(current.shares(None)) if items is None else items)
+
+    @property
+    def remembers(self) -> bool:
+        return any(each.remembers and each.was_read for each in self._passes if not each.is_over)
+
+    @property
+    def has_ended(self) -> bool:
+        return all(lane.ended for lane in self._passes[-1].workers)
 
     def last_supplier(self) -> int:
         """The worker that the item just merged came from."""
@@ -142,21 +161,28 @@ class Pool:
         first = next((each for each in self._passes if not each.is_over), None)
         return first.marks(delivered) if first else [None] * len(self.supervisor.children)
 
-    def leave(self, delivered: int | None, *, finished: bool, surplus: bool) -> str | None:
+    def leave(self, delivered: Merged, *, finished: bool, surplus: bool) -> str | None:
         """End the epoch. Returns the name of something that it leaves and that no mark can hold."""
         self.abandon()
         with self._recovery.lock:
             self._recovery.deaths.clear()
             failed = not self._recovery.is_sound
             passes = [each for each in self._passes if not each.is_over]
+            # Passes that only a read-ahead began have left traces, which new workers will not have.
+            ahead = [each for each in passes if each.number > delivered.pass_number]
+            starts_anew = bool(ahead) and any(each.remembers for each in passes)
+            if starts_anew:
+                passes = passes[: -len(ahead)]
+                self._recovery.passes = self._passes[: -len(ahead)]
             if passes and passes[-1].was_read:
-                passes[-1].plan_leaving(delivered, Leaving(0, finished, surplus, failed))
+                count = delivered.items if passes[-1].number == delivered.pass_number else None
+                passes[-1].plan_leaving(count, Leaving(0, finished, surplus, failed))
             for each in passes:
                 each.is_over = True
             if not any(each.remembers and each.was_read for each in passes) and failed:
                 self._recovery.passes = [each for each in self._passes if each not in passes]
                 return None
-            if failed:
+            if failed or starts_anew:
                 self._recovery.replace_all()
             elif passes and passes[-1].was_read:
                 self._supervised(partial(self._requests.settle, passes[-1], self.supervisor.children))

@@ -203,6 +203,8 @@ def write_files(folder):
 class Maker:
     """`story` says what was chosen, for the report of a failure."""
 
+    IN_MAIN = 0.2  # How often a pipeline with workers ends in the main process.
+
     def __init__(self, rng, folder, *, workers, draws):
         self.rng, self.folder, self.workers, self.draws = rng, str(folder), workers, draws
         self.story = []
@@ -213,10 +215,10 @@ class Maker:
         pipe = self.branch()
         if self.rng.random() < 0.35:
             pipe = self.stages(self.choose(JOINS)(self, pipe, self.branch()), AFTER_SHARDING, 2)
-        if self.workers and self.rng.random() < 0.12:
+        if self.workers and self.rng.random() < self.IN_MAIN:
             self.story.append("in the main process:")
             self.draws = False
-            pipe = self.stages(InMainProcess(pipe), PURE, 2)
+            pipe = self.stages(InMainProcess(pipe), IN_MAIN_PROCESS, 3)
         return pipe
 
     def branch(self):
@@ -300,6 +302,9 @@ DRAWING = {
     "by luck": lambda m, pipe: pipe.filter(by_luck),
 }
 AFTER_SHARDING = PURE | STATEFUL | {"shuffle again": PURE["shuffle"]}
+IN_MAIN_PROCESS = AFTER_SHARDING | {
+    f"passes {count}": lambda m, pipe, count=count: pipe.header(count).cycle(3) for count in (2, 9, 30)
+}
 JOINS = {
     "concat": lambda m, first, other: first.concat(other),
     "zip": lambda m, first, other: first.zip(other),

@@ -3,6 +3,7 @@
 python -m tests.checkpoint.histories 0 5000
 """
 
+import contextlib
 import gc
 import io
 import os
@@ -31,10 +32,12 @@ EPOCHS = 3
 
 
 class Case:
+    ON_RANKS = 0.1
+
     def __init__(self, seed, folder):
         rng = self.rng = random.Random(seed)
         self.workers = rng.choice([0, 0, 0, 0, 1, 2, 2, 3])
-        self.ranks = 2 if rng.random() < 0.08 else 1
+        self.ranks = 2 if rng.random() < self.ON_RANKS else 1
         self.method = "spawn" if self.workers == 1 and self.ranks == 1 and rng.random() < 0.02 else "fork"
         self.has_service = self.workers > 0 or rng.random() < 0.5
         self.seed = rng.randrange(100) if rng.random() < 0.8 else None
@@ -69,7 +72,8 @@ class Case:
                 for count in sorted(at for each, at in events if each == epoch and at is not None):
                     items += islice(iterator, count - len(items))
                     if events[epoch, count] == "kill":
-                        os.kill(worker_pids(loader)[count % self.workers], signal.SIGKILL)
+                        with contextlib.suppress(ProcessLookupError):  # It may be dead from the last kill.
+                            os.kill(worker_pids(loader)[count % self.workers], signal.SIGKILL)
                     else:
                         iterator = iter(loader := self.resumed(loader))
                 items += islice(iterator, limit and limit - len(items))
@@ -124,6 +128,9 @@ class Case:
             except StateError:
                 return "loud"
         is_loud = any("repeat or" in str(each.message) for each in said)
+        if self.ranks > 1:  # One rank may have warned of items that it passed to the other.
+            dist.all_reduce(count := torch.tensor(int(is_loud)))
+            is_loud = bool(count)
         assert got == expected or is_loud, f"{_first_difference(expected, got)} in {self}"
         return (
             "exact" if got == expected and not is_loud else f"loud{'' if got != expected else ' but exact'}"

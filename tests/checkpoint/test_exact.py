@@ -18,7 +18,7 @@ from safeloader import LoaderWarning, SafeDataLoader2, WorkerError
 from torchdata.datapipes.iter import FileLister, IterableWrapper, IterDataPipe, SampleMultiplexer
 
 from tests.checkpoint.generated import Counter, DeclaredCounter, OwnShuffle, Seeded, ShufflesByEpoch
-from tests.support import DI, IP, MP, SEQ, W, dispatched, on_ranks, sharded, worker_pids
+from tests.support import DI, IP, MP, SEQ, InMainProcess, W, dispatched, on_ranks, sharded, worker_pids
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::safeloader.LoaderWarning"),
@@ -94,6 +94,38 @@ def test_a_counter_that_torchdatas_thread_runs_ahead_is_warned_about():
         next(iter(loader))
         with pytest.warns(LoaderWarning, match="ahead by an unknown amount"):
             iter(loader)
+
+
+@pytest.mark.parametrize(
+    "stages", [lambda pipe: pipe.batch(2).prefetch(9), lambda pipe: pipe.header(3).cycle(2)]
+)
+def test_workers_that_the_main_process_reads_ahead_by_an_unknown_amount_are_warned_about(stages):
+    loader = loader_of(stages(InMainProcess(sharded(2000).map(Counter()))), MP(2, "fork"))
+    with loader, pytest.warns(LoaderWarning, match="ahead by an unknown amount"):
+        assert [len(list(islice(loader, 5))) for _ in range(2)] == [5, 5]
+
+
+def test_a_pass_that_only_the_locksteps_read_ahead_began_leaves_no_trace():
+    def second_epoch(seconds):
+        pipe = InMainProcess(ShufflesByEpoch(24).sharding_filter().map(partial(delayed, seconds))).cycle(9)
+        with loader_of(pipe, SEQ(DI(), MP(1, "fork"))) as loader:
+            for _ in islice(loader, 11):
+                time.sleep(0.02 - seconds)
+            return list(islice(loader, 12))
+
+    orders = on_ranks(lambda rank: [second_epoch(0), second_epoch(0.02)])
+    expected = random.Random(2).sample(range(24), 24)
+    assert orders == [[expected[rank::2]] * 2 for rank in range(2)]
+
+
+def test_what_the_main_process_carries_before_prefetch_does_not_depend_on_the_workers_speed():
+    def second_epoch(seconds):
+        pipe = InMainProcess(sharded(200).map(partial(delayed, seconds))).map(DeclaredCounter()).prefetch(9)
+        with loader_of(pipe, MP(1, "fork")) as loader:
+            list(islice(loader, 3))
+            return next(iter(loader))
+
+    assert second_epoch(0) == second_epoch(0.05)
 
 
 def test_an_epoch_ends_while_a_dropped_thread_is_in_a_slow_item():
