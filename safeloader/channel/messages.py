@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from safeloader.channel.failures import Failure
 from safeloader.execution import skips
-from safeloader.execution.marks import Bookmark, Leaving, Mark
+from safeloader.execution.resuming.marks import Bookmark, Leaving, Mark
 from safeloader.execution.runner import Reseeding
 
 

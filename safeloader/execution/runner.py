@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from safeloader.execution.executor import Executor
-from safeloader.execution.marks import Bookmark, Mark
 from safeloader.execution.node import EpochAware
 from safeloader.execution.reshuffles import Reshuffles
+from safeloader.execution.resuming.marks import Bookmark, Mark
 from safeloader.execution.skips import Skips
 from safeloader.execution.state.cross_epoch import CrossEpochState, SharedGenerator
 from safeloader.execution.stream import Listener, Stream

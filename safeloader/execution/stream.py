@@ -7,10 +7,10 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any, Protocol
 
 from safeloader.execution.executor import Executor
-from safeloader.execution.marking import Marker
-from safeloader.execution.marks import Bookmark, Leaving, Mark
 from safeloader.execution.nodes.own_code import OwnCode
-from safeloader.execution.seeking import Seeker
+from safeloader.execution.resuming.marking import Marker
+from safeloader.execution.resuming.marks import Bookmark, Leaving, Mark
+from safeloader.execution.resuming.seeking import Seeker
 from safeloader.execution.skips import Skip
 from safeloader.execution.state import draws
 from safeloader.execution.state.cross_epoch import CrossEpochState

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from safeloader.execution.marks import Bookmark, Mark
-from safeloader.execution.progress import CountedSkip
 from safeloader.execution.reshuffles import Reshuffles
+from safeloader.execution.resuming.marks import Bookmark, Mark
+from safeloader.execution.resuming.progress import CountedSkip
 from safeloader.execution.runner import Reseeding
 from safeloader.execution.skips import Skip, Skipped
 from safeloader.execution.state import plain_data

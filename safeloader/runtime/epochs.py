@@ -18,8 +18,8 @@ from tqdm import tqdm
 
 from safeloader.errors import ConfigError, StateError, warn_user
 from safeloader.execution.reshuffles import Reshuffles
+from safeloader.execution.resuming.seeking import OTHER_ITEMS
 from safeloader.execution.runner import Reseeding
-from safeloader.execution.seeking import OTHER_ITEMS
 from safeloader.execution.skips import Skipped
 from safeloader.execution.state import draws
 from safeloader.isolation.generators import generators_untouched

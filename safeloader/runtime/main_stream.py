@@ -10,10 +10,10 @@ from typing import Any
 
 from safeloader.execution import binding
 from safeloader.execution.hooks import OwnIteration
-from safeloader.execution.marks import Bookmark, Leaving, Mark
-from safeloader.execution.progress import MAIN_STREAM, MOST_MARKS, MarkLog
+from safeloader.execution.resuming.marks import Bookmark, Leaving, Mark
+from safeloader.execution.resuming.progress import MAIN_STREAM, MOST_MARKS, MarkLog
+from safeloader.execution.resuming.seeking import OTHER_ITEMS
 from safeloader.execution.runner import Reseeding, Runner, Started
-from safeloader.execution.seeking import OTHER_ITEMS
 from safeloader.execution.skips import Skip
 from safeloader.execution.stream import Stream
 from safeloader.isolation.generators import generators_untouched

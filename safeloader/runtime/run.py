@@ -9,8 +9,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from safeloader.errors import warn_user
-from safeloader.execution.marks import Leaving
-from safeloader.execution.progress import CountedSkip, SkipLedger
+from safeloader.execution.resuming.marks import Leaving
+from safeloader.execution.resuming.progress import CountedSkip, SkipLedger
 from safeloader.execution.runner import Reseeding
 from safeloader.execution.skips import Skip, Skipped
 from safeloader.execution.state.cross_epoch import SharedGenerator

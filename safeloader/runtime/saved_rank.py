@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
-from safeloader.execution.progress import CountedSkip
+from safeloader.execution.resuming.progress import CountedSkip
 from safeloader.options import Options
 from safeloader.ranks import dealing
 from safeloader.ranks.parallel import StageGenerators

@@ -1,1 +1,1 @@
-"""The worker processes: starting, supervising and merging them, and the loop that each one runs."""
+"""The worker processes, as the main process starts, supervises and merges them."""

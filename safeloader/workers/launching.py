@@ -8,12 +8,12 @@ from safeloader.channel.sender import Window
 from safeloader.plan.operations import OPERATIONS
 from safeloader.upstream.api import DataPipe, WorkerInfo
 from safeloader.upstream.operations import launching
-from safeloader.workers.dispatcher import Dispatcher
+from safeloader.workers.child.dispatcher import Dispatcher
+from safeloader.workers.child.producer import DISPATCH_WINDOW, Job
+from safeloader.workers.child.worker import Worker
 from safeloader.workers.merge import Merge
 from safeloader.workers.pool import Pool
 from safeloader.workers.process import ChildProcess
-from safeloader.workers.producer import DISPATCH_WINDOW, Job
-from safeloader.workers.worker import Worker
 
 
 def window_for(workers: int, worker_prefetch: int, main_prefetch: int) -> Window:

@@ -11,8 +11,8 @@ from typing import Any
 
 from safeloader.channel.failures import rebuild
 from safeloader.channel.messages import Begin, Control, End, LeftOut, Marked, Progressed, Reseed, Skip
-from safeloader.execution.marks import Bookmark, Leaving, Mark
-from safeloader.execution.progress import MarkLog
+from safeloader.execution.resuming.marks import Bookmark, Leaving, Mark
+from safeloader.execution.resuming.progress import MarkLog
 from safeloader.execution.runner import Reseeding, Started
 from safeloader.isolation.pickling import dumps
 from safeloader.options import Options

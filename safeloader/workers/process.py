@@ -17,8 +17,8 @@ from safeloader.channel.receiver import Receiver
 from safeloader.channel.sender import Window
 from safeloader.errors import IsolationError
 from safeloader.isolation.pickling import PipePickler, SourcesFirst, explain_unpicklable, unpicklable_part
-from safeloader.workers import startup
-from safeloader.workers.producer import Job
+from safeloader.workers.child import startup
+from safeloader.workers.child.producer import Job
 from safeloader.workers.signals import handlers_deferred, sigint_blocked
 
 # A fork in another thread would inherit the pipes that tell us of this child's death.

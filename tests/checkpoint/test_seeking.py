@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from safeloader import LoaderWarning, SafeDataLoader2, StateError
-from safeloader.execution import buffered, marking
+from safeloader.execution import buffered
+from safeloader.execution.resuming import marking
 
 from torchdata.datapipes.iter import FileLister, IterableWrapper, IterDataPipe, SampleMultiplexer
 from torchdata.datapipes.map import SequenceWrapper

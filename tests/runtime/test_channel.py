@@ -18,7 +18,7 @@ from safeloader import LoaderWarning, SafeDataLoader2
 from safeloader.channel import outbox
 from safeloader.channel.codec import Encoder
 from safeloader.channel.segments import MAX_LENT
-from safeloader.workers import dispatcher
+from safeloader.workers.child import dispatcher
 
 from torchdata.datapipes.iter import IterableWrapper, IterDataPipe
 

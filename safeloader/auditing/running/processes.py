@@ -32,7 +32,7 @@ from safeloader.errors import ConfigError, LoaderTimeoutError, RankError
 from safeloader.services.topology import has_process_group
 from safeloader.upstream.forks import forget_process_groups
 from safeloader.upstream.stages import forget_traversal
-from safeloader.workers.startup import STACK_SIGNAL, exit_with_parent
+from safeloader.workers.child.startup import STACK_SIGNAL, exit_with_parent
 
 _LOOK_UP_SECONDS = 0.2
 _STACK_SECONDS = 0.5

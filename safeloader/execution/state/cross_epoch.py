@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from safeloader.execution.marks import Leaving
+from safeloader.execution.resuming.marks import Leaving
 from safeloader.execution.state import rollback
 from safeloader.execution.state.rollback import is_generator_fact
 from safeloader.execution.state.savepoints import ReadUpTo, Savepoints

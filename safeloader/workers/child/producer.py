@@ -31,7 +31,7 @@ from safeloader.channel.messages import (
 from safeloader.channel.sender import Sender, Unsendable, Window
 from safeloader.execution import skips
 from safeloader.execution.hooks import tell_stages
-from safeloader.execution.marks import Leaving, Mark
+from safeloader.execution.resuming.marks import Leaving, Mark
 from safeloader.execution.runner import Runner, Started
 from safeloader.execution.stream import Stream
 from safeloader.options import Options

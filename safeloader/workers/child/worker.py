@@ -15,14 +15,14 @@ from safeloader.channel.receiver import Receiver
 from safeloader.channel.sender import Sender, Window
 from safeloader.errors import WorkerError
 from safeloader.execution.hooks import OwnIteration, call_hook
-from safeloader.execution.marks import Leaving
+from safeloader.execution.resuming.marks import Leaving
 from safeloader.execution.runner import Started
 from safeloader.options import Probe
 from safeloader.plan.model import build_graph
 from safeloader.plan.operations import OPERATIONS
 from safeloader.upstream.api import DataPipe, IterDataPipe
 from safeloader.upstream.operations import provide_worker_info
-from safeloader.workers.producer import DISPATCH_WINDOW, Job, Producer
+from safeloader.workers.child.producer import DISPATCH_WINDOW, Job, Producer
 
 
 class Feed(OwnIteration, IterDataPipe[Any]):

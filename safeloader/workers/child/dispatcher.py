@@ -17,7 +17,7 @@ from safeloader.execution.hooks import call_hook
 from safeloader.execution.runner import Started
 from safeloader.plan.operations import OPERATIONS
 from safeloader.upstream.api import DataPipe
-from safeloader.workers.producer import Job, Producer
+from safeloader.workers.child.producer import Job, Producer
 
 BACKLOG_WARNING_BYTES = 1 << 30
 _NO_SKIPS = (

@@ -7,9 +7,9 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from safeloader.errors import StateError
-from safeloader.execution.digests import quick_digest
-from safeloader.execution.marks import Body, Bookmark, Mark
 from safeloader.execution.node import CannotSeek
+from safeloader.execution.resuming.digests import quick_digest
+from safeloader.execution.resuming.marks import Body, Bookmark, Mark
 from safeloader.execution.state import draws, plain_data
 from safeloader.interruptions import raise_if_from_handler
 

@@ -29,8 +29,8 @@ from safeloader.channel.messages import Booted, Done, Stop
 from safeloader.channel.sender import Window
 from safeloader.plan.operations import OPERATIONS
 from safeloader.upstream.stages import forget_traversal
-from safeloader.workers.descendants import allow_child_processes
-from safeloader.workers.producer import Job
+from safeloader.workers.child.descendants import allow_child_processes
+from safeloader.workers.child.producer import Job
 
 STACK_SIGNAL = signal.SIGURG  # Ignored by default, and schedulers do not send it, as they do SIGUSR1.
 CRASH_MARK = b"\0"  # Stack dumps share the socket, and never contain it.

@@ -8,9 +8,9 @@ import pickle
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from safeloader.execution.digests import quick_digest
-from safeloader.execution.marks import Body, Mark
 from safeloader.execution.node import ENDED, Busy, CannotSeek
+from safeloader.execution.resuming.digests import quick_digest
+from safeloader.execution.resuming.marks import Body, Mark
 from safeloader.execution.state import plain_data
 
 if TYPE_CHECKING:

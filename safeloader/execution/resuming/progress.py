@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from safeloader.errors import warn_user
-from safeloader.execution.marks import Mark
+from safeloader.execution.resuming.marks import Mark
 from safeloader.execution.skips import Skip
 from safeloader.storage.notes import explain
 

@@ -1,0 +1,1 @@
+"""Marks of where a stream is: making them, keeping them, and seeking to one."""
