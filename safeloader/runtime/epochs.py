@@ -228,7 +228,10 @@ class Epochs:
         was_read, self._entered, self._to_skip = self._to_skip is None, None, None
         surplus = epoch.whole and self._setup.lockstep and self._options.epoch_length is None
         carried = self.run.leave_epoch(
-            epoch.delivered if was_read else 0, finished=epoch.whole, surplus=surplus
+            epoch.delivered if was_read else 0,
+            finished=epoch.whole,
+            surplus=surplus,
+            remembers=self._position.carries_over,
         )
         return None if goes_on else carried
 

@@ -185,10 +185,10 @@ class Run:
         if self._service is not None:
             self._service.finalize_iteration()
 
-    def leave_epoch(self, delivered: int, *, finished: bool, surplus: bool) -> str | None:
+    def leave_epoch(self, delivered: int, *, finished: bool, surplus: bool, remembers: bool) -> str | None:
         """Returns the name of something that the epoch leaves for later ones, and that no mark can hold."""
         pool, main = self.pool, self._main
-        leaving = Leaving(self._taken(delivered), finished, surplus) if self.reads_ahead else None
+        leaving = Leaving(self._taken(delivered), finished, surplus, must_read_on=remembers)
         if pool is None:
             return self._leave_main(leaving)
         merged = main.merged_for(self._taken(delivered)) or pool.merged(self._merged(delivered))
@@ -207,7 +207,7 @@ class Run:
             )
         carried = self._leave_main(leaving)
         with self.waiting():
-            return pool.leave(merged, finished=finished, surplus=surplus) or carried
+            return pool.leave(merged, leaving) or carried
 
     def close(self) -> None:
         if self.is_inherited:
@@ -250,9 +250,10 @@ class Run:
             return steps
         return dealing.taken(steps * ranks.size, list(lengths))[ranks.rank]
 
-    def _leave_main(self, leaving: Leaving | None) -> str | None:
+    def _leave_main(self, leaving: Leaving) -> str | None:
+        leaving = leaving._replace(must_read_on=leaving.must_read_on and self._main.may_remember)
         with self.waiting(), self.as_stages():
-            carried = self._main.leave(leaving)
+            carried = self._main.leave(leaving if self.reads_ahead else None)
         self.items = iter(())
         return carried
 

@@ -46,6 +46,7 @@ class Lane:
     begin: Begin
     marks: MarkLog
     skips: list[Skip]  # Those that have been counted.
+    is_fed: bool  # By the dispatcher.
     uncounted: deque[LeftOut] = field(default_factory=deque)  # They come before items yet to be delivered.
     unpacked: deque[object] = field(default_factory=deque)
     taken: int = 0  # Items skipped, or unpacked for the merge.
@@ -56,12 +57,15 @@ class Lane:
     def merged(self) -> int:
         return self.taken - len(self.unpacked)
 
-    def begin_again(self) -> Begin:
+    def mark_before(self, count: int, ended: bool) -> Mark | None:
+        # The dispatcher may remember something, so a stream that it feeds is never taken straight to its end.
+        return self.marks.before(count, ended and not self.is_fed)
+
+    def begin_again(self, mark: Mark | None) -> Begin:
         """For a replacement, which goes on after the items that were taken."""
         for _ in range(sum(each.skip.before_item >= self.taken for each in self.uncounted)):
             self.uncounted.pop()
         skips = (*self.skips, *(each.skip for each in self.uncounted))
-        mark = self.marks.before(self.taken, self.ended)
         return self.begin._replace(bookmark=Bookmark(mark, skips, in_mid_epoch=self.leaving is None))
 
 
@@ -94,10 +98,17 @@ class Pass:
         # A state's `delivered` may be lowered by one, for a framework that reads one item ahead.
         lower, shares = self.shares(max((delivered or 0) - 1, 0)), self.shares(delivered or 0)
         marks = [
-            lane.marks.before(count, lane.ended and lane.taken == share and delivered is not None)
+            lane.mark_before(count, lane.ended and lane.taken == share and delivered is not None)
             for lane, count, share in zip(self.workers, lower, shares, strict=True)
         ]
         return [*marks, *(lane.marks.before(0) for lane in list(self.lanes.values())[len(marks) :])]
+
+    def begin_again(self, child: ChildProcess, delivered: int | None) -> Begin:
+        lane = self.lanes[child]
+        if self.is_over or not lane.marks.remembers:
+            return lane.begin_again(lane.mark_before(lane.taken, lane.ended))
+        # A break can yet take its stages back to any item that has not been delivered.
+        return lane.begin_again(self.marks(delivered)[list(self.lanes).index(child)])
 
     def add_mark(self, lane: Lane, mark: Mark, delivered: Callable[[], int | None]) -> None:
         """Also forgets the marks that nothing can need any more."""
@@ -120,9 +131,8 @@ class Pass:
     def plan_leaving(self, delivered: int | None, leaving: Leaving) -> None:
         """Take each lane back to its share of the delivered items."""
         shares = self.shares(delivered)
-        others = list(self.lanes.values())[len(shares) :]
-        leaving = leaving._replace(must_read_on=any(lane.marks.remembers for lane in others))
-        for lane, share in zip([*self.workers, *others], [*shares, sum(shares)], strict=False):
+        leaving = leaving._replace(must_read_on=leaving.must_read_on or self.remembers)
+        for lane, share in zip(self.lanes.values(), [*shares, sum(shares)], strict=False):
             lane.leaving = leaving._replace(taken=share)
             lane.marks.forget_before(share)
             lane.taken, lane.ended = share, lane.ended and lane.taken == share

@@ -42,7 +42,13 @@ class Pool:
         self._requests = Requests(self.supervisor, self._take_news)
         self.connect = self._requests.connect
         self.workers = self._requests.workers
-        self._recovery = Recovery(self.supervisor, self._requests, options.max_restarts, self._pass_warnings)
+        self._recovery = Recovery(
+            self.supervisor,
+            self._requests,
+            options.max_restarts,
+            self._pass_warnings,
+            lambda: self.orders.delivered(),
+        )
         self._supervised = self._recovery.run
         self._numbers = iter(range(1 << 62))
         self._turns: deque[tuple[ChildProcess, Lane]] = deque()
@@ -161,7 +167,7 @@ class Pool:
         first = next((each for each in self._passes if not each.is_over), None)
         return first.marks(delivered) if first else [None] * len(self.supervisor.children)
 
-    def leave(self, delivered: Merged, *, finished: bool, surplus: bool) -> str | None:
+    def leave(self, delivered: Merged, leaving: Leaving) -> str | None:
         """End the epoch. Returns the name of something that it leaves and that no mark can hold."""
         self.abandon()
         with self._recovery.lock:
@@ -176,7 +182,7 @@ class Pool:
                 self._recovery.passes = self._passes[: -len(ahead)]
             if passes and passes[-1].was_read:
                 count = delivered.items if passes[-1].number == delivered.pass_number else None
-                passes[-1].plan_leaving(count, Leaving(0, finished, surplus, failed))
+                passes[-1].plan_leaving(count, leaving._replace(failed=failed))
             for each in passes:
                 each.is_over = True
             if not any(each.remembers and each.was_read for each in passes) and failed:
@@ -218,7 +224,10 @@ class Pool:
             number = next(self._numbers)
             lanes = {
                 child: Lane(
-                    begin._replace(number=number), MarkLog(begin.bookmark.mark), [*begin.bookmark.skips]
+                    begin._replace(number=number),
+                    MarkLog(begin.bookmark.mark),
+                    [*begin.bookmark.skips],
+                    is_fed=self._requests.dispatcher not in (None, child),
                 )
                 for child, begin in begins.items()
             }

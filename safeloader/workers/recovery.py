@@ -24,13 +24,18 @@ class Recovery:
     """Runs the pool's steps. `after_step` is called when one has succeeded."""
 
     def __init__(
-        self, supervisor: Supervisor, requests: Requests, max_restarts: int, after_step: Callable[[], object]
+        self,
+        supervisor: Supervisor,
+        requests: Requests,
+        max_restarts: int,
+        after_step: Callable[[], object],
+        delivered: Callable[[], int | None],
     ) -> None:
         self.passes: list[Pass] = []  # The current one, after those that a replacement must read first.
         self.deaths: list[str] = []  # In this epoch.
         self.lock = threading.RLock()  # A prefetching stage merges in a thread of its own.
         self._supervisor, self._requests = supervisor, requests
-        self._max_restarts, self._after_step = max_restarts, after_step
+        self._max_restarts, self._after_step, self._delivered = max_restarts, after_step, delivered
         self._lost: list[ChildProcess] = []
         self._unfinished_steps = 0  # An exception that interrupts one may have torn a message.
 
@@ -99,7 +104,7 @@ class Recovery:
         requests.launch(group)
         self._supervisor.note_progress()
         for past in self.passes:
-            requests.ask({child: past.lanes[child].begin_again() for child in group})
+            requests.ask({child: past.begin_again(child, self._delivered()) for child in group})
             if past.was_read:
                 self._catch_up(past, workers)
                 if past.is_over:

@@ -84,6 +84,8 @@ class Requests:
         if is_finished and len(ends) == len(lanes):  # Nobody has read ahead, and the last marks say all.
             current.carried = next((mark.carried for mark in ends if mark and mark.carried), None)
             return
+        for lane in lanes.values() if current.carried else ():  # A replacement has not read ahead.
+            lane.leaving = lane.leaving and lane.leaving._replace(must_read_on=True)
         workers = (child for child in group if child is not dispatcher)
         answers = self.ask({child: Settle(each) for child in workers if (each := lanes[child].leaving)})
         if dispatcher and (leaving := lanes[dispatcher].leaving):

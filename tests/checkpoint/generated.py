@@ -1,5 +1,6 @@
 """Pipelines made up from a seed. Everything in them can be pickled, for workers that are spawned."""
 
+import collections
 import gzip
 import io
 import random
@@ -7,6 +8,7 @@ import tarfile
 import zipfile
 import zlib
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -117,6 +119,26 @@ class ShufflesByEpoch(IterDataPipe):
         yield from random.Random(self.epochs).sample(range(self.size), self.size)
 
 
+class CountsAtTheEnd(IterDataPipe):
+    epochs = 0  # The instance has none of its own until an epoch has ended.
+
+    def __init__(self, size):
+        self.size = size
+
+    def __iter__(self):
+        yield from range(self.epochs, self.epochs + self.size)
+        self.epochs += 1
+
+
+class ShufflesInPlace(IterDataPipe):
+    def __init__(self, size):
+        self.rows = list(range(size))
+
+    def __iter__(self):
+        random.Random(0).shuffle(self.rows)
+        yield from self.rows
+
+
 class OwnShuffle(IterDataPipe):
     def __init__(self, source, rewinds):
         self.source, self.rewinds, self.generator = source, rewinds, random.Random(3)
@@ -184,6 +206,42 @@ class Jitter:
         return number((item, int(self.generator.integers(100))))
 
 
+class Remembers:
+    """Mixes what it has kept of earlier items into each one. It keeps them in one of several ways."""
+
+    __slots__ = ("kept", "way")
+    WAYS = ("slot", "nested", "deque", "tally", "array", "tensor", "generator", "seldom")
+
+    def __init__(self, way):
+        self.way = way
+        self.kept = {
+            "nested": {"inner": SimpleNamespace(total=0)},
+            "deque": collections.deque(maxlen=3),
+            "tally": collections.Counter(),
+            "array": np.zeros(5, int),
+            "tensor": torch.zeros(5, dtype=int),
+            "generator": torch.Generator().manual_seed(1),
+        }.get(way, 0)
+
+    def __call__(self, item):
+        return number((item, self.update(number(item), self.kept)))
+
+    def update(self, value, kept):
+        if self.way == "nested":
+            kept["inner"].total += value
+            return kept["inner"].total
+        if self.way == "deque":
+            kept.append(value)
+            return sum(kept)
+        if self.way == "generator":
+            return int(torch.randint(100, (), generator=kept))
+        if self.way in ("tally", "array", "tensor"):
+            kept[value % 5] += 1
+            return int(kept[value % 5])
+        self.kept += self.way == "slot" or value % 41 == 40
+        return self.kept
+
+
 def write_files(folder):
     for shard in range(5):
         values = range(shard * 100, shard * 100 + 17 * shard + 9)
@@ -204,6 +262,7 @@ class Maker:
     """`story` says what was chosen, for the report of a failure."""
 
     IN_MAIN = 0.2  # How often a pipeline with workers ends in the main process.
+    DISPATCHES = 0.15
 
     def __init__(self, rng, folder, *, workers, draws):
         self.rng, self.folder, self.workers, self.draws = rng, str(folder), workers, draws
@@ -226,11 +285,13 @@ class Maker:
             self.story.append("files")
             pipe = self.choose(READERS)(self, self.listed)
         else:
-            pipe = self.stages(self.choose(SOURCES)(self, self.rng.choice([7, 60, 150, 400])), PURE, 2)
+            dispatches = self.workers and self.rng.random() < self.DISPATCHES
+            source = self.choose(SOURCES)(self, self.rng.choice([7, 60, 150, 400]))
+            # The dispatcher is the only one to run its stages, so they may remember anything.
+            pipe = self.stages(source, AFTER_SHARDING if dispatches else PURE, 2)
             if self.rng.random() < 0.1:
                 self.story.append("mixed")
                 pipe = JOINS["mixture"](self, pipe, W(90))
-            dispatches = self.workers and self.rng.random() < 0.12
             self.story.append("dispatch" if dispatches else "shard")
             pipe = dispatched(pipe) if dispatches else pipe.sharding_filter()
         return self.stages(pipe, AFTER_SHARDING | (DRAWING if self.draws else {}), 3)
@@ -258,6 +319,8 @@ SOURCES = {
     "indexed": lambda m, size: SequenceWrapper(list(range(size))).map(number).shuffle(),
     "declared source": lambda m, size: DeclaredSource(size),
     "by epoch": lambda m, size: ShufflesByEpoch(size),
+    "counts at the end": lambda m, size: CountsAtTheEnd(size),
+    "in place": lambda m, size: ShufflesInPlace(size),
 }
 READERS = {
     "dataset": lambda m, listed: from_dataset(list(range(200)), shuffle=True),
@@ -292,6 +355,7 @@ STATEFUL = {
     "counter": lambda m, pipe: pipe.map(Counter()),
     "declared counter": lambda m, pipe: pipe.map(DeclaredCounter()),
     "jitter": lambda m, pipe: pipe.map(Jitter()),
+    **{f"remembers, {way}": lambda m, pipe, way=way: pipe.map(Remembers(way)) for way in Remembers.WAYS},
     "cache": lambda m, pipe: pipe.in_memory_cache(),
 }
 DRAWING = {

@@ -162,7 +162,9 @@ def main(first, count):
             try:
                 outcome = check(seed, Path(folder))
             except (Exception, SystemExit):
-                print(seed, traceback.format_exc(-2)[-900:], flush=True)
+                print(
+                    seed, "failed", Case(seed, folder), traceback.format_exc(-2)[-900:], sep="\n", flush=True
+                )
             if outcome == "loud" or (outcome.startswith("loud") and Case(seed, folder).workers):
                 print(seed, outcome, Case(seed, folder), flush=True)
             outcomes[outcome] += 1

@@ -17,7 +17,14 @@ from safeloader import LoaderWarning, SafeDataLoader2, WorkerError
 
 from torchdata.datapipes.iter import FileLister, IterableWrapper, IterDataPipe, SampleMultiplexer
 
-from tests.checkpoint.generated import Counter, DeclaredCounter, OwnShuffle, Seeded, ShufflesByEpoch
+from tests.checkpoint.generated import (
+    Counter,
+    CountsAtTheEnd,
+    DeclaredCounter,
+    OwnShuffle,
+    Seeded,
+    ShufflesByEpoch,
+)
 from tests.support import DI, IP, MP, SEQ, InMainProcess, W, dispatched, on_ranks, sharded, worker_pids
 
 pytestmark = [
@@ -225,6 +232,57 @@ def test_dispatch_with_workers_that_stop_early_does_not_depend_on_timing(source)
     with make() as fast, make(0.002) as slow:
         assert [list(fast) for _ in range(3)] == [list(slow) for _ in range(3)]
     assert_resumes(make)
+
+
+def epochs_after_a_kill(make, killed_at, limit=None):
+    """The rest of an epoch in which a worker is killed, and the epoch after it."""
+    with make(max_restarts=1) as loader:
+        items = iter(loader)
+        head = list(islice(items, killed_at or 0))
+        if killed_at:
+            os.kill(worker_pids(loader)[0], signal.SIGKILL)
+            time.sleep(0.3)  # The next item then finds it dead.
+        return [head + list(islice(items, limit and limit - len(head))), list(loader)]
+
+
+def test_a_dispatcher_that_remembers_is_read_to_its_end_for_workers_that_had_ended():
+    def make(**options):
+        pipe = dispatched(SampleMultiplexer({W(300): 1, W(300).map(str): 1}, seed=2))
+        return loader_of(pipe.batch(10).map(list), MP(2, "fork"), **options)
+
+    with make() as loader:
+        first, state, second = list(loader), loader.state_dict(include_datapipe=False), list(loader)
+    with make() as loader:
+        loader.load_state_dict(state)
+        assert list(loader) == second
+    assert epochs_after_a_kill(make, len(first)) == [first, second]
+
+
+def test_a_break_after_a_restart_goes_back_among_the_items_that_the_dead_worker_had_sent():
+    def make(**options):
+        return loader_of(mixture_of_shards(), MP(1, "fork"), **options)
+
+    assert epochs_after_a_kill(make, 5, limit=10) == epochs_after_a_kill(make, None, limit=10)
+
+
+def test_a_change_just_after_a_break_is_made_again_by_a_resume():
+    def make():
+        return loader_of(CountsAtTheEnd(40).sharding_filter(), MP(2, "fork"))
+
+    assert assert_resumes(make, first_epoch=40, position=5) == list(range(1, 41))
+
+
+def test_workers_that_leave_dispatched_items_just_before_their_end_can_read_them_again():
+    pipe = sharded(10).zip(dispatched(W(12))).cycle(2)
+    with loader_of(pipe, MP(2, "fork")) as loader:
+        assert list(loader) == [(item, item) for item in range(10)] * 2
+
+
+def test_workers_that_leave_dispatched_items_early_go_on_with_the_next_and_say_so():
+    loader = loader_of(dispatched(W(1000)).header(5).cycle(3), MP(2, "fork"))
+    with loader, pytest.warns(LoaderWarning, match="gets the next items"):
+        items = list(loader)
+    assert items == [*range(10), *range(12, 22), *range(24, 34)]  # `header` reads one item too many.
 
 
 def test_ranks_with_files_of_their_own_all_load_rank_zeros_state(tmp_path):

@@ -43,4 +43,5 @@ class Leaving(NamedTuple):
     finished: bool = False  # The epoch ran to its end, though this stream may not have.
     surplus: bool = False  # It may have been cut short because another rank ran out.
     failed: bool = False  # Reading on could meet the same fault again.
-    must_read_on: bool = False  # Another process remembers something that depends on this one.
+    # The pipeline remembers something, if not here then in another process, or not until the next few items.
+    must_read_on: bool = False

@@ -73,7 +73,7 @@ def snapshot_of(owner: object, roots: dict[str, Any], ignored: Collection[int]) 
     pending = deque((f".{name}", value, owner, name, False) for name, value in roots.items())
     packages = {_package_of(each) for each in (owner, *roots.values())} - _LIBRARIES
     if _is_users(type(owner), packages):
-        pending.append(("", type(owner), None, "", True))
+        pending.append(("()", type(owner), None, "", True))
     facts: Snapshot = {}
     seen: set[int] = set()
     while pending and len(seen) < _OBJECTS:

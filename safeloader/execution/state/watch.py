@@ -103,7 +103,7 @@ class Watch:
             is_generator = isinstance(fact.summary, GeneratorState)
             if path in self.seeded and (is_generator or _is_seed(self.start.get(path))):
                 continue
-            if path[1:].replace("[", ".").partition(".")[0] in self._afresh:
+            if path.removeprefix("()")[1:].replace("[", ".").partition(".")[0] in self._afresh:
                 continue
             # What the script holds, the script may have changed. It does not draw from a stage's generator.
             if is_generator or not (fact.scripts and self._in_main_process and not _is_variable(fact)):

@@ -48,8 +48,9 @@ class Dispatcher(Producer):
         return self.job.pipe  # type: ignore[no-any-return]
 
     def begin(self, message: Begin) -> Started | None:
-        for sender in self.senders:  # Wakes the workers that are still waiting for the last pass.
-            sender.end(plainly(WorkerError("A new epoch has begun.")))
+        if message.number != self.number:  # A replacement can be told twice to begin the same pass.
+            for sender in self.senders:  # Wakes the workers that are still waiting for the last pass.
+                sender.end(plainly(WorkerError("A new epoch has begun.")))
         self._readings = 0
         return super().begin(message)
 

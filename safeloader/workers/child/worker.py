@@ -2,63 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from safeloader.channel import connection as connections
 from safeloader.channel.connection import Connection
-from safeloader.channel.failures import Failure, rebuild
-from safeloader.channel.messages import Begin, End, Go, Leave, Settled, Taken
-from safeloader.channel.receiver import Receiver
+from safeloader.channel.failures import Failure
+from safeloader.channel.messages import Begin, Go, Leave, Settled, Taken
 from safeloader.channel.sender import Sender, Window
-from safeloader.errors import WorkerError
-from safeloader.execution.hooks import OwnIteration, call_hook
+from safeloader.execution.hooks import call_hook
 from safeloader.execution.resuming.marks import Leaving
 from safeloader.execution.runner import Started
-from safeloader.options import Probe
 from safeloader.plan.model import build_graph
 from safeloader.plan.operations import OPERATIONS
-from safeloader.upstream.api import DataPipe, IterDataPipe
+from safeloader.upstream.api import DataPipe
 from safeloader.upstream.operations import provide_worker_info
-from safeloader.workers.child.producer import DISPATCH_WINDOW, Job, Producer
-
-
-class Feed(OwnIteration, IterDataPipe[Any]):
-    """This worker's turn of the items that the dispatcher deals."""
-
-    def __init__(self, connection: Connection, probe: Probe | None) -> None:
-        self.connection = connection
-        self._receiver = Receiver(connection, DISPATCH_WINDOW, "the dispatching process", probe)
-        self._number = -1
-        self._repeat = 0
-        self.count = 0  # Items of this pass.
-
-    def begin(self, number: int) -> None:
-        self._number, self._repeat, self.count = number, 0, 0
-        self._receiver.begin(number)
-
-    def items(self) -> Iterator[Any]:
-        self.connection.send(Go(self._number, self._repeat))
-        while True:
-            while not self._receiver.arrived:
-                if self.connection.closed:
-                    raise WorkerError("The dispatching process has gone.")
-                connections.wait([self.connection], None)
-                for message in self.connection.receive():
-                    self._receiver.accept(message)
-            message = self._receiver.arrived.popleft()
-            if not isinstance(message, End):
-                for item in self._receiver.open(message):
-                    self.count += 1
-                    yield item
-            elif message.failure:
-                self._receiver.arrived.appendleft(message)  # For a stage that catches it and reads again.
-                raise rebuild(message.failure)
-            else:
-                self._repeat += 1
-                return
+from safeloader.workers.child.feed import Feed
+from safeloader.workers.child.producer import Job, Producer
 
 
 class Worker(Producer):
@@ -68,7 +28,7 @@ class Worker(Producer):
         self, name: str, job: Job, main: Connection, peers: list[Connection], window: Window
     ) -> None:
         super().__init__(name, job, main, [Sender(main, window, name, job.options.probe)], "worker")
-        self._feed = Feed(peers[0], job.options.probe) if peers else None
+        self._feed = Feed(peers[0], job.options.probe, self.warn) if peers else None
         self._source_may_shard = False
         self.seeks = self._feed is None  # What the dispatcher has dealt cannot be read again.
         self._finished = False
