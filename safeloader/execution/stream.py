@@ -118,6 +118,12 @@ class Stream:
                 "ahead by an unknown amount. If its value follows the items, the next epoch differs from "
                 "run to run, and a resume in it may repeat or lose samples. Use workers, with optimize=True."
             )
+        if names := self.state.in_doubt():
+            self.listener.warn(
+                f"{names[0]} first changed near the item at which the epoch was left, and the stage had been "
+                "read further, so its value there is not known. If it decides the items, a resume in a later "
+                "epoch may repeat or lose samples. Give the stage state_dict() and load_state_dict()."
+            )
         return self.marker.carried()[1]
 
     def close(self, seconds: float | None = None) -> None:

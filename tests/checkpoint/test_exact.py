@@ -25,7 +25,19 @@ from tests.checkpoint.generated import (
     Seeded,
     ShufflesByEpoch,
 )
-from tests.support import DI, IP, MP, SEQ, InMainProcess, W, dispatched, on_ranks, sharded, worker_pids
+from tests.support import (
+    DI,
+    IP,
+    MP,
+    SEQ,
+    InMainProcess,
+    W,
+    dispatched,
+    on_ranks,
+    sharded,
+    wait_until,
+    worker_pids,
+)
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::safeloader.LoaderWarning"),
@@ -270,6 +282,23 @@ def test_a_change_just_after_a_break_is_made_again_by_a_resume():
         return loader_of(CountsAtTheEnd(40).sharding_filter(), MP(2, "fork"))
 
     assert assert_resumes(make, first_epoch=40, position=5) == list(range(1, 41))
+
+
+def test_a_first_change_between_two_looks_around_a_break_gives_a_warning(tmp_path):
+    class Late:
+        count = 0
+
+        def __call__(self, item):
+            if item >= 8300:  # Stages are looked at after 8,192 and 8,704 items.
+                self.count += 1
+                (tmp_path / str(item // 1000)).touch()
+            return item
+
+    with loader_of(sharded(10_000).map(Late()), MP(1, "fork", worker_prefetch_cnt=100)) as loader:
+        list(islice(loader, 8400))
+        wait_until((tmp_path / "9").exists)
+        with pytest.warns(LoaderWarning, match="count first changed near the item"):
+            iter(loader)
 
 
 def test_workers_that_leave_dispatched_items_just_before_their_end_can_read_them_again():

@@ -109,6 +109,10 @@ class CrossEpochState:
             savepoints.put_back([(watch, ".cache") for watch in caches if watch in savepoints.watches], {})
         return count >= goal
 
+    def in_doubt(self) -> list[str]:
+        """The names of what `settle` could not put back exactly."""
+        return [name for savepoints in self._all_savepoints() for name in savepoints.in_doubt]
+
     def reseed_threaded(self) -> list[str]:
         """After an epoch that was cut short, since nobody can say where torchdata's threads had got to.
 

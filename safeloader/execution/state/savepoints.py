@@ -16,10 +16,11 @@ from typing import NamedTuple, Protocol
 from safeloader.execution.state import rollback
 from safeloader.execution.state.declared import declared_by
 from safeloader.execution.state.rollback import SavedValue, is_generator_fact
-from safeloader.execution.state.watch import Watch
+from safeloader.execution.state.watch import Watch, is_cache
 
 _MOST_AHEAD = 1 << 18  # Items. States from further back are dropped.
 _FREE_LOOKING, _LOOKING_SHARE = 0.01, 0.005  # Seconds, and a share of the epoch, to spend on looking.
+_LEAST_LOOKS = 3
 Key = tuple[Watch, str]
 Place = tuple[int, float]  # The number of a pass, and a count of items in it.
 # Reads on to a count, unless it is past it. Gives the count that it is at, and whether it has ended.
@@ -46,16 +47,20 @@ class Savepoints:
 
     def __init__(self, watches: list[Watch], *, in_main_process: bool) -> None:
         self.watches = watches
-        self.threads: dict[
-            Thread, Savepoints
-        ] = {}  # Those that these stages read from, if they may remember.
+        # Those that these stages read from, if they may remember.
+        self.threads: dict[Thread, Savepoints] = {}
+        self.in_doubt: list[str] = []  # What may have been put back to another count than was asked for.
         self.passes = 0
         self._in_main_process = in_main_process
         self._earlier = 0  # The items of earlier passes.
         self._moved = {(watch, path): watch.start[path] for watch in watches for path in _sure_to_move(watch)}
         self._start: dict[Key, SavedValue] = {}
         self._saved: deque[_Savepoint] = deque()
-        self._began, self._looking = math.inf, 0.0
+        self._began, self._looks, self._quickest_look = math.inf, 0, math.inf
+        # A value first changed after the one place, and has been saved since the other.
+        self._looked_at: Place = (0, 0)
+        self._changed_after: dict[Key, Place] = {}
+        self._saved_since: dict[Key, Place] = {}
         self._lock = threading.RLock()
 
     @property
@@ -86,6 +91,7 @@ class Savepoints:
                     fact = watch.latest.get(path) or watch.start.get(path)
                     if fact and not (fact.scripts and self._in_main_process):
                         self._moved[watch, path] = fact
+                        self._changed_after.setdefault((watch, path), self._looked_at)
         return found
 
     def stopping_point(self, count: float) -> int:
@@ -99,23 +105,26 @@ class Savepoints:
     def save_at(self, count: int) -> None:
         started = thread_time()
         self._began = min(self._began, started)
-        is_cheap = self._looking < _FREE_LOOKING + (started - self._began) * _LOOKING_SHARE
+        # The first looks after a fork are slow, and say nothing about later ones.
+        allowed = _FREE_LOOKING + (started - self._began) * _LOOKING_SHARE
+        is_cheap = self._looks < _LEAST_LOOKS or self._looks * self._quickest_look < allowed
         # A first change can come at any item, and from then on the value has to be saved.
         looks = is_cheap and bool(self.watches) and _look_at(count) == count
         with self._lock:
             if looks:
                 self.look()
-                self._looking += thread_time() - started
+                self._looks, self._looked_at = self._looks + 1, (self.passes, count)
+                self._quickest_look = min(self._quickest_look, thread_time() - started)
             if (self._moved or looks or self.threads) and self.stopping_point(count) == count:
-                self._save(count, self._earlier + count)
+                self._save(count)
 
     def end_pass(self, count: int) -> None:
         """The count starts again from 0."""
-        self._earlier += count
         with self._lock:
             self.look()
-            self._save(math.inf, self._earlier)
-        self.passes += 1
+            self._save(count, is_last=True)
+        self.passes, self._earlier = self.passes + 1, self._earlier + count
+        self._looked_at = (self.passes, 0)
 
     def go_to(self, goal: Place, read_up_to: ReadUpTo) -> int:
         """Read on or go back, so that the stages are as they are at `goal`. Returns the count reached."""
@@ -125,6 +134,12 @@ class Savepoints:
         if (self.passes, count + ended) > goal:
             point = next((each for each in self._saved if each.place >= goal), None)
             self.put_back(self._moved, point.values if point else {})
+            self.in_doubt += [
+                watch.name(path)
+                for (watch, path), after in self._changed_after.items()
+                if after < goal < self._saved_since.get((watch, path), (self.passes, math.inf))
+                if not is_cache(watch.stage)  # It is filled only as its pass ends.
+            ]
             given = point.given if point else given
             while self._saved and self._saved[-1] is not point and self._saved[-1].place > goal:
                 self._saved.pop()
@@ -156,9 +171,11 @@ class Savepoints:
     def _given(self) -> dict[Thread, Place]:
         return {thread: (its_own.passes, thread.given) for thread, its_own in self.threads.items()}
 
-    def _save(self, count: float, total: int) -> None:
+    def _save(self, count: int, *, is_last: bool = False) -> None:
+        place, total = (self.passes, math.inf if is_last else count), self._earlier + count
+        self._saved_since = dict.fromkeys(self._moved, (self.passes, count)) | self._saved_since
         values = {key: rollback.save_value(fact) for key, fact in self._moved.items()}
-        self._saved.append(_Savepoint((self.passes, count), total, values, self._given()))
+        self._saved.append(_Savepoint(place, total, values, self._given()))
         while self._saved[0].total < total - _MOST_AHEAD:
             self._saved.popleft()
 
