@@ -99,11 +99,6 @@ def speed(name, folder, setup, seconds):
     yield from workloads.rates(setups(name, folder)[setup](), workloads.workloads(folder)[name], seconds)
 
 
-def speed_with_marks(name, folder, resume, seconds):
-    loader = make_loader(OURS, make_pipe(name, folder), resume=resume)
-    yield from workloads.rates(loader, workloads.workloads(folder)[name], seconds)
-
-
 class Busy:
     """The cost is no attribute, so that a state saved without it is of the same pipeline."""
 

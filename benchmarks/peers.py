@@ -107,7 +107,10 @@ def with_grain(workload, workers=0, threads=0):
     dataset = dataset.to_iter_dataset(grain.ReadOptions(threads, prefetch_buffer_size=4 * threads))
     if workload.batch_size:
         dataset = dataset.batch(workload.batch_size)
-    return dataset.mp_prefetch(grain.MultiprocessingOptions(workers, 4)) if workers else dataset
+    if workers:
+        dataset = dataset.mp_prefetch(grain.MultiprocessingOptions(workers, 4))
+    # Its workers send arrays fastest, so they become tensors afterwards.
+    return dataset.map(default_convert) if workload.load is workloads.large_array else dataset
 
 
 def with_spdl(source, function, threads=WORKERS, batch_size=None):

@@ -3,10 +3,9 @@
 import argparse
 import statistics
 import sys
-import tempfile
 
 from benchmarks import workloads
-from benchmarks.harness import interleaved, print_table, ratios, spread
+from benchmarks.harness import interleaved, print_table, spread
 from benchmarks.runner import Runner, peers_python
 
 OURS = "safeloader"
@@ -49,25 +48,6 @@ def position(ours, options):
     print(f"\nAt 99% that is {share:.1%} of the {reading:.1f} s that reading took. The goal is under 2%.")
 
 
-def marks(ours, options):
-    rows = []
-    with tempfile.TemporaryDirectory() as folder:
-        workloads.write_shards(folder)
-        for name in "rows", "tar", "dicts":
-            turn = options.seconds / 60
-            jobs = {
-                how: ours.start("speed_with_marks", name, folder, how, turn) for how in ("auto", "replay")
-            }
-            rates = interleaved(options.rounds, list(jobs), lambda how, jobs=jobs: ours.next(jobs[how]))
-            for job in jobs.values():
-                ours.stop(job)
-            speeds = (spread(each, ",.0f") for each in rates.values())
-            rows.append(
-                [workloads.workloads(folder)[name].title, *speeds, spread(ratios(*rates.values())), 0.97]
-            )
-    print_table(["Items per second", '`resume="auto"`', '`resume="replay"`', "Ratio", "Goal"], rows)
-
-
 def state(ours, options):
     rows = []
     for paths, workers in (10_000, 0), (10_000, 2), (1_000_000, 2), (10_000, 8):
@@ -79,12 +59,10 @@ def state(ours, options):
 
 
 def main():
-    parts = {part.__name__: part for part in (position, marks, state)}
+    parts = {part.__name__: part for part in (position, state)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument(
-        "--seconds", type=float, default=60, help="of an epoch; a rate is timed for 1/60 of it"
-    )
+    parser.add_argument("--seconds", type=float, default=60, help="of an epoch")
     parser.add_argument("--epoch", type=int, default=1000, help="the late epoch to resume in")
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts), help="just these tables")
     options = parser.parse_args()

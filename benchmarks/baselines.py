@@ -1,0 +1,67 @@
+"""Take one feature out of safeloader in this process, so that its cost can be measured.
+
+Users cannot switch these features off, so the package has no setting for them.
+"""
+
+import ast
+import inspect
+import itertools
+import math
+import textwrap
+
+from safeloader.execution.node import Node
+from safeloader.execution.nodes.files.webdataset import WebDataset
+from safeloader.execution.nodes.shuffling import Shuffle
+from safeloader.execution.resuming.marking import Marker
+from safeloader.runtime.stats import EpochTimer
+from safeloader.storage.archives.tar import TarReader
+
+from benchmarks import workloads
+from benchmarks.loaders import OURS, make_loader, make_pipe
+
+
+def without_marks():
+    Marker.between_items = lambda self, count: math.inf
+    Marker.update_evidence = lambda self: None
+    return {"resume": "replay"}  # The nodes then keep no checkpoints either.
+
+
+def without_stats():
+    EpochTimer.read = lambda self, start, finish: itertools.chain.from_iterable(each() for each in [start])
+
+
+def without_origins():
+    Node.origin_source = None
+    for function in TarReader._members, WebDataset.items, Shuffle.items:
+        tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
+        assignments = [node for node in ast.walk(tree) if isinstance(node, ast.Assign)]
+        targets = [part for node in assignments for part in ast.walk(node) if _stores_origin(part)]
+        assert targets, f"{function.__qualname__} no longer records an origin"
+        tree, names = _LocalOrigins().visit(tree), dict(function.__globals__)
+        exec(compile(ast.fix_missing_locations(tree), inspect.getfile(function), "exec"), names)
+        function.__code__ = names[function.__name__].__code__
+
+
+def _stores_origin(node):
+    return isinstance(node, ast.Attribute) and node.attr == "origin" and isinstance(node.ctx, ast.Store)
+
+
+class _LocalOrigins(ast.NodeTransformer):
+    """Origins go to a local variable that nothing reads."""
+
+    def visit_Attribute(self, node):
+        return ast.Name("_", ast.Store()) if _stores_origin(node) else self.generic_visit(node)
+
+
+FEATURES = {
+    "Marks": without_marks,
+    "`loader.stats`": without_stats,
+    "Origins": without_origins,
+    "Nothing, as a control": lambda: None,
+}
+
+
+def speed(name, folder, workers, removed, seconds):
+    options = FEATURES[removed]() if removed else None
+    loader = make_loader(OURS, make_pipe(name, folder), workers, **options or {})
+    yield from workloads.rates(loader, workloads.workloads(folder)[name], seconds)
