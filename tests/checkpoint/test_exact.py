@@ -284,6 +284,39 @@ def test_a_change_just_after_a_break_is_made_again_by_a_resume():
     assert assert_resumes(make, first_epoch=40, position=5) == list(range(1, 41))
 
 
+@pytest.mark.parametrize("in_thread", [False, True])
+def test_a_count_at_the_end_does_not_depend_on_whether_reading_ahead_had_reached_it(in_thread):
+    def second_epoch(seconds):
+        def slow_at_the_end(item):
+            time.sleep(seconds * (item == 100))
+            return item
+
+        pipe = CountsAtTheEnd(101).map(slow_at_the_end).sharding_filter()
+        with loader_of(pipe.prefetch(9) if in_thread else pipe, MP(1, "fork")) as loader:
+            list(islice(loader, 100))
+            return list(loader)
+
+    assert second_epoch(0) == second_epoch(0.3)
+
+
+def test_a_first_change_just_after_a_break_gives_a_warning(tmp_path):
+    class Late:
+        def __init__(self):
+            self.seen = set()
+
+        def __call__(self, item):
+            if item >= 10:
+                self.seen.add(item)
+                (tmp_path / str(item)).touch()
+            return item
+
+    with loader_of(sharded(20).map(Late()), MP(1, "fork")) as loader:
+        list(islice(loader, 10))
+        wait_until((tmp_path / "11").exists)
+        with pytest.warns(LoaderWarning, match="seen first changed near the item"):
+            iter(loader)
+
+
 def test_a_first_change_between_two_looks_around_a_break_gives_a_warning(tmp_path):
     class Late:
         count = 0

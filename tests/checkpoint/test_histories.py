@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from tests.checkpoint.generated import write_files
@@ -15,6 +17,9 @@ def folder(tmp_path_factory):
 @pytest.mark.one_in(7)
 def test_resumes_and_kills_leave_a_generated_run_unchanged(seed, folder):
     case, outcome = Case(seed, folder), check(seed, folder)
-    # Only draws from the main process's global generators in earlier epochs cannot be repeated.
+    # Draws from the main process's global generators in earlier epochs cannot be repeated.
     draws_here = not case.workers and any("draw" in name or "luck" in name for name in case.story)
-    assert outcome in ("exact", "refused") or draws_here, case
+    # Nor can the amount by which workers were ahead of a thread or of a pass that the main process left.
+    after_workers = " ".join(case.story).partition("in the main process:")[2]
+    leaves_workers_ahead = re.search("prefetch|passes|header.*cycle", after_workers)
+    assert outcome in ("exact", "refused") or draws_here or leaves_workers_ahead, str(case)

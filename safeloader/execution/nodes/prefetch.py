@@ -56,7 +56,7 @@ class Prefetch(ReadingAhead):
 
         reader.is_settled = True
         if savepoints.remembers():
-            savepoints.go_to((place[0], savepoints.stopping_point(place[1] + 1)), read_up_to)
+            savepoints.go_to((place[0], savepoints.stopping_point(place[1] + 1)), read_up_to, place[1])
             reader.close()
 
     def _settle_if_dropped(self) -> None:

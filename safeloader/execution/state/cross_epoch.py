@@ -103,7 +103,7 @@ class CrossEpochState:
             goal = max(leaving.taken, 1)
         elif caches and leaving.surplus:  # Or one rank would replay an old order beside another's new one.
             goal = math.inf
-        count = self.savepoints.go_to((self.savepoints.passes, goal), read_up_to)
+        count = self.savepoints.go_to((self.savepoints.passes, goal), read_up_to, leaving.taken)
         for savepoints in () if leaving.finished else self._all_savepoints():
             # Only some workers may have filled theirs.
             savepoints.put_back([(watch, ".cache") for watch in caches if watch in savepoints.watches], {})

@@ -16,6 +16,7 @@ from typing import NamedTuple, Protocol
 from safeloader.execution.state import rollback
 from safeloader.execution.state.declared import declared_by
 from safeloader.execution.state.rollback import SavedValue, is_generator_fact
+from safeloader.execution.state.snapshots import Fact
 from safeloader.execution.state.watch import Watch, is_cache
 
 _MOST_AHEAD = 1 << 18  # Items. States from further back are dropped.
@@ -53,7 +54,8 @@ class Savepoints:
         self.passes = 0
         self._in_main_process = in_main_process
         self._earlier = 0  # The items of earlier passes.
-        self._moved = {(watch, path): watch.start[path] for watch in watches for path in _sure_to_move(watch)}
+        self._moved = {(watch, path): fact for watch in watches for path, fact in _likely_to_move(watch)}
+        self._always_moves = bool(self._moved)
         self._start: dict[Key, SavedValue] = {}
         self._saved: deque[_Savepoint] = deque()
         self._began, self._looks, self._quickest_look = math.inf, 0, math.inf
@@ -126,23 +128,28 @@ class Savepoints:
         self.passes, self._earlier = self.passes + 1, self._earlier + count
         self._looked_at = (self.passes, 0)
 
-    def go_to(self, goal: Place, read_up_to: ReadUpTo) -> int:
-        """Read on or go back, so that the stages are as they are at `goal`. Returns the count reached."""
+    def go_to(self, goal: Place, read_up_to: ReadUpTo, taken: float) -> int:
+        """Read on or go back, so that the stages are as they are at `goal`. Returns the count reached.
+
+        Every run has read at least to the count `taken`.
+        """
         count, ended = read_up_to(goal[1] if goal[0] == self.passes else 0)
         self.look()
-        given = self._given()
+        given, doubt_from = self._given(), None
         if (self.passes, count + ended) > goal:
             point = next((each for each in self._saved if each.place >= goal), None)
             self.put_back(self._moved, point.values if point else {})
-            self.in_doubt += [
-                watch.name(path)
-                for (watch, path), after in self._changed_after.items()
-                if after < goal < self._saved_since.get((watch, path), (self.passes, math.inf))
-                if not is_cache(watch.stage)  # It is filled only as its pass ends.
-            ]
-            given = point.given if point else given
+            given, doubt_from = point.given if point else given, goal
             while self._saved and self._saved[-1] is not point and self._saved[-1].place > goal:
                 self._saved.pop()
+        if (least := (goal[0], max(taken, 1))) < goal and not self._had_moved_by(least):
+            doubt_from = least  # A run that was less far ahead saw no change, and has not read on.
+        self.in_doubt += [
+            watch.name(path)
+            for (watch, path), after in self._changed_after.items()
+            if doubt_from and after < goal and doubt_from < self._first_saved((watch, path))
+            if not is_cache(watch.stage)  # It is filled only as its pass ends.
+        ]
         for thread, place in given.items():
             thread.settle(place)
         return count
@@ -168,6 +175,14 @@ class Savepoints:
             elif path not in watch.start and path in watch.latest:
                 rollback.remove(watch.latest[path])
 
+    def _first_saved(self, key: Key) -> Place:
+        return self._saved_since.get(key, (self.passes, math.inf))
+
+    def _had_moved_by(self, place: Place) -> bool:
+        if self._always_moves or any(each.remembers() for each in self.threads.values()):
+            return True
+        return any(self._first_saved(key) <= place for key in self._moved)
+
     def _given(self) -> dict[Thread, Place]:
         return {thread: (its_own.passes, thread.given) for thread, its_own in self.threads.items()}
 
@@ -188,11 +203,11 @@ def _look_at(count: int) -> int:
     return rollback.stopping_point(count, True)
 
 
-def _sure_to_move(watch: Watch) -> list[str]:
-    """What is saved from the first item on: generators, and the attributes of whatever declares a state."""
+def _likely_to_move(watch: Watch) -> list[tuple[str, Fact]]:
+    """What is saved from the first item on: generators, counters, and whatever declares a state."""
     target = declared_by(watch.stage)
-    return [
-        path
+    return watch.counters() + [
+        (path, fact)
         for path, fact in watch.start.items()
         if not fact.scripts and path not in watch.seeded and not rollback.is_large(fact.value)
         if is_generator_fact(fact) or (target is not None and fact.holder is target)

@@ -110,6 +110,18 @@ class Watch:
                 found.append(path)
         return found
 
+    def counters(self) -> list[tuple[str, Fact]]:
+        """The numbers that `__iter__` assigns and the next pass would notice. They may change only late."""
+        if is_upstream(self._class) or self.is_empty:
+            return []
+        pipe, found = self.stage.pipe, []
+        for each in _instructions(self._class, "__iter__"):
+            if each.opname == "STORE_ATTR" and (name := each.argval) not in self._afresh:
+                value = inspect.getattr_static(pipe, name, None)
+                if type(value) in (int, float, bool):
+                    found.append((f".{name}", Fact(value, value, pipe, name, False)))
+        return found
+
     def differences(self) -> list[str]:
         return list(_differences(self.start, self.latest))
 
@@ -171,6 +183,12 @@ def _is_variable(fact: Fact) -> bool:
 
 
 @functools.lru_cache(maxsize=512)
+def _instructions(cls: Any, name: str) -> list[dis.Instruction]:
+    method = inspect.unwrap(getattr(cls, name, len))
+    return list(dis.get_instructions(method)) if inspect.isfunction(method) else []
+
+
+@functools.lru_cache(maxsize=512)
 def _set_afresh(cls: Any, was_seeded: bool) -> frozenset[str]:
     """The attributes that each pass overwrites or rewinds before it could have looked at them.
 
@@ -179,9 +197,7 @@ def _set_afresh(cls: Any, was_seeded: bool) -> frozenset[str]:
     used: set[str] = set()
     afresh: set[str] = set()
     for name in "reset", "__iter__":
-        method = inspect.unwrap(getattr(cls, name, len))
-        code = list(dis.get_instructions(method)) if inspect.isfunction(method) else []
-        certain = True
+        code, certain = _instructions(cls, name), True
         for place, instruction in enumerate(code):
             certain &= instruction.opcode not in dis.hasjrel and instruction.opcode not in dis.hasjabs
             attribute = instruction.argval
