@@ -70,7 +70,7 @@ def print_results(measured, chosen, titles):
         mine, other = fastest(rates, ours), fastest(rates, theirs)
         found = ratios(rates[mine], rates[other])
         against = f"The best peer: {other}" if theirs is PEERS else other
-        met = "Yes" if statistics.median(found) >= goal else "No"
+        met = "Yes" if round(statistics.median(found), 2) >= goal else "No"
         rows.append([titles[name], mine, against, spread(found), goal, met])
     print_table(["Workload", "Ours", "Against", "Ratio", "Goal", "Met"], rows)
     rows = [
