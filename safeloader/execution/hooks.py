@@ -31,6 +31,8 @@ def tell_stages(pipe: DataPipe, action: str) -> None:
 class OwnIteration:
     """Gives our stages an `__iter__` that torch does not wrap, which would slow it and edit its errors."""
 
+    counters: tuple[str, ...] = ()  # The attributes that a thread's reading ahead must not leave changed.
+
     def __iter__(self) -> Any:
         return self.items()
 

@@ -47,7 +47,7 @@ class Epoch:
     label: int = 0  # What stages are told that its number is.
     exhausted: bool = False  # Every stream of this rank was read to its end.
     whole: bool = False  # All its items were delivered, though perhaps without a StopIteration.
-    skips: list[str] = field(default_factory=list)  # In the history: each rank's progress, without marks.
+    skips: list[str] = field(default_factory=list)  # In the history: each rank's progress, without positions.
     needs_replay: bool = True  # In the history. False if only a rank without marks has to read it again.
 
 
@@ -211,10 +211,13 @@ class Position:
         """The current epoch has left something for later ones."""
         if self.epoch and not (self.history and self.history[-1].number == self.epoch.number):
             self.carried = name if needs_replay else self.carried
+            # What the epoch before left in marks alone, no replay would bring back.
+            replayed = {-1, *(past.number for past in self.history[-1:] if past.needs_replay)}
+            with_starts = needs_replay and self.epoch.number - 1 not in replayed
             progress = (
-                replace(RankProgress.from_text(each), marks=(), counters=None) for each in self.progress
+                RankProgress.from_text(each).for_history(with_starts=with_starts) for each in self.progress
             )
-            skips = [each.to_text() if each.skips or each.lengths else "" for each in progress]
+            skips = [each.to_text() if each != RankProgress() else "" for each in progress]
             self.history.append(
                 replace(self.epoch, needs_replay=needs_replay, skips=skips if any(skips) else [])
             )

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from safeloader.execution.reshuffles import Reshuffles
-from safeloader.execution.resuming.marks import Bookmark, Mark
+from safeloader.execution.resuming.marks import Body, Bookmark, Mark
 from safeloader.execution.resuming.progress import CountedSkip
 from safeloader.execution.runner import Reseeding
 from safeloader.execution.skips import Skip, Skipped
@@ -29,6 +29,11 @@ class RankProgress:
     @property
     def remembers(self) -> bool:
         return any(mark and mark.remembers for mark in self.marks)
+
+    def for_history(self, *, with_starts: bool) -> RankProgress:
+        """Enough to read the epoch again. `with_starts` keeps what the stages held as it began."""
+        starts = tuple(mark and _start_of(mark) for mark in self.marks) if with_starts else ()
+        return RankProgress(starts if any(starts) else (), self.skips, self.lengths)
 
     def to_text(self) -> str:
         """A line for each mark, so that one that has not changed is not encoded again."""
@@ -66,6 +71,13 @@ def known_lengths(progress: Iterable[str]) -> tuple[int | None, ...]:
     """The lengths of the ranks' streams. The rank that saved a state knows more than the others shared."""
     every = (_decoded(head)[1] for head in {text.partition(" ")[0] for text in progress} if head)
     return tuple(max(every, key=lambda lengths: sum(each is not None for each in lengths), default=()))
+
+
+def _start_of(mark: Mark) -> Mark | None:
+    body = Body(*plain_data.loads(mark.body))
+    return (
+        Mark(0, plain_data.dumps(tuple(Body(body.start, {}, body.shape, None, {})))) if body.start else None
+    )
 
 
 @functools.lru_cache(maxsize=256)

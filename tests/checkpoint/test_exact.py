@@ -334,6 +334,41 @@ def test_a_first_change_between_two_looks_around_a_break_gives_a_warning(tmp_pat
             iter(loader)
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+def test_an_epoch_that_is_read_again_starts_from_what_the_one_before_left_in_declared_states(workers):
+    class LateSum:
+        def __init__(self):
+            self.total = 0
+
+        def __call__(self, pair):
+            self.total += pair[1] if pair[0] > 100 else 0
+            return self.total, pair[1]
+
+    def make():
+        pipe = sharded(300).map(DeclaredCounter()).enumerate().map(LateSum())
+        return loader_of(pipe, MP(workers, "fork"))
+
+    with make() as loader:
+        for limit in 10, None, 10, None:  # Only the whole epochs change the sum, which declares nothing.
+            list(islice(loader, limit))
+        items = iter(loader)
+        next(items)
+        state, expected = loader.state_dict(include_datapipe=False), list(items)
+    with make() as loader:
+        loader.load_state_dict(state)
+        assert list(loader) == expected
+
+
+def test_what_the_dispatcher_carries_does_not_depend_on_how_far_a_workers_thread_had_read():
+    def second_epoch(before, after):
+        pipe = dispatched(W(300).map(Counter())).map(partial(delayed, before)).prefetch(30)
+        with loader_of(pipe.map(partial(delayed, after)).header(5), MP(1, "fork")) as loader:
+            list(loader)
+            return list(loader)
+
+    assert second_epoch(0, 0.02) == second_epoch(0.02, 0)
+
+
 def test_workers_that_leave_dispatched_items_just_before_their_end_can_read_them_again():
     pipe = sharded(10).zip(dispatched(W(12))).cycle(2)
     with loader_of(pipe, MP(2, "fork")) as loader:

@@ -54,8 +54,9 @@ class CrossEpochState:
         self._active = [watch for watch in self.watches.values() if not watch.is_empty]
         self._thread_of = _threads_of(graph)
         groups: dict[Stage | None, list[Watch]] = defaultdict(list)
-        for watch in self._active:
-            groups[self._thread_of[watch.stage]].append(watch)
+        for stage, watch in self.watches.items():
+            if not watch.is_empty or (self._thread_of[stage] and watch.counters()):
+                groups[self._thread_of[stage]].append(watch)
         new = partial(Savepoints, in_main_process=self._in_main_process)
         self.savepoints = new(groups[None])
         self._in_threads = {stage: new(groups[stage]) for stage in graph.stages if stage.spec.reads_in_thread}

@@ -112,15 +112,18 @@ class Watch:
 
     def counters(self) -> list[tuple[str, Fact]]:
         """The numbers that `__iter__` assigns and the next pass would notice. They may change only late."""
-        if is_upstream(self._class) or self.is_empty:
-            return []
-        pipe, found = self.stage.pipe, []
-        for each in _instructions(self._class, "__iter__"):
-            if each.opname == "STORE_ATTR" and (name := each.argval) not in self._afresh:
-                value = inspect.getattr_static(pipe, name, None)
-                if type(value) in (int, float, bool):
-                    found.append((f".{name}", Fact(value, value, pipe, name, False)))
-        return found
+        pipe = self.stage.pipe
+        if isinstance(pipe, OwnIteration):
+            names = set(pipe.counters)
+        else:
+            code = [] if is_upstream(self._class) else _instructions(self._class, "__iter__")
+            names = {each.argval for each in code if each.opname == "STORE_ATTR"} - self._afresh
+        values = {name: inspect.getattr_static(pipe, name, None) for name in sorted(names)}
+        return [
+            (f".{name}", Fact(value, value, pipe, name, False))
+            for name, value in values.items()
+            if type(value) in (int, float, bool)
+        ]
 
     def differences(self) -> list[str]:
         return list(_differences(self.start, self.latest))

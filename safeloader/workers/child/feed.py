@@ -28,6 +28,8 @@ _GOES_ON = (
 class Feed(OwnIteration, IterDataPipe[Any]):
     """This worker's turn of the items that the dispatcher deals."""
 
+    counters = ("count",)
+
     def __init__(self, connection: Connection, probe: Probe | None, warn: Callable[[str], object]) -> None:
         self.connection = connection
         self.count = 0  # Items of this pass.
