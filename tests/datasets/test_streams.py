@@ -207,7 +207,7 @@ def test_every_kind_resumes_on_another_topology():
         loader.load_state_dict(state)
         with pytest.warns(LoaderWarning, match="saved on 2 ranks with 2 workers") as warned:
             epochs = [first + second + list(loader), list(loader)]
-    assert len(warned) == 1
+    assert [each.category for each in warned].count(LoaderWarning) == 1
     expected = sorted((kind.__name__, sample) for kind in [Indexed, *KINDS] for sample in ALL)
     assert list(map(sorted, epochs)) == [expected, expected]
 

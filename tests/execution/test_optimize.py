@@ -1,6 +1,7 @@
 """`optimize=True` gives the items, calls, draws and errors of the stages as torch wrote them."""
 
 import random
+import re
 import traceback
 from itertools import islice
 
@@ -13,11 +14,7 @@ from safeloader.execution import forms
 
 from torchdata.datapipes.iter import IterDataPipe, Mapper, Shuffler
 
-from tests.checkpoint.generated import (
-    Maker,
-    number,
-    write_files,
-)
+from tests.checkpoint.generated import IN_MAIN_PROCESS, Maker, number, write_files
 from tests.support import IP, MP, W, soak
 
 CALLS = []
@@ -39,10 +36,12 @@ def log(*call):
 
 
 class LoggingMaker(Maker):
-    """Puts a function that notes its calls after every stage, and leaves out threads, which are unordered."""
+    """Puts a function that notes its calls after every stage, and leaves out what depends on timing."""
 
     def stages(self, pipe, kinds, most):
-        kinds = {name: kind for name, kind in kinds.items() if name != "threads"}
+        # Threads call in any order, and a new pass over the workers finds them ahead by any amount.
+        left_out = ("threads", "passes", "cycle") if kinds is IN_MAIN_PROCESS else "threads"
+        kinds = {name: kind for name, kind in kinds.items() if not name.startswith(left_out)}
         for _ in range(self.rng.randint(0, most)):
             pipe = self.choose(kinds)(self, pipe)
             if self.rng.random() < 0.6:
@@ -66,7 +65,7 @@ def observe(pipe, service, limit, optimize):
             try:
                 seen += [repr(item) for item in islice(loader, limit)]
             except LookupError as error:
-                seen.append((type(error), str(error).partition("no good")[2].partition("\n")[0]))
+                seen.append((type(error), re.findall(r"no good: (\d+)", str(error))[0]))
                 break
     return seen, list(CALLS), random.random(), np.random.rand(), torch.rand(()).item()
 

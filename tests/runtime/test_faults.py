@@ -117,7 +117,7 @@ def test_a_death_is_seen_though_a_child_of_the_worker_holds_its_pipes():
 
     try:
         with (
-            SafeDataLoader2(failing(sharded(4), 2, fork_and_die), reading_service=MP(2)) as loader,
+            SafeDataLoader2(failing(sharded(4), 2, fork_and_die), reading_service=MP(2, "fork")) as loader,
             within(3),
         ):
             read_until(WorkerError, loader, "code 9")
