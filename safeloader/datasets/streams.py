@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import pickle
 from collections.abc import Iterator
 from typing import Any
 
@@ -59,7 +60,8 @@ class SeekableStream(Seekable, Stream):
 
     def __init__(self, share: Any, handle: Handle) -> None:
         super().__init__(share, handle)
-        self.start: list[Any] = []  # The dataset's state when a pass began, until that pass has ended.
+        # The dataset's state when a pass began, until it ends. Pickled, it changes only as a whole.
+        self.start = b""
         self._reading: tuple[Any, Any] = None, ()
         self._position: dict[str, Any] = {}  # Loaded, and not yet given to the dataset.
 
@@ -77,12 +79,13 @@ class SeekableStream(Seekable, Stream):
             if rewound and not division.count:  # It took the state from the end of a pass for a position.
                 self._reading = self.begin(current)
                 yield from self._reading[1]
-            self.start = []
+            self.start = b""
         finally:
             self.close_pass(current)
 
     def state_dict(self) -> dict[str, Any]:
-        state = {**super().state_dict(), "position": self._position, "start": self.start}
+        start = [pickle.loads(self.start)] if self.start else []
+        state = {**super().state_dict(), "position": self._position, "start": start}
         dataset, division = self._reading
         if self._progress.current and isinstance(division, Division):
             counts = [division.count, division.divides, division.draws]
@@ -93,15 +96,16 @@ class SeekableStream(Seekable, Stream):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self._position, self.start = copy.deepcopy((state["position"], state["start"]))
+        self._position = copy.deepcopy(state["position"])
+        self.start = pickle.dumps(state["start"][0]) if state["start"] else b""
 
     def _rewind(self) -> bool:
         """Load the state that this pass starts from, if the dataset is elsewhere, as after a `break`."""
         dataset = self.handle.dataset
         if not self.start:
-            self.start = [copy.deepcopy(dataset.state_dict())]
+            self.start = pickle.dumps(dataset.state_dict())
             return False
-        dataset.load_state_dict(copy.deepcopy(self.start[0]))
+        dataset.load_state_dict(pickle.loads(self.start))
         return True
 
 

@@ -48,6 +48,9 @@ class PipePickler(cloudpickle.Pickler):  # type: ignore[misc]
         if cls is torch.UntypedStorage:
             # Tensors of the newer dtypes, such as uint16, have one. torch can unpickle only typed storages.
             return _view_on(value, torch.uint8)._typed_storage().__reduce__()
+        if cls is torch.TypedStorage and value.dtype in (torch.uint16, torch.uint32, torch.uint64):
+            # torch 2.5 gives these a typed storage, which it cannot pickle.
+            return _typed_storage, (value._untyped_storage, value.dtype)
         if recipe := iterators.reduce_iterator(value):
             return recipe
         if issubclass(cls, type):
@@ -138,6 +141,10 @@ def _reduce_for_child(value: Any) -> Any:
 
 def _view_on(storage: torch.UntypedStorage, dtype: torch.dtype, *layout: Any) -> torch.Tensor:
     return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *layout)
+
+
+def _typed_storage(storage: torch.TypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
+    return _view_on(storage._untyped_storage, dtype)._typed_storage()  # type: ignore[no-any-return]
 
 
 def _script_defines(value: Any) -> bool:
