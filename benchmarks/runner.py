@@ -96,8 +96,9 @@ def serve(module, connection):
         os.killpg(pid, signal.SIGCONT)
         jobs[pid].send(None)
         in_time = jobs[pid].poll(DEADLINE_SECONDS)
-        os.killpg(pid, signal.SIGSTOP)
-        return jobs[pid].recv_bytes() if in_time else pickle.dumps(("It hung.", None))
+        answer = jobs[pid].recv_bytes() if in_time else pickle.dumps(("It hung.", None))
+        os.killpg(pid, signal.SIGSTOP)  # Only now, because a long answer is written in parts.
+        return answer
 
     def stop(pid):
         # Not a shutdown, since DataLoader2's can hang. Python's resource tracker ignores this signal, and
