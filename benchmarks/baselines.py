@@ -5,7 +5,6 @@ Users cannot switch these features off, so the package has no setting for them.
 
 import ast
 import inspect
-import itertools
 import math
 import textwrap
 
@@ -27,7 +26,12 @@ def without_marks():
 
 
 def without_stats():
-    EpochTimer.read = lambda self, start, finish: itertools.chain.from_iterable(each() for each in [start])
+    def read(self, start, finish):
+        """The generator stays, because it also starts and ends the epoch."""
+        yield from start()
+        finish()
+
+    EpochTimer.read = read
 
 
 def without_origins():

@@ -62,7 +62,11 @@ def make_pipe(name, folder, threads=0):
         else:
             pipe = pipe.sharding_filter()
         for function in workload.maps or [workload.load]:
-            pipe = pipe.threadpool_map(function, max_workers=threads) if threads else pipe.map(function)
+            if threads:
+                ahead = 2 * threads if name == "large" else 128  # The default would hold 600 MB.
+                pipe = pipe.threadpool_map(function, scheduled_tasks=ahead, max_workers=threads)
+            else:
+                pipe = pipe.map(function)
     if name == "large":
         return pipe.map(default_convert)
     return pipe.batch(workload.batch_size).collate() if workload.batch_size else pipe
@@ -88,6 +92,8 @@ def setups(name, folder):
     }
     if name == "jpegs":
         found[f"{OURS}, no workers", "no threads"] = loader(OURS, 0)
+    if name == "large":
+        found[f"{OURS}, no workers", "threads"] = loader(OURS, 0, WORKERS)
     return found
 
 

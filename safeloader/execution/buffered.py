@@ -41,11 +41,13 @@ class Buffered(Node):
     After a restore it catches up with the saved `progress`, and yields `discards` items that nobody gets.
     """
 
-    taken = 0
+    __slots__ = ("taken",)
+
     spacing = 1  # The least number of items between two checkpoints that `save` makes.
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
+        self.taken = 0
         self._history: deque[Checkpoint] = deque()
         self._problem: str | None = None
         self._primed: Iterator[Any] | None = None
@@ -142,14 +144,16 @@ class Expanding(Buffered):
     Errors get their origin here, and `max_skipped` leaves out the rest of the item that failed.
     """
 
+    __slots__ = ("given",)
+
     runs_users_code: ClassVar[bool] = False  # Then a resume may not leave out a call that drew numbers.
     spacing = 0  # Its checkpoints are made between two input items.
-    given = 0  # Items made of the current input item.
     # An input item that gave this many is always followed by one, so that a resume does not open it again.
     worth_a_checkpoint: ClassVar[float] = math.inf
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
+        self.given = 0  # Items made of the current input item.
         self._due = 0.0
         self._after_call: dict[str, int] | None = None  # If the current item follows a checkpoint.
 

@@ -12,6 +12,7 @@ Whatever a node saves must be plain data, and never a sample.
 
 from __future__ import annotations
 
+import contextlib
 import math
 import re
 import reprlib
@@ -55,10 +56,13 @@ class EpochAware:
 class Node:
     """Runs one stage of a plan, without torch's wrapper."""
 
+    # What changes with each item is in a slot, which Python reaches several times faster.
+    __slots__ = ("__dict__", "__weakref__", "origin")
+
     # Whether `origin` is this node's own. It then has to be up to date at each `yield`.
     sets_origin: ClassVar[bool] = False
     # Where the last item came from: None, or parts such as (path, "line", 7), which are joined for display.
-    origin: Any = None
+    origin: Any
 
     opens_inputs: ClassVar[bool] = True  # False if the stage's own code calls `iter()` on them.
     is_required: ClassVar[bool] = False  # The stage's own code will not do, even under `optimize=False`.
@@ -71,6 +75,8 @@ class Node:
         self.executor = executor
         self.readers: list[Node] = []
         self.key = stage.index
+        with contextlib.suppress(AttributeError):  # Some subclasses compute it.
+            self.origin = None
         self.seeks = False  # Whether a position is ever asked of it.
         self.declared: Declared | None = None  # The user's object that has `state_dict`.
         self.calls = 0  # The input items of this epoch, counted where skips may have to be recorded.

@@ -5,11 +5,12 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import chain, islice
 from time import perf_counter
 from typing import Any
 
-# Timing an item takes about 0.3 microseconds, so it is done at most this often on average.
-_SECONDS_PER_TIMING = 40e-6
+# Timing an item takes up to a microsecond, so it is done at most this often on average.
+_SECONDS_PER_TIMING = 200e-6
 _FREE_TIMINGS = 1000
 _UNTIMED_RUN = 251  # A prime, so that the timed items do not keep falling on one place in a chunk.
 
@@ -26,7 +27,7 @@ class Stats:
 
     items: int = 0  # Delivered, without those that a resume passed over.
     seconds: float = 0.0  # Up to the latest item, or the epoch's end.
-    waiting: float = 0.0  # The seconds inside `next()`. It is an estimate above 25,000 items a second.
+    waiting: float = 0.0  # The seconds inside `next()`. It is an estimate above 5,000 items a second.
 
 
 class EpochTimer:
@@ -56,8 +57,7 @@ class EpochTimer:
         asked = perf_counter()
         next_timing, is_first = asked - _FREE_TIMINGS * _SECONDS_PER_TIMING, True
         try:
-            items = start()
-            # Not `yield from`, which would close the pipe, and may wait for it, on a `break`.
+            items = chain(start())  # It stays ended, and has no `close` that could wait for the pipe.
             for item in items:
                 given = self._latest = perf_counter()
                 if is_first:
@@ -69,17 +69,12 @@ class EpochTimer:
                 self._outside += asked - given
                 next_timing += _SECONDS_PER_TIMING
                 if next_timing > asked:
-                    next_timing, left = asked, _UNTIMED_RUN
-                    for item in items:
-                        yield item
-                        left -= 1
-                        if not left:
-                            break
+                    next_timing = asked
+                    del item  # It may be large.
+                    yield from islice(items, _UNTIMED_RUN)
                     self._latest = perf_counter()
                     self._untimed += self._latest - asked
                     asked = self._latest
-                    if left:
-                        break
             finish()
         except Exception:
             self._end(asked)

@@ -66,11 +66,11 @@ class Zip(Join):
 class Mux(Join, Expanding):
     """`mux`. It reads one item of each input before it yields any of them."""
 
+    origin: Any = None  # In place of the property of other joins.
+
     @staticmethod
     def examples() -> list[Any]:
         return [_W("abc").mux(_W("de")), _W("a").mux(_W("bc"), _W("de"))]
-
-    origin: Any = None
 
     def read(self) -> Iterator[Any]:
         return zip(*[node.open() for node in self.inputs], strict=False)

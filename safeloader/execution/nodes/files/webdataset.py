@@ -24,11 +24,16 @@ class WebDataset(Buffered):
     A sample that `max_skipped` has left without one of its members is dropped.
     """
 
+    __slots__ = ("_gathering", "_is_broken", "_lost")
+
     sets_origin = True
-    _gathering: Any = None  # The origin of the first member of the sample in hand, or else its path.
-    _is_broken = False  # The sample in hand.
-    _lost: str | None = None  # The key of the last member that was skipped.
-    _has_ended = False
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._gathering: Any = None  # The origin of the first member of the sample in hand, or else its path.
+        self._is_broken = False  # The sample in hand.
+        self._lost: str | None = None  # The key of the last member that was skipped.
+        self._has_ended = False
 
     @staticmethod
     def examples() -> list[Any]:
