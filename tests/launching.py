@@ -8,10 +8,12 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import warnings
 from dataclasses import dataclass
 
 import psutil
+from tqdm import tqdm
 
 from tests.support import Crashed, in_processes, is_gone, on_ranks, wait_until
 
@@ -72,6 +74,7 @@ class Launcher:
         def function(rank=0):
             sys.argv, tempfile.tempdir = command, str(folder)
             sys.stdout, sys.stderr = _Output(kill_at), io.StringIO()
+            tqdm.set_lock(threading.RLock())  # A kill would leave the one that forks share locked for good.
             warnings.resetwarnings()
             warnings.showwarning = lambda *parts: sys.stderr.write(warnings.formatwarning(*parts[:4]))
             with contextlib.suppress(*[Exception] if kill_at and rank else []):  # Rank 0 has died.
