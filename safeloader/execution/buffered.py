@@ -7,9 +7,11 @@ drew in between. That holds if the reading draws nothing, or leaves each generat
 from __future__ import annotations
 
 import math
+import sys
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
-from itertools import islice
+from itertools import chain, compress, islice, repeat
+from operator import length_hint
 from time import monotonic
 from typing import Any, ClassVar, NamedTuple
 
@@ -200,7 +202,8 @@ class Expanding(Buffered):
             self.taken += 1
             self.given = 0
             outputs = self._outputs(item, None)
-            self._after_call = draws.digests(draws.current()) if fresh else None
+            may_have_drawn = executor.has_drawn or self.taken == 1
+            self._after_call = draws.digests(draws.current()) if fresh and may_have_drawn else None
             try:
                 for self.given, output in enumerate(outputs, 1):
                     yield output
@@ -273,6 +276,18 @@ class Replaying(Buffered):
         self._reason = reason
         self._begun = self._ended = 0  # Passes in this epoch.
 
+    @property
+    def taken(self) -> int:
+        return sys.maxsize - length_hint(self._countdown)
+
+    @taken.setter
+    def taken(self, count: int) -> None:
+        self._countdown = repeat(True, sys.maxsize - count)
+
+    def open(self) -> Iterator[Any]:
+        """It follows most functions, so no line of Python runs here for an item."""
+        return super().open() if self._primed else chain.from_iterable(super().open())
+
     def reset(self) -> None:
         """The inner node resets the stage."""
 
@@ -292,6 +307,7 @@ class Replaying(Buffered):
         self._begun, self._ended = kept
 
     def items(self) -> Generator[Any, Any, None]:
+        """Yields the whole pass as one iterator, which `open` unpacks."""
         inner, resumption = self.inputs[0], self.start()
         if resumption is None:
             self.checkpoint()
@@ -300,8 +316,7 @@ class Replaying(Buffered):
             for _ in range(resumption.progress[1] - self._begun - 1):
                 self.discard(inner.open(), math.inf)
             _, self._begun, self._ended = resumption.progress
-        for self.taken, item in enumerate(inner.open(), self.taken + 1):
-            yield item
+        yield compress(inner.open(), self._countdown)
         self._ended += 1
 
     def save_open(self) -> Saved:

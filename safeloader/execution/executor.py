@@ -166,12 +166,8 @@ class Executor:
             return []
         return [each for each in (node, *reversed(self.nodes_before(node))) if isinstance(each, Prefetch)]
 
-    @contextlib.contextmanager
-    def threads_paused(self, node: Node) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for thread in self.threads_before(node):
-                stack.enter_context(thread.paused())
-            yield
+    def threads_paused(self, node: Node) -> contextlib.AbstractContextManager[object]:
+        return _paused(self.threads_before(node)) if self._has_threads else contextlib.nullcontext()
 
     def drawn(self) -> draws.States:
         """The global generators that have moved in this epoch."""
@@ -290,7 +286,18 @@ class Executor:
     def _open_for_stage(self, stage: Stage) -> Iterator[Any]:
         node = self.inner_node(stage)
         items = self.nodes[stage].open()
-        return items if isinstance(node, OwnCode) else _checked(node, items)
+        if not isinstance(node, OwnCode):
+            return _checked(node, items)
+        # A user's stage may close its input or read it in two threads, which only a generator is safe for.
+        return items if self.nodes[stage] is node else (item for item in items)
+
+
+@contextlib.contextmanager
+def _paused(threads: list[Prefetch]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for thread in threads:
+            stack.enter_context(thread.paused())
+        yield
 
 
 def _checked(node: Node, items: Iterator[Any]) -> Iterator[Any]:

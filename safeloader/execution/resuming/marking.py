@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from safeloader.execution.stream import Stream
 
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.02, 0.5
-_INTERVAL_IN_COSTS, _LEAST_INTERVAL_IN_COSTS = 200, 40
+_INTERVAL_IN_COSTS, _LEAST_INTERVAL_IN_COSTS = 400, 40
 _EARLY_MARKS = (16, 256)  # Whatever the time, so that a short epoch has some too.
 _EARLY_UPDATES = 32
 _DIGESTS = 4
