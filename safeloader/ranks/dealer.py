@@ -39,6 +39,8 @@ class Dealer:
         self._streams = streams
         self._lengths = lengths
         self._deal = Deal(ranks.size, balanced)
+        self._hosts = [host_of(stream, len(lengths), ranks.size) for stream in range(len(lengths))]
+        self._by_host = sorted(range(len(lengths)), key=self._hosts.__getitem__)
 
     def items(self, sharing: Sharing, shared: Shared | None) -> Iterator[Any]:
         while True:
@@ -70,9 +72,10 @@ class Dealer:
 
     def _note(self, answers: list[list[int]], before: list[int]) -> list[int]:
         """Each stream's waiting items. A count is inverted if nothing follows them."""
-        waiting = []
-        for number, count in enumerate(count for _, *counts in answers for count in counts):
-            waiting.append(~count if count < 0 else count)
+        waiting = [0] * len(before)
+        counts = (count for _, *counts in answers for count in counts)
+        for number, count in zip(self._by_host, counts, strict=True):
+            waiting[number] = ~count if count < 0 else count
             if count < 0:
                 self._lengths[number] = before[number] + ~count
         return waiting
@@ -80,13 +83,16 @@ class Dealer:
     def _pass_around(self, steps: int) -> deque[Any]:
         me, size = self._ranks.rank, self._ranks.size
         outgoing: list[list[Any]] = [[] for _ in range(size)]
-        senders = []
+        senders, all_stay = [], True
         for stream, rank in self._deal.routes(self.position, steps, self._lengths):
             if stream in self._streams:
                 outgoing[rank].append(self._streams[stream].items.popleft())
             if rank == me:
-                senders.append(host_of(stream, len(self._lengths), size))
+                senders.append(self._hosts[stream])
+            all_stay &= self._hosts[stream] == rank
         own, outgoing[me] = outgoing[me], []
+        if all_stay:
+            return deque(own)
         with self._ranks.announcing_errors():
             # One by one, so that items which share a part here do not share it there.
             parcels = [pickle.dumps(list(map(pack, items))) if items else b"" for items in outgoing]

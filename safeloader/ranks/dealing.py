@@ -37,8 +37,12 @@ def suppliers(start: int, lengths: Lengths) -> Iterator[int]:
 
 
 def host_of(stream: int, streams: int, ranks: int) -> int:
-    """The rank that reads a stream. Ranks with one stream more than others are spread over the machines."""
-    return stream * ranks // streams
+    """The rank that reads a stream.
+
+    If the streams divide evenly, that is the rank that their items are dealt to. Otherwise the ranks with
+    one stream more than others are spread over the machines.
+    """
+    return stream * ranks // streams if streams % ranks else stream % ranks
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ class Block:
     """The steps that the ranks can take with what they have read."""
 
     steps: int
-    moves: bool  # Items must pass between ranks. Otherwise each rank delivers its own stream.
+    moves: bool  # Items may pass between ranks. Otherwise each rank delivers its own stream.
     ends: bool  # There is no step left in the epoch.
     left_over: int = 0  # At the end, the items of the global sequence that fill no step.
 

@@ -211,15 +211,21 @@ class Resharding:
         return math.ceil(len(self._streams.lengths) / self._dealt_to.size)
 
     @property
+    def _hosts_unevenly(self) -> bool:
+        return self._most_hosted > 1 and bool(len(self._streams.lengths) % self._dealt_to.size)
+
+    @property
     def _hosts_in_workers(self) -> bool:
         """Saved ranks without workers would otherwise take turns in this one process."""
-        is_worth_it = self._most_hosted > 1 and self._now.workers > 1
+        is_worth_it = self._most_hosted > 1 and self._now.workers > 0
         return is_worth_it and not self._streams.workers and self._is_replicable
 
     def _warn(self) -> None:
         saved, now = self._streams, self._now
         most = self._most_hosted * (saved.workers or self._hosts_in_workers)
         more = f", for which a rank starts up to {most} workers" if most > now.workers else ""
+        if not (most or now.workers) and self._is_replicable and self._hosts_unevenly:
+            more = ". Some ranks read more than others, which is slower unless you give the loader a worker"
         warn_user(
             f"The state was saved on {saved}, and this loader has {now}. The rest of this epoch keeps the "
             f"saved run's items and their order{more}. The next epoch uses the new topology"

@@ -3,6 +3,7 @@
 import os
 import random
 import warnings
+from functools import partial
 from itertools import islice, zip_longest
 
 import pytest
@@ -125,6 +126,42 @@ def test_a_later_state_resumes_on_a_third_topology_and_on_the_first(make_pipe, p
         state, items, _ = run(topology, make_pipe, state, steps, lower=1, uneven_ranks=policy)
         done += items
     assert_finishes(whole, done, run((3, 1), make_pipe, state, uneven_ranks=policy)[1], 3)
+
+
+def with_reader(who):
+    """The reader stands as a folder, which a resume's check of its items leaves out."""
+    return shuffled().map(lambda batch: (batch, f"{who()}/"))
+
+
+def test_no_item_passes_between_ranks_if_the_saved_ones_divide_evenly():
+    make_pipe = partial(with_reader, dist.get_rank)
+    _, whole, _ = run((4, None), make_pipe)
+    state, done, _ = run((4, None), make_pipe, steps=5)
+    _, rest, (warning,) = run((2, None), make_pipe, state)
+    assert rest == [(batch, f"{index % 2}/") for index, (batch, _) in enumerate(whole[len(done) :])]
+    assert "slower" not in warning
+
+
+@pytest.mark.soak
+def test_evenly_divided_ranks_pass_items_once_a_saved_one_has_run_out():
+    def make_pipe():
+        return W(240).sharding_filter().filter(lambda item: item < (240, 27, 120, 66)[item % 4])
+
+    _, whole, _ = run((4, None), make_pipe, uneven_ranks="balance")
+    state, done, _ = run((4, None), make_pipe, steps=3, uneven_ranks="balance")
+    rest = run((2, None), make_pipe, state, uneven_ranks="balance")[1]
+    assert (done + rest)[: len(whole)] == whole
+    assert len(set(done + rest)) == len(done + rest) == 60 + 7 + 30 + 16 - 1
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("workers", [0, 1])
+def test_ranks_that_read_more_than_others_use_workers_or_say_that_they_are_slower(workers):
+    make_pipe = partial(with_reader, os.getpid)
+    state, _, _ = run((3, 0), make_pipe, steps=5)
+    _, rest, (warning,) = run((2, workers), make_pipe, state)
+    readers = {reader for _, reader in rest}
+    assert (len(readers), "slower" in warning) == ((3, False) if workers else (2, True))
 
 
 @pytest.mark.parametrize("method", ["fork", soak("spawn")])
