@@ -42,6 +42,7 @@ class Skip(NamedTuple):
     """Pass over items. `Done` brings the number that there were."""
 
     total: float  # Counted from the start of the pass, so that asking twice does no harm.
+    delivered: int  # As in `Taken`.
 
 
 class Go(NamedTuple):
@@ -59,6 +60,7 @@ class Taken(NamedTuple):
     number: int
     chunks: int
     released_segments: list[tuple[int, bool]]  # And whether each may be written again.
+    delivered: int = 0  # Items that the sender will never be taken back before.
 
 
 class Control(NamedTuple):
@@ -86,7 +88,7 @@ class Done(NamedTuple):
 
 class Settled(NamedTuple):
     carried: str | None  # Something that the epoch leaves, and that no mark can hold.
-    fed: int  # The items that a worker had from the dispatcher, if it read to its end.
+    fed: int  # The dispatcher's items that a worker had used for those that were delivered.
 
 
 class Progressed(NamedTuple):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -54,15 +55,17 @@ class Receiver:
         else:
             self._discard(message)
 
-    def open(self, chunk: Chunk) -> list[Any]:
+    def open(self, chunk: Chunk, delivered: Callable[[], int]) -> list[Any]:
         """Its items. If one cannot be unpickled: those before it, with the failure next in line."""
-        return (self._probe.timed("deserialising", self._open) if self._probe else self._open)(chunk)
+        return (self._probe.timed("deserialising", self._open) if self._probe else self._open)(
+            chunk, delivered
+        )
 
     def close(self) -> None:
         self.arrived.clear()
         self._segments.close()
 
-    def _open(self, chunk: Chunk) -> list[Any]:
+    def _open(self, chunk: Chunk, delivered: Callable[[], int]) -> list[Any]:
         parts: list[Any] = chunk.parts
         if chunk.segment is not None:
             parts = self._segments.lend(chunk.segment, parts)
@@ -82,7 +85,9 @@ class Receiver:
         del parts, pickles, buffers  # So that the segment, if no item uses it, is released in this report.
         self._unreported += 1
         if large or self._unreported >= self._report_every:
-            self._connection.send(Taken(self.number, self._unreported, self._segments.take_released()))
+            self._connection.send(
+                Taken(self.number, self._unreported, self._segments.take_released(), delivered())
+            )
             self._unreported = 0
         return items
 

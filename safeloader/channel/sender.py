@@ -42,6 +42,7 @@ class Sender:
     def __init__(self, connection: Connection, window: Window, where: str, probe: Probe | None) -> None:
         self.connection = connection
         self.open = False
+        self.delivered = 0  # In this pass, as far as the receiver has said.
         self._window = window
         self._where = where
         self._chunk_items = window.chunk_items
@@ -58,7 +59,7 @@ class Sender:
 
     def begin(self, number: int) -> None:
         with self._lock:
-            self.open = True
+            self.open, self.delivered = True, 0
             self._number = number
             self._pending.clear()
             self._in_flight.clear()
@@ -117,6 +118,7 @@ class Sender:
         with self._lock:
             self._segments.release(message.released_segments)
             if message.number == self._number:
+                self.delivered = max(self.delivered, message.delivered)
                 for _ in range(message.chunks):
                     self._bytes_in_flight -= self._in_flight.popleft()
 

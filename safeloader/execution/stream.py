@@ -25,6 +25,8 @@ class Listener(Protocol):
     def skipped(self, skip: Skip, error: Exception) -> None: ...
     def progressed(self, count: int) -> None: ...
     def warn(self, message: str) -> None: ...
+    def delivered(self) -> float:
+        """However the epoch ends, this many items of the current pass will count as delivered."""
 
 
 class Stream:
@@ -47,6 +49,7 @@ class Stream:
         self.marker, self.seeker = Marker(self), Seeker(self, bookmark)
         self._new_executor = new_executor
         self._items: Generator[Any, Any, None] | None = None
+        state.savepoints.delivered = lambda: (state.savepoints.passes, listener.delivered())
         self._use(new_executor())
 
     def load_start(self) -> None:
@@ -71,6 +74,8 @@ class Stream:
         self._close_pass()
         if count < self.count:
             self.state.savepoints.end_pass(self.count)
+        elif self.ended and count:
+            self.state.savepoints.end_reading(count)
         self.count, self.ended, self.is_first_pass = count, False, False
         self.seeker = Seeker(self, Bookmark())
 
@@ -123,6 +128,13 @@ class Stream:
                 f"{names[0]} first changed near the item at which the epoch was left, and the stage had been "
                 "read further, so its value there is not known. If it decides the items, a resume in a later "
                 "epoch may repeat or lose samples. Give the stage state_dict() and load_state_dict()."
+            )
+        if names := self.state.unsaved():
+            self.listener.warn(
+                f"{names[0]} carries over to the next epoch, and could not be put back to the item at which "
+                "this one was left: it holds too much that changes in place, or had been read too far ahead. "
+                "The next epoch can differ from run to run, and a resume in it may repeat or lose samples. "
+                "Clear it at the start of __iter__."
             )
         return self.marker.carried()[1]
 

@@ -19,9 +19,6 @@ Lengths = Sequence[int | None]  # Of each stream; None until it has run out.
 
 def taken(items: int, lengths: Lengths) -> list[int]:
     """How many of the first `items` of the global sequence each stream supplied."""
-    rounds, rest = divmod(items, len(lengths))
-    if all(length is None or length > rounds for length in lengths):
-        return [rounds + (stream < rest) for stream in range(len(lengths))]
     return shares(items, [math.inf if length is None else length for length in lengths])
 
 

@@ -50,6 +50,7 @@ class MainStream:
         self._runner = Runner("main", options, self, share)
         self._marks = MarkLog()
         self._delivered: Callable[[], int] = lambda: 0
+        self.is_read_ahead = False
         self._is_bound = self._is_fed = self._was_opened = self._may_seek = self._is_left = False
         self._on_progress: Callable[[int], object] = lambda more: None
         self._reported = 0
@@ -157,7 +158,7 @@ class MainStream:
 
     def merged_for(self, taken: int) -> Merged | None:
         """How many of the workers' items its first `taken` used, if it has read on since."""
-        return dict(self._merged).get(taken)
+        return next((merged for count, merged in reversed(self._merged.copy()) if count == taken), None)
 
     def counters(self, taken: int) -> tuple[int, int] | None:
         stream = self._runner.stream
@@ -186,6 +187,13 @@ class MainStream:
         self._marks.add(mark)
         if len(self._marks) > MOST_MARKS:
             self._marks.forget_before(self._delivered() - 1, keep_first=not self._may_skip)
+
+    def delivered(self) -> float:
+        stream = self._runner.stream
+        if stream is None or not (self.is_read_ahead and self._may_skip) or self.only_passes_on:
+            return math.inf  # It is never taken back.
+        target = stream.seeker.target
+        return max(self._delivered(), target if target < math.inf else 0)
 
     def progressed(self, count: int) -> None:
         self._on_progress(count - self._reported)

@@ -27,7 +27,7 @@ from safeloader.runtime.supervised import MultiProcessing, supervise
 from safeloader.services.topology import leaves
 from safeloader.upstream.api import DataPipe
 from safeloader.upstream.services import take_group_of
-from safeloader.workers.passes import EpochOrders
+from safeloader.workers.passes import EpochOrders, Merged
 from safeloader.workers.pool import Pool
 
 
@@ -110,6 +110,7 @@ class Run:
                 lambda: self._merged(delivered()),
                 lambda worker, skip, error, merged: self._count_skip(skip, error, 1 + worker, merged),
                 self._warn,
+                lambda: self._merged_for(delivered()),
             )
         self._main.before_seeding()
         if self._service is not None:
@@ -123,6 +124,7 @@ class Run:
             lockstep.shared = shared
             lockstep.lengths = list(progress.lengths or lockstep.lengths)
         self._main.start(self.output, start, lambda: self._taken(delivered()))
+        self._main.is_read_ahead = self.reads_ahead
         hides_merged = self.reads_ahead and not self._main.only_passes_on
         self._main.count_merged = pool.merged if pool and hides_merged else None
         self.items = iter(self.output)
@@ -191,7 +193,7 @@ class Run:
         leaving = Leaving(self._taken(delivered), finished, surplus, must_read_on=remembers)
         if pool is None:
             return self._leave_main(leaving)
-        merged = main.merged_for(self._taken(delivered)) or pool.merged(self._merged(delivered))
+        merged = self._merged_for(delivered)
         if main.has_threads and not main.may_remember:  # Otherwise its stages may have to read on.
             pool.abandon()
         if (
@@ -263,6 +265,11 @@ class Run:
     def _merged(self, steps: int) -> int | None:
         """How many of the workers' items that many steps have used, unless a stage here hides it."""
         return self._taken(steps) if self._main.only_passes_on and self._main.is_under(self.output) else None
+
+    def _merged_for(self, steps: int) -> Merged:
+        """Where the workers are left, if the epoch ends after that many steps."""
+        assert self.pool is not None
+        return self._main.merged_for(self._taken(steps)) or self.pool.merged(self._merged(steps))
 
     def as_stages(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext() if (lockstep := self.lockstep) is None else lockstep.reading()

@@ -7,6 +7,9 @@ from collections.abc import Sequence
 
 def shares(count: int, lengths: Sequence[float]) -> list[int]:
     """How many of the first `count` merged items each worker supplied. A length may be infinite."""
+    rounds, rest = divmod(count, len(lengths))
+    if min(lengths) > rounds:
+        return [rounds + (worker < rest) for worker in range(len(lengths))]
     low, high = 0, count
     while low < high:  # The number of complete rounds.
         middle = (low + high + 1) // 2

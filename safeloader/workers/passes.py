@@ -18,6 +18,13 @@ from safeloader.workers import order
 from safeloader.workers.process import ChildProcess
 
 
+class Merged(NamedTuple):
+    """How far the workers' items had been read at some moment."""
+
+    pass_number: int
+    items: int
+
+
 @dataclass(frozen=True)
 class EpochOrders:
     """What the loader adds to the seeds that upstream's service passes on."""
@@ -30,13 +37,8 @@ class EpochOrders:
     # Counts a skip, given the worker's number, the error and the merged items before it.
     on_skip: Callable[[int, Skip, BaseException, int], object] = lambda *_: None
     on_warning: Callable[[str], object] = lambda text: None
-
-
-class Merged(NamedTuple):
-    """How far the workers' items had been read at some moment."""
-
-    pass_number: int
-    items: int
+    # Where the workers would be left if the epoch ended now.
+    leaving_at: Callable[[], Merged] = lambda: Merged(-1, 0)
 
 
 @dataclass(eq=False)
@@ -92,6 +94,14 @@ class Pass:
         if delivered is None:
             return [lane.merged for lane in self.workers]
         return order.shares(delivered, [lane.taken if lane.ended else math.inf for lane in self.workers])
+
+    def delivered_by(self, lane: Lane, leaving_at: Merged) -> int:
+        """How many of a worker's items will count as delivered, however the epoch ends."""
+        if self.is_over or self.number < leaving_at.pass_number:
+            return lane.merged
+        return self.shares(leaving_at.items if self.number == leaving_at.pass_number else 0)[
+            self.workers.index(lane)
+        ]
 
     def marks(self, delivered: int | None) -> list[Mark | None]:
         """Each child's mark for a state. Without `delivered`, the epoch will be read from its start."""

@@ -47,7 +47,7 @@ class Pool:
             self._requests,
             options.max_restarts,
             self._pass_warnings,
-            lambda: self.orders.delivered(),
+            lambda: self.orders,
         )
         self._supervised = self._recovery.run
         self._numbers = iter(range(1 << 62))
@@ -98,7 +98,8 @@ class Pool:
         while True:
             # Each worker that turns out to be short raises the others' shares.
             wanted = lengths if count == math.inf else order.shares(int(count), lengths)
-            requests = {worker: Skip(total) for worker, total in zip(self.workers, wanted, strict=True)}
+            skips = (Skip(total, 0 if count == math.inf else int(total)) for total in wanted)
+            requests = dict(zip(self.workers, skips, strict=True))
             reached = self._supervised(partial(self._requests.skip, requests))
             for index, (lane, total) in enumerate(zip(current.workers, reached.values(), strict=True)):
                 lane.taken = total
@@ -259,7 +260,10 @@ class Pool:
             )
         message = None if lane.ended else worker.receiver.arrived.popleft()
         if message and not isinstance(message, End):
-            lane.unpacked.extend(items := worker.receiver.open(message))
+            items = worker.receiver.open(
+                message, lambda: current.delivered_by(lane, self.orders.leaving_at())
+            )
+            lane.unpacked.extend(items)
             lane.taken += len(items)
             return True
         try:

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from safeloader.channel.messages import Skip
 from safeloader.errors import StateError, WorkerError, warn_user
-from safeloader.workers.passes import Pass
+from safeloader.workers.passes import EpochOrders, Pass
 from safeloader.workers.process import ChildProcess
 from safeloader.workers.requests import Reported, Requests
 from safeloader.workers.supervisor import ProcessDied, Supervisor, kill
@@ -29,13 +29,13 @@ class Recovery:
         requests: Requests,
         max_restarts: int,
         after_step: Callable[[], object],
-        delivered: Callable[[], int | None],
+        orders: Callable[[], EpochOrders],
     ) -> None:
         self.passes: list[Pass] = []  # The current one, after those that a replacement must read first.
         self.deaths: list[str] = []  # In this epoch.
         self.lock = threading.RLock()  # A prefetching stage merges in a thread of its own.
         self._supervisor, self._requests = supervisor, requests
-        self._max_restarts, self._after_step, self._delivered = max_restarts, after_step, delivered
+        self._max_restarts, self._after_step, self._orders = max_restarts, after_step, orders
         self._lost: list[ChildProcess] = []
         self._unfinished_steps = 0  # An exception that interrupts one may have torn a message.
 
@@ -104,7 +104,7 @@ class Recovery:
         requests.launch(group)
         self._supervisor.note_progress()
         for past in self.passes:
-            requests.ask({child: past.begin_again(child, self._delivered()) for child in group})
+            requests.ask({child: past.begin_again(child, self._orders().delivered()) for child in group})
             if past.was_read:
                 self._catch_up(past, workers)
                 if past.is_over:
@@ -114,8 +114,12 @@ class Recovery:
         self._lost = []
 
     def _catch_up(self, past: Pass, workers: list[ChildProcess]) -> None:
-        lanes, cause = past.lanes, None
-        totals = {each: Skip(math.inf if lanes[each].ended else lanes[each].taken) for each in workers}
+        lanes, cause, leaving_at = past.lanes, None, self._orders().leaving_at()
+        totals = {
+            each: Skip(math.inf if lane.ended else lane.taken, past.delivered_by(lane, leaving_at))
+            for each, lane in lanes.items()
+            if each in workers
+        }
         try:
             if all(total >= lanes[each].taken for each, total in self._requests.skip(totals).items()):
                 return

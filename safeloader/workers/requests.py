@@ -90,7 +90,7 @@ class Requests:
         answers = self.ask({child: Settle(each) for child in workers if (each := lanes[child].leaving)})
         if dispatcher and (leaving := lanes[dispatcher].leaving):
             fed = sum(each.fed for each in answers.values())
-            answers |= self.ask({dispatcher: Settle(leaving._replace(taken=max(leaving.taken, fed)))})
+            answers |= self.ask({dispatcher: Settle(leaving._replace(taken=fed, failed=False))})
         current.carried = next((each.carried for each in answers.values() if each.carried), current.carried)
 
     def listen(self, awaited: Sequence[ChildProcess] = ()) -> None:

@@ -56,7 +56,8 @@ class Prefetch(ReadingAhead):
 
         reader.is_settled = True
         if savepoints.remembers():
-            savepoints.go_to((place[0], savepoints.stopping_point(place[1] + 1)), read_up_to, place[1])
+            goal = savepoints.stopping_point((place[0], place[1] + 1), read_up_to, place[1])
+            savepoints.go_to(goal, read_up_to, place[1])
             reader.close()
 
     def _settle_if_dropped(self) -> None:

@@ -40,6 +40,7 @@ class CrossEpochState:
         self._active: list[Watch] = []
         self.savepoints = Savepoints([], in_main_process=in_main_process)  # By the stream's count.
         self._in_threads: dict[Stage, Savepoints] = {}  # By the count of a stage that reads in a thread.
+        self._counted: dict[Stage | None, Savepoints] = {}  # Of the threads that we can stop at a count.
         self._uncounted: list[Watch] = []  # Their thread is torchdata's, which we cannot stop at a count.
 
     def after_seeding(self, graph: Graph) -> None:
@@ -64,7 +65,7 @@ class CrossEpochState:
 
     def use_threads(self, nodes: Mapping[Stage, Any]) -> None:
         """`nodes` are the threads that the executor runs itself. Each is told where to save."""
-        counted: dict[Stage | None, Savepoints] = {None: self.savepoints}
+        counted = self._counted = {None: self.savepoints}
         for stage, savepoints in reversed(self._in_threads.items()):
             if stage in nodes and self._thread_of[stage] in counted:
                 counted[stage] = savepoints
@@ -72,8 +73,15 @@ class CrossEpochState:
             savepoints.threads.clear()
         for stage, savepoints in self._in_threads.items():
             if stage in counted and savepoints.may_remember:
-                nodes[stage].savepoints = counted[self._thread_of[stage]].threads[nodes[stage]] = savepoints
+                reader = counted[self._thread_of[stage]]
+                nodes[stage].savepoints = reader.threads[nodes[stage]] = savepoints
+                savepoints.delivered = partial(reader.first_needed, nodes[stage])
         self._uncounted = [watch for watch in self._active if self._thread_of[watch.stage] not in counted]
+
+    def savepoints_of(self, pipe: object) -> Savepoints | None:
+        """Those of the thread that runs it. None if that is torchdata's."""
+        threads = (thread for stage, thread in self._thread_of.items() if stage.pipe is pipe)
+        return self._counted.get(next(threads, None))
 
     def after_loading(self) -> None:
         """The epoch starts from what a mark has just given the stages."""
@@ -99,12 +107,15 @@ class CrossEpochState:
             return not ended
         # A small surplus is read to its end, as upstream's prefetching does.
         wanted = leaving.taken + 1 + (32 + leaving.taken // 16 if leaving.surplus else 0)
-        goal: float = self.savepoints.stopping_point(wanted)
+        passes = self.savepoints.passes
+        goal: float
         if leaving.failed:
-            goal = max(leaving.taken, 1)
+            goal = max(leaving.taken + ended, 1)
         elif caches and leaving.surplus:  # Or one rank would replay an old order beside another's new one.
             goal = math.inf
-        count = self.savepoints.go_to((self.savepoints.passes, goal), read_up_to, leaving.taken)
+        else:
+            _, goal = self.savepoints.stopping_point((passes, wanted), read_up_to, leaving.taken)
+        count = self.savepoints.go_to((passes, goal), read_up_to, leaving.taken)
         for savepoints in () if leaving.finished else self._all_savepoints():
             # Only some workers may have filled theirs.
             savepoints.put_back([(watch, ".cache") for watch in caches if watch in savepoints.watches], {})
@@ -113,6 +124,10 @@ class CrossEpochState:
     def in_doubt(self) -> list[str]:
         """The names of what `settle` could not put back exactly."""
         return [name for savepoints in self._all_savepoints() for name in savepoints.in_doubt]
+
+    def unsaved(self) -> list[str]:
+        """The names of what `settle` could not put back, because it was too large or too far back."""
+        return [name for savepoints in self._all_savepoints() for name in savepoints.unsaved]
 
     def reseed_threaded(self) -> list[str]:
         """After an epoch that was cut short, since nobody can say where torchdata's threads had got to.

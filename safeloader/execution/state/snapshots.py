@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import dataclasses
 import dis
 import functools
 import io
@@ -121,6 +122,14 @@ def summary_of(value: Any) -> Any:
     if kind.__module__ == "array":
         return [zlib.crc32(value[:_ARRAY_BYTES]), len(value)]
     return _NOTHING if issubclass(kind, (type, ModuleType, FunctionType, *_HOLDERS[:3])) else kind
+
+
+def is_record(value: Any) -> bool:
+    """Whether its attributes are all there is to it. A library's object may depend on a file, for example."""
+    kind = type(value)
+    if issubclass(kind, (type, torch.nn.Module, *DATAPIPE_TYPES)):
+        return False
+    return kind is SimpleNamespace or dataclasses.is_dataclass(kind) or _is_users(kind, set())
 
 
 def _identity_of(item: object) -> Any:

@@ -39,7 +39,7 @@ class Watch:
     def __init__(self, stage: Stage, ignored: Collection[int], *, in_main_process: bool) -> None:
         self.stage = stage
         self._class = stage.pipe.__class__
-        self._ignored = ignored
+        self.ignored = ignored
         self._in_main_process = in_main_process
         self._unseeded = self._snapshot()
         self.start, self.latest = dict(self._unseeded), dict(self._unseeded)
@@ -110,6 +110,12 @@ class Watch:
                 found.append(path)
         return found
 
+    def is_passing(self, path: str) -> bool:
+        """Whether it is, or belongs to, an item that has come into a collection since the epoch began."""
+        items = (path[: place + 1] for place, letter in enumerate(path) if letter == "]")
+        pairs = ((self.start.get(item), self.latest.get(item)) for item in items)
+        return any((old and id(old.value)) != (new and id(new.value)) for old, new in pairs)
+
     def counters(self) -> list[tuple[str, Fact]]:
         """The numbers that `__iter__` assigns and the next pass would notice. They may change only late."""
         pipe = self.stage.pipe
@@ -145,7 +151,7 @@ class Watch:
             }
         elif isinstance(pipe, EpochAware):  # It starts each epoch afresh, except in what the user gave it.
             roots = {name: value for name, value in roots.items() if not name.startswith("_")}
-        facts = snapshot_of(pipe, roots, self._ignored) if roots or spec.opaque else {}
+        facts = snapshot_of(pipe, roots, self.ignored) if roots or spec.opaque else {}
         if is_cache(self.stage):
             cache = vars(pipe)["cache"]
             facts[".cache"] = Fact(len(cache or ()), cache, pipe, "cache", False)

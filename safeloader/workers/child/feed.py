@@ -30,20 +30,38 @@ class Feed(OwnIteration, IterDataPipe[Any]):
 
     counters = ("count",)
 
-    def __init__(self, connection: Connection, probe: Probe | None, warn: Callable[[str], object]) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        probe: Probe | None,
+        warn: Callable[[str], object],
+        made: Callable[[], int],
+        delivered: Callable[[], int],
+    ) -> None:
+        """`made` counts the worker's items, and `delivered` those of ours that will not be taken back."""
         self.connection = connection
         self.count = 0  # Items of this pass.
         self._receiver = Receiver(connection, DISPATCH_WINDOW, "the dispatching process", probe)
-        self._warn = warn
+        self._warn, self._made, self._delivered = warn, made, delivered
+        self._pulls: deque[tuple[int, int]] = deque()  # The worker's count and ours, at its first pull.
         self._unread: deque[Any] = deque()
         self._number, self._repeat, self._is_reading = -1, 0, False
 
     def begin(self, number: int) -> None:
         self._number, self._repeat, self._is_reading, self.count = number, 0, False, 0
         self._unread.clear()
+        self._pulls.clear()
         self._receiver.begin(number)
 
+    def used_for(self, made: int) -> int:
+        """How many items the worker had taken once it had made that many. It forgets lower counts."""
+        pulls = self._pulls
+        while pulls and pulls[0][0] < made:
+            pulls.popleft()
+        return pulls[0][1] if pulls else self.count
+
     def items(self) -> Iterator[Any]:
+        self._note_pull()
         if self._is_reading:
             self._drop_small_rest()
         if not self._is_reading:
@@ -53,6 +71,12 @@ class Feed(OwnIteration, IterDataPipe[Any]):
         while unread or self._receive():
             self.count += 1
             yield unread.popleft()
+            self._note_pull()
+
+    def _note_pull(self) -> None:
+        made = self._made()
+        if not self._pulls or self._pulls[-1][0] != made:
+            self._pulls.append((made, self.count))
 
     def _drop_small_rest(self) -> None:
         """A reader such as `zip` may stop just before the end. A long rest may never end, so it is kept."""
@@ -75,7 +99,7 @@ class Feed(OwnIteration, IterDataPipe[Any]):
                     self._receiver.accept(message)
             message = self._receiver.arrived.popleft()
             if not isinstance(message, End):
-                self._unread += self._receiver.open(message)
+                self._unread += self._receiver.open(message, self._delivered)
             elif message.failure:
                 self._receiver.arrived.appendleft(message)  # For a stage that catches it and reads again.
                 raise rebuild(message.failure)

@@ -116,6 +116,9 @@ class Producer:
     def warn(self, message: str) -> None:
         self.main.send(Warned(self.number, message))
 
+    def delivered(self) -> int:
+        return sum(sender.delivered for sender in self.senders)
+
     def serve(self) -> None:
         threading.Thread(target=self._free_stranded_items, name="safeloader-flush", daemon=True).start()
         listening = list({self.main, *(sender.connection for sender in self.senders)})
@@ -182,7 +185,7 @@ class Producer:
         self.running = False
         return Settled(self.stream.leave(leaving), 0)
 
-    def skip(self, total: float) -> int | None:
+    def skip(self, message: Skip) -> int | None:
         """None if there is no answer to give."""
         raise NotImplementedError
 
@@ -201,7 +204,7 @@ class Producer:
                 result = self.settle(message.leaving)
             elif isinstance(message, Control):
                 self._control(message)
-            elif (result := self.skip(message.total)) is None:
+            elif (result := self.skip(message)) is None:
                 return
         except Exception as error:
             self.main.send(Done(self.number, capture(error, self.name)))

@@ -8,7 +8,7 @@ import torch
 
 from safeloader.channel.connection import Connection
 from safeloader.channel.failures import Failure
-from safeloader.channel.messages import Begin, Go, Leave, Settled, Taken
+from safeloader.channel.messages import Begin, Go, Leave, Settled, Skip, Taken
 from safeloader.channel.sender import Sender, Window
 from safeloader.execution.hooks import call_hook
 from safeloader.execution.resuming.marks import Leaving
@@ -28,7 +28,15 @@ class Worker(Producer):
         self, name: str, job: Job, main: Connection, peers: list[Connection], window: Window
     ) -> None:
         super().__init__(name, job, main, [Sender(main, window, name, job.options.probe)], "worker")
-        self._feed = Feed(peers[0], job.options.probe, self.warn) if peers else None
+        self._feed: Feed | None = None
+        if peers:
+            self._feed = Feed(
+                peers[0],
+                job.options.probe,
+                self.warn,
+                lambda: self.stream.count,
+                lambda: self._fed(self.delivered()),
+            )
         self._source_may_shard = False
         self.seeks = self._feed is None  # What the dispatcher has dealt cannot be read again.
         self._finished = False
@@ -52,11 +60,9 @@ class Worker(Producer):
 
     def settle(self, leaving: Leaving) -> Settled:
         settled = super().settle(leaving)
-        return (
-            settled._replace(fed=self._feed.count)
-            if self._feed is not None and not self.stream.was_cut
-            else settled
-        )
+        if self._feed is None:
+            return settled
+        return settled._replace(fed=self._fed(leaving.taken, is_settled=True))
 
     def reset(self, pipe: DataPipe, seeds: Any, iter_reset_fn: Any) -> DataPipe:
         OPERATIONS.seed_process(pipe, self.job.info, seeds, shared=False)
@@ -83,9 +89,23 @@ class Worker(Producer):
         elif isinstance(message, Go):
             self.running = not self._finished
 
-    def skip(self, total: float) -> int | None:
+    def skip(self, message: Skip) -> int | None:
+        sender, total = self.senders[0], message.total
+        sender.delivered = max(sender.delivered, message.delivered)
         if not self._finished:
             with self.failures_end_the_pass():
                 if self.stream.seeker.skip_to(total) < total:
                     self.finish()
         return None if self._feed is not None and self._feed.connection.closed else self.stream.count
+
+    def _fed(self, delivered: int, *, is_settled: bool = False) -> int:
+        """How many of the dispatcher's items count as used. Until the epoch is settled, it can only grow."""
+        feed, state = self._feed, self.stream.state
+        assert feed is not None
+        savepoints, used = state.savepoints_of(feed), feed.used_for(delivered)
+        has_ended = is_settled and not self.stream.was_cut
+        if savepoints is None:  # Nobody can say how far torchdata's thread has read.
+            return max(delivered, feed.count if has_ended else 0)
+        if savepoints is state.savepoints:
+            return feed.count if has_ended else used
+        return feed.count if is_settled else savepoints.least_count(feed)
