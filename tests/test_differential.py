@@ -148,7 +148,7 @@ def test_one_seed_keeps_upstreams_later_epochs_where_they_varied(service):
 @pytest.mark.parametrize(
     ("method", "shape"), [("spawn", "fork and zip"), ("forkserver", "dispatch"), ("forkserver", "tail")]
 )
-@pytest.mark.one_in(3)
+@pytest.mark.soak
 def test_start_methods_give_upstreams_items(method, shape):
     (theirs,) = in_processes(
         lambda: calm_upstream() or epochs(DataLoader2, shape, workers(upstream=True), [5, 6])

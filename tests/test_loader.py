@@ -234,6 +234,7 @@ def test_unequal_counts_are_merged_in_turn(workers):
 
 
 @pytest.mark.parametrize("method", START_METHODS)
+@pytest.mark.soak
 def test_lambdas_closures_and_local_classes_reach_the_workers(method):
     class Sample:
         def __init__(self, value):
@@ -253,6 +254,7 @@ def test_an_item_that_is_an_exception_is_delivered(make_service):
 
 
 @every_service
+@pytest.mark.one_in(3)
 def test_a_stage_may_hold_what_cannot_be_pickled(service):
     lock = threading.Lock()
 
@@ -411,7 +413,7 @@ def test_stacked_diamonds_take_no_exponential_time(make_service):
 
 @local_services
 @pytest.mark.parametrize("deepen", [lambda pipe: pipe.map(id), lambda pipe: Zipper(*pipe.fork(2))])
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(7)
 def test_the_deepest_accepted_graph_runs_and_a_deeper_one_is_refused(make_service, deepen):
     pipes = [sharded(2)]
     for _ in range(3000):

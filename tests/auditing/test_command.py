@@ -60,7 +60,7 @@ def test_a_fault_exits_with_1_and_the_json_holds_nothing_else(run):
         ("audited.py:sharded --strict", 0, "passed"),
     ],
 )
-@pytest.mark.one_in(3)
+@pytest.mark.soak
 def test_what_could_not_be_checked_has_an_exit_status_of_its_own(run, line, code, outcome):
     status, output, _ = run(f"{line} --epochs 1 --format json")
     assert (status, json.loads(output)["outcome"]) == (code, outcome)

@@ -33,7 +33,7 @@ def assert_passes_in_full(report):
 
 
 @pytest.mark.parametrize("name", SHAPES)
-@pytest.mark.one_in(7)
+@pytest.mark.one_in(15)
 def test_passes_with_workers(name):
     assert_passes_in_full(audit(SHAPES[name](), MP(2, "fork")))
 
@@ -45,6 +45,7 @@ def test_passes_with_ranks_and_workers(name):
 
 
 @pytest.mark.parametrize("service", [None, IP(), MP(1, "fork")], ids=["none", "IP", "MP1"])
+@pytest.mark.one_in(3)
 def test_one_replica_needs_no_sharder(service):
     assert_passes_in_full(audit(W(24).shuffle().header(9), service))
 

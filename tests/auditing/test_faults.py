@@ -79,6 +79,7 @@ def test_a_service_that_does_not_shard_for_ranks_duplicates():
     assert counts(audit(sharded(6), None, world_size=2)) == (6, 0, 0)
 
 
+@pytest.mark.soak
 def test_a_source_may_shard_by_its_rank():
     pipe = W(10).filter(lambda item: item % dist.get_world_size() == dist.get_rank())
     assert audit(pipe, DI(), world_size=2).ok
@@ -102,7 +103,7 @@ def mixture_cut_short(join="zip", before_sharder=lambda pipe: pipe):
 
 
 @pytest.mark.parametrize(("join", "service", "ranks"), [("zip", TWO, 1), ("mux", TWO, 1), ("zip", DI(), 2)])
-@pytest.mark.one_in(3)
+@pytest.mark.soak
 def test_a_mixture_that_is_cut_short_may_pick_other_samples_in_a_later_epoch(join, service, ranks):
     report = audit(mixture_cut_short(join), service, world_size=ranks)
     assert counts(report) == (0, 0, 0)
@@ -211,6 +212,7 @@ def test_random_content_is_still_counted_and_a_key_finds_the_samples():
     assert (counts(report), report.needs_key) == ((0, 2, 0), False)
 
 
+@pytest.mark.soak
 def test_a_limited_run_asks_for_a_key_if_the_content_is_random_and_not_if_only_the_order_is():
     noisy = W(1000).map(lambda item: (item, torch.rand(2)))
     assert audit(noisy, TWO, limit=50).needs_key
@@ -229,6 +231,7 @@ def test_an_augmentation_too_rare_for_the_serial_passes_asks_for_a_key():
     assert (report.ok, report.needs_key) == (True, True)
 
 
+@pytest.mark.soak
 def test_a_comparison_that_could_not_have_failed_is_no_pass():
     assert "a serial pass has none" in audit(sharded(4).filter(callable), TWO).unchecked[0]
     assert "same value for all" in audit(sharded(4), TWO, key=type).unchecked[0]
@@ -260,10 +263,12 @@ def test_a_random_choice_among_honest_repeats_may_not_have_more_copies_than_a_se
     assert audit(sharded(40).map(lambda item: random.randrange(30)), TWO, key=int).ok
 
 
+@pytest.mark.soak
 def test_a_rare_random_choice_is_no_fault():
     assert audit(sharded(4).filter(lambda item: item > 0 or random.random() < 0.5), TWO).ok
 
 
+@pytest.mark.soak
 def test_a_shuffle_that_picks_the_samples_is_followed_epoch_by_epoch():
     report = audit(W(40).shuffle().header(10).sharding_filter(), SEQ(DI(), MP(2, "fork")), world_size=2)
     assert (report.ok, report.unchecked) == (True, ())
@@ -296,7 +301,7 @@ BATCHINGS = {
 
 
 @pytest.mark.parametrize("batching", BATCHINGS.values(), ids=BATCHINGS)
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(7)
 def test_batches_are_taken_apart_and_the_key_gets_one_sample(batching):
     report = audit(batching(ByHand(14, slip=1).map(record)), TWO, key=lambda sample: sample["id"], epochs=1)
     assert counts(report) == (1, 0, 0)
@@ -307,6 +312,7 @@ def test_collated_sides_of_a_zip_are_paired_sample_by_sample():
     assert audit(sharded(9).batch(2).collate().zip(sharded(9).map(str).batch(2)), TWO).ok
 
 
+@pytest.mark.soak
 def test_a_limited_run_finds_duplicates_and_says_what_it_could_not_check():
     class Endless(Custom):
         def __iter__(self):

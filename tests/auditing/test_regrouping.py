@@ -95,7 +95,7 @@ def test_a_stage_that_picks_among_sharded_inputs_loses_half_of_their_batched_sam
     ],
     ids=["stage", "function", "header", "filter"],
 )
-@pytest.mark.one_in(3)
+@pytest.mark.soak
 def test_what_a_worker_drops_after_the_batch_is_never_ok(finish, outcome, stage):
     report = audit(finish(batches(ByHand(104))), TWO, epochs=1)
     assert (report.ok, report.outcome, report.stage) == (False, outcome, stage)
@@ -142,6 +142,7 @@ def test_a_packers_leftovers_are_named_and_are_no_loss(make, left_over):
     assert ("fine: Packs makes" in str(report)) == bool(left_over)
 
 
+@pytest.mark.soak
 def test_a_packer_passes_on_ranks_and_in_every_loader():
     pipe = Packs(sharded(100).map(document))
     assert audit(pipe, DI(), world_size=3).left_over == 1

@@ -20,6 +20,7 @@ def stall(item):
     threading.Event().wait()
 
 
+@pytest.mark.soak
 def test_the_pipe_the_service_and_the_generators_are_untouched(leaves_nothing):
     pipe, service = (
         W(8).shuffle().sharding_filter().batch(3, drop_last=True).collate(),

@@ -96,7 +96,7 @@ BEFORE_PREFETCH = {
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("counter", [Counter, DeclaredCounter])
 @pytest.mark.parametrize("name", BEFORE_PREFETCH)
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(7)
 def test_what_a_stage_before_prefetch_carries_does_not_depend_on_the_threads_speed(name, counter, workers):
     def second_epoch(seconds):
         pipe = BEFORE_PREFETCH[name](sharded(200).map(partial(delayed, seconds)).map(counter()))
@@ -179,6 +179,7 @@ def test_a_restart_after_a_break_does_not_either(name):
     assert second_epoch(kills=True) == second_epoch(kills=False)
 
 
+@pytest.mark.soak
 def test_a_mixture_whose_surplus_is_dropped_does_not_depend_on_the_speed_of_reading():
     def run(rank):
         def make(pause=0.0):
@@ -471,6 +472,7 @@ def test_a_prefetch_in_one_branch_does_not_make_shufflers_swap_seeds(service):
 @pytest.mark.filterwarnings("ignore:.*torch.distributed:UserWarning")
 @pytest.mark.parametrize("extra_keys", [0, 1, 3])
 @pytest.mark.parametrize("seeding", ["torch", "loader"])
+@pytest.mark.one_in(3)
 def test_a_distributed_checkpoint_is_exact_with_a_seed_for_each_rank(seeding, extra_keys, tmp_path):
     def run(rank):
         def make():

@@ -44,6 +44,7 @@ def what_follows(loader):
 @pytest.mark.parametrize(
     "path", sorted(FIXTURES.glob("*/*.pt")), ids=lambda path: f"{path.parent.name}-{path.stem}"
 )
+@pytest.mark.one_in(3)
 def test_a_released_state_resumes_as_it_did(path):
     state, expected = torch.load(path, weights_only=True), json.loads(path.with_suffix(".json").read_text())
 

@@ -51,6 +51,7 @@ HOLDERS = {
 
 
 @pytest.mark.parametrize("name", HOLDERS)
+@pytest.mark.one_in(3)
 def test_samples_that_a_stage_has_let_go_of_are_not_kept_once_they_are_delivered(name):
     ALIVE.clear()
     with loader_of(*HOLDERS[name](W(40_000))) as loader:
@@ -165,6 +166,7 @@ class Ages(IterDataPipe):
 
 
 @pytest.mark.parametrize("new", [lambda: {"ages": [0]}, Record, lambda: torch.zeros(2)])
+@pytest.mark.one_in(3)
 def test_samples_that_change_in_place_in_a_buffer_are_put_back(new):
     near, far = two_runs(lambda: Ages(sharded(5000), new), 100)
     assert near == far == [[6, 5, 4, 3, 2, 1]] * 50

@@ -95,7 +95,7 @@ def maker(pipe, make_service, seed=5, **options):
 
 @pytest.mark.parametrize("service", ["none", "IP", "MP2", "DI", "DI+MP"])
 @pytest.mark.parametrize("name", PIPELINES)
-@pytest.mark.one_in(7)
+@pytest.mark.one_in(15)
 def test_a_resumed_run_gets_the_unbroken_runs_items(name, service):
     # In the main process, draws from the global generators are the script's to restore.
     pipe = PIPELINES[name](augment if "MP" in service else lambda item: item)
@@ -103,6 +103,7 @@ def test_a_resumed_run_gets_the_unbroken_runs_items(name, service):
 
 
 @pytest.mark.parametrize("service", ["none", "IP", "MP2", "DI+MP"])
+@pytest.mark.soak
 def test_an_unseeded_run_resumes_too(service):
     pipe = PIPELINES["batches"](str)
     under_service(service, lambda make_service: check_contract(maker(pipe, make_service, seed=None)))
@@ -111,6 +112,7 @@ def test_an_unseeded_run_resumes_too(service):
 @pytest.mark.parametrize(
     "make_service", [lambda: IP(prefetch_cnt=2), lambda: MP(0), lambda: MP(3, "fork", 0, 0)]
 )
+@pytest.mark.one_in(3)
 def test_other_settings_of_the_services_resume(make_service):
     check_contract(maker(PIPELINES["ragged"](str), make_service))
 
@@ -360,6 +362,7 @@ def bump(counts):
     ],
 )
 @pytest.mark.filterwarnings("ignore:Pickle, copy, and deepcopy support")
+@pytest.mark.one_in(3)
 def test_carried_state_is_found_wherever_it_is_held(make_function):
     make_loader = maker(shuffled(4).map(make_function()), lambda: MP(2))
     (_, second, third), states, _ = unbroken(make_loader())

@@ -176,6 +176,7 @@ def test_rule_lists_all_or_explains_one(run):
     assert RULES["stale-cache"].page in run("rule stale-cache")[1]
 
 
+@pytest.mark.soak
 def test_the_package_runs_as_a_program():
     command = [sys.executable, "-m", "safeloader", "lint", "train.py:unsharded", "--workers", "2"]
     environment = script_environment()

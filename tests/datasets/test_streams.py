@@ -141,6 +141,7 @@ def test_a_dataset_that_divides_itself_only_later_is_refused():
 
 
 @pytest.mark.parametrize("kind", [Plain, ByWorker, KeepsItsPlace])
+@pytest.mark.one_in(3)
 def test_it_lints_clean_and_passes_the_audit(kind):
     pipe = from_dataset(kind(), shuffle=True).batch(4).collate()
     rules = [finding.rule for finding in lint(pipe, MP(2)).findings]
@@ -165,6 +166,7 @@ def test_set_epoch_is_called_with_the_loaders_epoch(workers):
 
 # In the main process the global generators are the script's to restore.
 @pytest.mark.parametrize(("kind", "workers"), [(ShuffledByGlobals, 2), *itertools.product(KINDS[2:], [0, 2])])
+@pytest.mark.one_in(3)
 def test_a_resume_in_a_later_epoch_is_exact(kind, workers):
     expected, actual = resumed(lambda: from_dataset(kind()), workers, after=20, epoch=1)
     assert actual == expected

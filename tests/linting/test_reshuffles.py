@@ -19,6 +19,7 @@ SPELLINGS = {
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.soak
 def test_our_lint_is_clean_and_each_pass_has_every_sample(spelling):
     for setup in ("workers", "ranks", "both"):
         assert alarms(findings_of(SPELLINGS[spelling](None), setup)) == []

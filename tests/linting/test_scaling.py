@@ -63,7 +63,7 @@ def calls_for(pipe):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.one_in(5)
+@pytest.mark.one_in(11)
 def test_four_times_the_stages_take_four_times_the_work(shape):
     calls_for(SHAPES[shape](2))  # This fills the caches.
     assert calls_for(SHAPES[shape](200)) < 4.6 * calls_for(SHAPES[shape](50))

@@ -260,6 +260,7 @@ def test_skips_restarts_and_limits_work_while_the_saved_ranks_are_read(tmp_path,
     assert any("Replacing" in str(each.message) for each in caught)
 
 
+@pytest.mark.soak
 def test_the_next_epoch_has_the_new_topology_whether_or_not_the_saved_one_was_over():
     def make_pipe():
         return Shards(W(24).sharding_filter())

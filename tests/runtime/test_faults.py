@@ -234,6 +234,7 @@ def test_exceptions_keep_their_type_and_attributes():
 
 @pytest.mark.parametrize("method", ["fork", "forkserver"])
 @pytest.mark.parametrize("hook", ["worker_init_fn", "worker_reset_fn"])
+@pytest.mark.one_in(3)
 def test_a_hook_that_raises_or_returns_none_is_reported(hook, method):
     def broken(*arguments):
         raise ZeroDivisionError("in the hook")

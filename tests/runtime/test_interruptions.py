@@ -113,6 +113,7 @@ FIRST_READ = (
 )
 
 
+@pytest.mark.soak
 def test_a_timeout_at_a_sample_of_the_receiving_lines():
     interrupt_each_line(RECEIVING, lambda: TimeoutError("mine"), every=19)
 

@@ -35,6 +35,7 @@ def uneven():
 
 
 @rank_services
+@pytest.mark.one_in(3)
 def test_drop_gives_equal_counts_and_one_warning_that_names_the_longer_ranks(make_service):
     def read(rank):
         with (

@@ -43,7 +43,7 @@ def workers_of(process):
 
 
 @pytest.mark.parametrize("method", START_METHODS)
-@pytest.mark.one_in(3)
+@pytest.mark.soak
 def test_a_script_that_breaks_ends_quietly(tmp_path, method):
     with script(tmp_path, TRAINING, method, "break") as process:
         pids = workers_of(process)
@@ -53,6 +53,7 @@ def test_a_script_that_breaks_ends_quietly(tmp_path, method):
 
 
 @start_methods
+@pytest.mark.soak
 def test_ctrl_c_gives_one_traceback(tmp_path, method):
     with script(tmp_path, TRAINING, method, "wait") as process:
         pids = workers_of(process)
@@ -86,6 +87,7 @@ def test_a_spawning_script_without_a_main_guard_is_told_so(tmp_path):
     assert '`if __name__ == "__main__":`' in result.stderr.splitlines()[-1]
 
 
+@pytest.mark.soak
 def test_a_script_that_leaves_live_loaders_in_globals_ends_quietly(tmp_path):
     pytest.importorskip("dill")  # It keeps the script's globals alive while other modules are emptied.
     source = """
@@ -103,6 +105,7 @@ def test_a_script_that_leaves_live_loaders_in_globals_ends_quietly(tmp_path):
     assert (result.returncode, result.stdout, result.stderr) == (0, "3\n", "")
 
 
+@pytest.mark.soak
 def test_a_script_that_leaves_a_copied_loader_in_globals_ends_quietly(tmp_path):
     pytest.importorskip("dill")
     source = """

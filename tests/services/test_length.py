@@ -112,6 +112,7 @@ def test_len_is_the_counted_number_over_random_pipelines(seeds):
     [(2, range(200, 215)), soak(2, range(215, 240)), soak(3, range(300, 340))],
     ids=str,
 )
+@pytest.mark.soak
 def test_len_is_the_counted_number_on_every_rank(world_size, seeds):
     on_ranks(lambda rank: check_random_pipelines(seeds, True), world_size, 100)
 
