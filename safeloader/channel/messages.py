@@ -89,6 +89,7 @@ class Done(NamedTuple):
 class Settled(NamedTuple):
     carried: str | None  # Something that the epoch leaves, and that no mark can hold.
     fed: int  # The dispatcher's items that a worker had used for those that were delivered.
+    is_estimate: bool = False  # torchdata's thread was reading them.
 
 
 class Progressed(NamedTuple):

@@ -8,10 +8,16 @@ from typing import Any
 
 from safeloader.channel.connection import socket_pair
 from safeloader.channel.failures import rebuild
-from safeloader.channel.messages import Begin, Booted, Done, End, Go, Settle, Skip
+from safeloader.channel.messages import Begin, Booted, Done, End, Go, Settle, Skip, Warned
 from safeloader.workers.passes import Pass
 from safeloader.workers.process import ChildProcess
 from safeloader.workers.supervisor import Supervisor, kill
+
+_UNKNOWN_USE = (
+    "The stages before sharding_round_robin_dispatch carry something over to the next epoch, and torchdata's "
+    "prefetching thread had read them ahead by an unknown amount. The next epoch, or a resume in it, may "
+    "repeat or lose samples. Use optimize=True, or remove the prefetch, since the workers prefetch already."
+)
 
 
 class Reported(Exception):
@@ -90,6 +96,8 @@ class Requests:
         answers = self.ask({child: Settle(each) for child in workers if (each := lanes[child].leaving)})
         if dispatcher and (leaving := lanes[dispatcher].leaving):
             fed = sum(each.fed for each in answers.values())
+            if any(each.is_estimate for each in answers.values()) and lanes[dispatcher].marks.remembers:
+                self._on_news(dispatcher, Warned(current.number, _UNKNOWN_USE))
             answers |= self.ask({dispatcher: Settle(leaving._replace(taken=fed, failed=False))})
         current.carried = next((each.carried for each in answers.values() if each.carried), current.carried)
 

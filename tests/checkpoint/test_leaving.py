@@ -107,6 +107,13 @@ def test_a_dispatched_source_that_goes_on_does_not_repeat_what_was_delivered_in_
     assert 2000 <= near[0][0] < 2700
 
 
+def test_behind_torchdatas_thread_that_gives_a_warning():
+    with loader_of(dispatched(GoesOn()).prefetch(3), MP(2, "fork"), optimize=False) as loader:
+        list(islice(loader, 20))
+        with pytest.warns(LoaderWarning, match="before sharding_round_robin_dispatch carry something"):
+            iter(loader)
+
+
 def test_a_dispatcher_is_left_alike_whether_or_not_the_workers_had_begun_to_read_it_again():
     def run(seconds):
         def slow_after_the_break(item):

@@ -45,10 +45,10 @@ class Feed(OwnIteration, IterDataPipe[Any]):
         self._warn, self._made, self._delivered = warn, made, delivered
         self._pulls: deque[tuple[int, int]] = deque()  # The worker's count and ours, at its first pull.
         self._unread: deque[Any] = deque()
-        self._number, self._repeat, self._is_reading = -1, 0, False
+        self._number, self._repeat, self.is_reading = -1, 0, False
 
     def begin(self, number: int) -> None:
-        self._number, self._repeat, self._is_reading, self.count = number, 0, False, 0
+        self._number, self._repeat, self.is_reading, self.count = number, 0, False, 0
         self._unread.clear()
         self._pulls.clear()
         self._receiver.begin(number)
@@ -62,11 +62,11 @@ class Feed(OwnIteration, IterDataPipe[Any]):
 
     def items(self) -> Iterator[Any]:
         self._note_pull()
-        if self._is_reading:
+        if self.is_reading:
             self._drop_small_rest()
-        if not self._is_reading:
+        if not self.is_reading:
             self.connection.send(Go(self._number, self._repeat))
-            self._is_reading = True
+            self.is_reading = True
         unread = self._unread
         while unread or self._receive():
             self.count += 1
@@ -104,6 +104,6 @@ class Feed(OwnIteration, IterDataPipe[Any]):
                 self._receiver.arrived.appendleft(message)  # For a stage that catches it and reads again.
                 raise rebuild(message.failure)
             else:
-                self._repeat, self._is_reading = self._repeat + 1, False
+                self._repeat, self.is_reading = self._repeat + 1, False
                 return False
         return True

@@ -62,7 +62,9 @@ class Worker(Producer):
         settled = super().settle(leaving)
         if self._feed is None:
             return settled
-        return settled._replace(fed=self._fed(leaving.taken, is_settled=True))
+        is_uncounted = self.stream.state.savepoints_of(self._feed) is None
+        is_estimate = is_uncounted and (self.stream.was_cut or self._feed.is_reading)
+        return Settled(settled.carried, self._fed(leaving.taken, is_settled=True), is_estimate)
 
     def reset(self, pipe: DataPipe, seeds: Any, iter_reset_fn: Any) -> DataPipe:
         OPERATIONS.seed_process(pipe, self.job.info, seeds, shared=False)
