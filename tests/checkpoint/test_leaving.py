@@ -3,6 +3,7 @@
 import dataclasses
 import time
 import weakref
+from functools import partial
 from itertools import count, islice
 
 import pytest
@@ -12,7 +13,7 @@ from safeloader import LoaderWarning
 
 from torchdata.datapipes.iter import IterableWrapper, IterDataPipe
 
-from tests.checkpoint.test_exact import assert_resumes, loader_of, pytestmark  # noqa: F401
+from tests.checkpoint.test_exact import assert_resumes, delayed, loader_of, pytestmark  # noqa: F401
 from tests.support import IP, MP, InMainProcess, W, dispatched, sharded, wait_until
 
 ALIVE = weakref.WeakSet()
@@ -193,3 +194,12 @@ def test_those_that_are_too_large_to_copy_give_a_warning(tmp_path):
         wait_until((tmp_path / "2").exists)
         with pytest.warns(LoaderWarning, match="buffer carries over .* could not be put back"):
             iter(loader)
+
+
+@pytest.mark.parametrize("optimize", [True, False])
+def test_a_workers_thread_takes_nothing_that_the_dispatcher_deals_for_the_next_pass(optimize):
+    workers = dispatched(W(1000)).map(partial(delayed, 0.001)).batch(3).prefetch(50).unbatch()
+    pipe = InMainProcess(workers).header(4).cycle(10)
+    loader = loader_of(pipe, MP(2, "fork"), optimize=optimize, timeout=20)
+    with loader, pytest.warns(LoaderWarning, match="has stopped reading the workers"):
+        assert list(loader) == [0, 1, 2, 3] * 10

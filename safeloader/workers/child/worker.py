@@ -55,6 +55,8 @@ class Worker(Producer):
     def begin(self, message: Begin) -> Started | None:
         self._finished = False
         if self._feed is not None:
+            if self._runner.stream:  # A thread of the last pass may still be reading the feed.
+                self.stream.executor.stop_threads(None)
             self._feed.begin(message.number)
         return super().begin(message)
 
