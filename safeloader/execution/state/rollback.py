@@ -133,7 +133,8 @@ def _length_of(value: Any) -> int:
 
 def _is_writable_array(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
-        return value.layout is torch.strided and 0 not in value.stride()
+        is_dense = value.layout is torch.strided and not (value.is_nested or value.is_meta)
+        return is_dense and 0 not in value.stride()
     return is_array(value) and bool(value.flags.writeable)
 
 
