@@ -11,16 +11,17 @@ from benchmarks.harness import interleaved, print_table, ratios
 from benchmarks.runner import Runner
 
 CONTROL = "Nothing, as a control"
-# A feature, the workloads in which it does anything, and the most that it may cost.
+# A feature, the workloads in which it does anything, the turns that are left out, and the most it may cost.
 GOALS = [
-    ("Marks", ["rows", "tar", "dicts"], "3%"),
-    ("`loader.stats`", ["rows", "dicts"], "2%"),
-    ("Origins", ["tar"], "3%"),
-    (CONTROL, ["tar"], ""),
+    ("Marks", ["rows", "tar", "dicts"], 0, "3%"),
+    ("Marks", ["tar"], 20, "3%"),
+    ("`loader.stats`", ["rows", "dicts"], 0, "2%"),
+    ("Origins", ["tar"], 0, "3%"),
+    (CONTROL, ["tar"], 0, ""),
 ]
 
 
-def cost(runner, feature, name, folder, options):
+def cost(runner, feature, name, left_out, folder, options):
     """The share of the speed that is lost, from new pairs of processes, since no two are equally fast."""
     costs = []
     for _ in range(options.pairs):
@@ -28,10 +29,10 @@ def cost(runner, feature, name, folder, options):
             runner.start("speed", name, folder, options.workers, removed, options.seconds)
             for removed in (None, feature)
         ]
-        rates = interleaved(options.turns, jobs, runner.next)
+        rates = interleaved(left_out + options.turns, jobs, runner.next)
         for job in jobs:
             runner.stop(job)
-        costs.append(1 - statistics.median(ratios(*rates.values())))
+        costs.append(1 - statistics.median(ratios(*rates.values())[left_out:]))
     error = 2 * statistics.stdev(costs) / math.sqrt(len(costs))
     return f"{statistics.mean(costs):.1%} ± {error:.1%}"
 
@@ -47,8 +48,13 @@ def main():
         workloads.write_shards(folder)
         titles = {name: workload.title for name, workload in workloads.workloads(folder).items()}
         rows = [
-            [feature, titles[name], cost(runner, feature, name, folder, options), goal]
-            for feature, names, goal in GOALS
+            [
+                f"{feature}, after {left_out} turns" if left_out else feature,
+                titles[name],
+                cost(runner, feature, name, left_out, folder, options),
+                goal,
+            ]
+            for feature, names, left_out, goal in GOALS
             for name in names
         ]
     print_table(["Cost of", "Workload", "Speed lost", "Goal"], rows)
