@@ -1,6 +1,7 @@
 """What an epoch that is left early hands to the next: the same in every run, at a bounded cost."""
 
 import dataclasses
+import os
 import time
 import weakref
 from functools import partial
@@ -9,7 +10,7 @@ from itertools import count, islice
 import pytest
 import torch
 
-from safeloader import LoaderWarning
+from safeloader import LoaderWarning, WorkerError
 
 from torchdata.datapipes.iter import IterableWrapper, IterDataPipe
 
@@ -203,3 +204,25 @@ def test_a_workers_thread_takes_nothing_that_the_dispatcher_deals_for_the_next_p
     loader = loader_of(pipe, MP(2, "fork"), optimize=optimize, timeout=20)
     with loader, pytest.warns(LoaderWarning, match="has stopped reading the workers"):
         assert list(loader) == [0, 1, 2, 3] * 10
+
+
+def test_a_worker_that_had_ended_keeps_its_count_of_epochs_when_another_one_dies(tmp_path):
+    def dies_once(item):
+        if item == 1099 and not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            time.sleep(0.5)  # The items before it arrive meanwhile.
+            os._exit(1)
+        return item
+
+    class Epochs(IterDataPipe):
+        count = 0
+
+        def __iter__(self):
+            self.count += 1
+            yield from range(1000 * self.count, 1000 * self.count + 100)
+
+    pipe = Epochs().sharding_filter().filter(lambda item: item % 2 == 1 or item % 1000 < 74)
+    with loader_of(pipe.map(dies_once), MP(2, "fork")) as loader:
+        with pytest.raises(WorkerError):
+            list(loader)
+        assert {item // 1000 for item in loader} == {2}
