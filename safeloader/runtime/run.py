@@ -6,6 +6,7 @@ import contextlib
 import math
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from safeloader.errors import warn_user
@@ -193,6 +194,8 @@ class Run:
         leaving = Leaving(self._taken(delivered), finished, surplus, must_read_on=remembers)
         if pool is None:
             return self._leave_main(leaving)
+        # Stages here may yet read on, and the workers must not take that for delivery.
+        pool.orders = replace(pool.orders, leaving_at=lambda: Merged(-1, 0))
         merged = self._merged_for(delivered)
         if main.has_threads and not main.may_remember:  # Otherwise its stages may have to read on.
             pool.abandon()
