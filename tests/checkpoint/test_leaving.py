@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import time
+import warnings
 import weakref
 from functools import partial
 from itertools import count, islice
@@ -14,6 +15,7 @@ from safeloader import LoaderWarning, WorkerError
 
 from torchdata.datapipes.iter import IterableWrapper, IterDataPipe
 
+from tests.checkpoint.generated import Counter
 from tests.checkpoint.test_exact import assert_resumes, delayed, loader_of, pytestmark  # noqa: F401
 from tests.support import IP, MP, InMainProcess, W, dispatched, sharded, wait_until
 
@@ -226,3 +228,13 @@ def test_a_worker_that_had_ended_keeps_its_count_of_epochs_when_another_one_dies
         with pytest.raises(WorkerError):
             list(loader)
         assert {item // 1000 for item in loader} == {2}
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("size", range(700, 708))
+def test_what_the_main_process_reads_on_after_a_break_does_not_count_as_delivered(size):
+    pipe = InMainProcess(sharded(20_000).map(Counter())).map(Counter()).batch(size).prefetch(9)
+    with loader_of(pipe, MP(2, "fork")) as loader, warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        assert [len(list(islice(loader, 2))) for _ in range(2)] == [2, 2]
+    assert not any("could not be put back" in str(each.message) for each in said)
