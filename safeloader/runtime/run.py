@@ -28,7 +28,7 @@ from safeloader.runtime.supervised import MultiProcessing, supervise
 from safeloader.services.topology import leaves
 from safeloader.upstream.api import DataPipe
 from safeloader.upstream.services import take_group_of
-from safeloader.workers.passes import EpochOrders, Merged
+from safeloader.workers.passes import NOTHING_MERGED, EpochOrders, Merged
 from safeloader.workers.pool import Pool
 
 
@@ -195,7 +195,7 @@ class Run:
         if pool is None:
             return self._leave_main(leaving)
         # Stages here may yet read on, and the workers must not take that for delivery.
-        pool.orders = replace(pool.orders, leaving_at=lambda: Merged(-1, 0))
+        pool.orders = replace(pool.orders, leaving_at=lambda: NOTHING_MERGED)
         merged = self._merged_for(delivered)
         if main.has_threads and not main.may_remember:  # Otherwise its stages may have to read on.
             pool.abandon()

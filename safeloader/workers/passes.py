@@ -25,6 +25,9 @@ class Merged(NamedTuple):
     items: int
 
 
+NOTHING_MERGED = Merged(-1, 0)  # Before every pass.
+
+
 @dataclass(frozen=True)
 class EpochOrders:
     """What the loader adds to the seeds that upstream's service passes on."""
@@ -38,7 +41,7 @@ class EpochOrders:
     on_skip: Callable[[int, Skip, BaseException, int], object] = lambda *_: None
     on_warning: Callable[[str], object] = lambda text: None
     # Where the workers would be left if the epoch ended now.
-    leaving_at: Callable[[], Merged] = lambda: Merged(-1, 0)
+    leaving_at: Callable[[], Merged] = lambda: NOTHING_MERGED
 
 
 @dataclass(eq=False)
@@ -99,9 +102,9 @@ class Pass:
         """How many of a worker's items will count as delivered, however the epoch ends."""
         if self.is_over or self.number < leaving_at.pass_number:
             return lane.merged
-        return self.shares(leaving_at.items if self.number == leaving_at.pass_number else 0)[
-            self.workers.index(lane)
-        ]
+        if self.number > leaving_at.pass_number:
+            return 0
+        return self.shares(leaving_at.items)[self.workers.index(lane)]
 
     def marks(self, delivered: int | None) -> list[Mark | None]:
         """Each child's mark for a state. Without `delivered`, the epoch will be read from its start."""

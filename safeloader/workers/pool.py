@@ -17,7 +17,7 @@ from safeloader.execution.runner import Reseeding, Started
 from safeloader.isolation.pickling import dumps
 from safeloader.options import Options
 from safeloader.workers import order
-from safeloader.workers.passes import EpochOrders, Lane, Merged, Pass
+from safeloader.workers.passes import NOTHING_MERGED, EpochOrders, Lane, Merged, Pass
 from safeloader.workers.process import ChildProcess
 from safeloader.workers.recovery import Recovery
 from safeloader.workers.requests import Reported, Requests
@@ -142,7 +142,7 @@ class Pool:
     def merged(self, items: int | None = None) -> Merged:
         """The place after so many items of the current pass. By default, after those merged so far."""
         if not self._passes:
-            return Merged(-1, 0)
+            return NOTHING_MERGED
         current = self._passes[-1]
         return Merged(current.number, sum(current.shares(None)) if items is None else items)
 
