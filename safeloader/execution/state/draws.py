@@ -7,26 +7,58 @@ import random
 import struct
 import sys
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 
 States = dict[str, bytes]
 _WORDS = struct.Struct("625I")
 _NUMPY_TAIL = struct.Struct("qqd")
+_HEADER = object.__basicsize__  # It holds the reference count, which changes all the time.
+_last_read: dict[Callable[[Any], bytes], tuple[bytes, bytes]] = {}
 
 
 def current() -> States:
-    _, words, gauss = random.getstate()
+    python = vars(random)["_inst"]
+    gauss = b"" if python.gauss_next is None else struct.pack("d", python.gauss_next)
     states = {
-        "random": _WORDS.pack(*words) + (b"" if gauss is None else struct.pack("d", gauss)),
+        "random": _read_if_moved(_python_words, python) + gauss,
         "torch": tensor_bytes(torch.default_generator.get_state()),
     }
-    if (numpy := sys.modules.get("numpy.random")) and isinstance(state := numpy.get_state(), tuple):
-        states["numpy"] = state[1].tobytes() + _NUMPY_TAIL.pack(*state[2:])
+    numpy = getattr(sys.modules.get("numpy.random.mtrand"), "_rand", None)
+    if numpy and (state := _read_if_moved(_numpy_state, numpy, numpy._bit_generator)):
+        states["numpy"] = state
     if torch.cuda.is_initialized():
         states["cuda"] = tensor_bytes(torch.cuda.get_rng_state())
     return states
+
+
+def _python_words(generator: random.Random) -> bytes:
+    return _WORDS.pack(*generator.getstate()[1])
+
+
+def _numpy_state(generator: Any) -> bytes:
+    state = generator.get_state()
+    return state[1].tobytes() + _NUMPY_TAIL.pack(*state[2:]) if isinstance(state, tuple) else b""
+
+
+def _read_if_moved(read: Callable[[Any], bytes], *objects: Any) -> bytes:
+    """Asking a generator for its 624 words takes fifty times as long as comparing its memory."""
+    memory = _memory_of(objects)
+    last_memory, state = _last_read.get(read, (None, b""))
+    if memory != last_memory:
+        state = read(objects[0])
+        # The words have to lie in the objects themselves, and no other thread may have drawn meanwhile.
+        if len(memory) >= _WORDS.size and memory == _memory_of(objects):
+            _last_read[read] = memory, state
+    return state
+
+
+def _memory_of(objects: tuple[object, ...]) -> bytes:
+    return b"".join(
+        [ctypes.string_at(id(each) + _HEADER, type(each).__basicsize__ - _HEADER) for each in objects]
+    )
 
 
 def restore(states: Mapping[str, bytes]) -> None:
