@@ -9,6 +9,7 @@ import math
 import textwrap
 
 from safeloader.execution.node import Node
+from safeloader.execution.nodes.files.common import FileChecker
 from safeloader.execution.nodes.files.webdataset import WebDataset
 from safeloader.execution.nodes.shuffling import Shuffle
 from safeloader.execution.resuming.marking import Marker
@@ -21,7 +22,7 @@ from benchmarks.loaders import OURS, make_loader, make_pipe
 
 def without_marks():
     Marker.between_items = lambda self, count: math.inf
-    Marker.update_evidence = lambda self: None
+    FileChecker.add = lambda self, *facts: None
     return {"resume": "replay"}  # The nodes then keep no checkpoints either.
 
 

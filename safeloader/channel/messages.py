@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from safeloader.channel.failures import Failure
 from safeloader.execution import skips
+from safeloader.execution.resuming.files import Opened
 from safeloader.execution.resuming.marks import Bookmark, Leaving, Mark
 from safeloader.execution.runner import Reseeding
 
@@ -102,6 +103,13 @@ class Progressed(NamedTuple):
 class Marked(NamedTuple):
     number: int
     mark: Mark
+
+
+class FilesOpened(NamedTuple):
+    """It comes before the items that were made of them."""
+
+    number: int
+    files: list[Opened]
 
 
 class LeftOut(NamedTuple):

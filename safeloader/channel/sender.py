@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -43,6 +43,7 @@ class Sender:
         self.connection = connection
         self.open = False
         self.delivered = 0  # In this pass, as far as the receiver has said.
+        self.before_chunk: Callable[[], object] = lambda: None
         self._window = window
         self._where = where
         self._chunk_items = window.chunk_items
@@ -130,6 +131,7 @@ class Sender:
         items = self._pending[:]
         del self._pending[: len(items)]  # Not `clear`: the producer may have appended since.
         self._pending_bytes = 0
+        self.before_chunk()
         parts = [*items, *buffers]
         sizes = list(map(len, parts))
         size = sum(sizes)

@@ -19,6 +19,7 @@ from safeloader.execution.node import CannotSeek, Node
 from safeloader.execution.nodes.own_code import OwnCode
 from safeloader.execution.nodes.prefetch import Prefetch
 from safeloader.execution.reshuffles import Reshuffles, draw_seed
+from safeloader.execution.resuming.files import File
 from safeloader.execution.skips import Skips
 from safeloader.execution.state import draws
 from safeloader.execution.state.declared import Declared, declared_by, scalars_of
@@ -58,8 +59,7 @@ class Executor:
         self.nodes: dict[Stage, Node] = {}  # The one that its readers open.
         self.on_progress: Callable[[int, float], object] = lambda done, total: None
         self.warn: Callable[[str], object] = warn_user
-        self.is_resuming: Callable[[], bool] = bool  # Whether it is making items that were delivered before.
-        self.has_new_evidence = False
+        self.on_file: Callable[[File], object] = lambda file: None
         self._tables: dict[Stage, list[Stage]] = {}  # The map-style pipes in which a stage looks items up.
         self._before: dict[Node, list[Node]] = {}
         self._undo: list[Callable[[], object]] = []

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, Protocol
 
 from safeloader.execution.executor import Executor
 from safeloader.execution.nodes.own_code import OwnCode
+from safeloader.execution.resuming.files import File, Opened
 from safeloader.execution.resuming.marking import Marker
 from safeloader.execution.resuming.marks import Bookmark, Leaving, Mark
 from safeloader.execution.resuming.seeking import Seeker
@@ -22,6 +23,7 @@ class Listener(Protocol):
     """Takes a stream's news to the loader."""
 
     def marked(self, mark: Mark) -> None: ...
+    def opened(self, opened: Opened) -> None: ...
     def skipped(self, skip: Skip, error: Exception) -> None: ...
     def progressed(self, count: int) -> None: ...
     def warn(self, message: str) -> None: ...
@@ -79,7 +81,7 @@ class Stream:
         self.count, self.ended, self.is_first_pass = count, False, False
         self.seeker = Seeker(self, Bookmark())
 
-    def start_again(self, first_draws: draws.States, evidence: Mapping[int, Any]) -> None:
+    def start_again(self, first_draws: draws.States) -> None:
         """Go back to the epoch's start, after a seek that failed."""
         self.close()
         self.state.back_to_start()
@@ -87,7 +89,6 @@ class Stream:
         self.count, self.ended, self.marker.unsent = 0, False, None
         self._use(self._new_executor())
         self.executor.first_draws = first_draws
-        self.executor.check(evidence)
         self.executor.load_kept(self.marker.start)
 
     def first_draws(self) -> tuple[tuple[str, bytes], ...]:
@@ -148,7 +149,7 @@ class Stream:
         executor.skips.report = self._report_skip
         executor.on_progress = self.seeker.report_progress
         executor.warn = self.listener.warn
-        executor.is_resuming = lambda: self.count < self.seeker.target
+        executor.on_file = self._report_file
         threads = executor.threads_before(executor.output) if executor.optimizes else []
         self.state.use_threads({node.stage: node for node in threads})
         executor.bind()
@@ -162,6 +163,7 @@ class Stream:
 
     def _open(self) -> Iterator[Any]:
         if self.is_first_pass:
+            self.seeker.check_files()
             self.executor.first_draws = draws.current()
             self.marker.unsent = self.marker.mark(seeks=False)
         self.source = self.executor.open()
@@ -171,14 +173,12 @@ class Stream:
         if self.source is not None:
             self.state.look()  # A seek may have loaded states that the next epoch depends on.
         source = self._open() if self.source is None else self.source
-        marker, executor, next_count = self.marker, self.executor, 0.0
+        marker, next_count = self.marker, 0.0
         marker.begin_reading()
         for item in source:
             self.count += 1
             if marker.unsent:
                 marker.add_digest(marker.unsent, item)
-            if executor.has_new_evidence:
-                marker.update_evidence()
             yield item
             if self.count >= next_count:
                 next_count = marker.between_items(self.count)
@@ -193,8 +193,12 @@ class Stream:
                 any(self.count >= count for _ in self.items())
         return self.count, self.ended
 
+    def _report_file(self, file: File) -> None:
+        if self.is_first_pass:
+            self.listener.opened(Opened(self.count, file))
+
     def _report_skip(self, skip: Skip, error: Exception) -> None:
-        if self.executor.is_resuming():
+        if self.count < self.seeker.target:
             explain(error, "max_skipped did not skip it, because the saved run had delivered this sample")
             raise error
         self.listener.skipped(skip._replace(before_item=self.count), error)

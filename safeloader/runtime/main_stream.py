@@ -10,6 +10,7 @@ from typing import Any
 
 from safeloader.execution import binding
 from safeloader.execution.hooks import OwnIteration
+from safeloader.execution.resuming.files import Opened
 from safeloader.execution.resuming.marks import Bookmark, Leaving, Mark
 from safeloader.execution.resuming.progress import MAIN_STREAM, MOST_MARKS, MarkLog
 from safeloader.execution.resuming.seeking import OTHER_ITEMS
@@ -153,7 +154,8 @@ class MainStream:
         # A state's `delivered` may be lowered by one, for a framework that reads one item ahead.
         # Workers may remember something, so a stream that they feed is never taken straight to its end.
         ended = stream.ended and stream.count == taken and not self._is_fed
-        mark = self._marks.before(taken - 1 if self._may_skip else 0, ended)
+        count, used = (taken - 1, taken) if self._may_skip else (0, math.inf)
+        mark = self._marks.before(count, used, ended)
         return mark and mark._replace(first_draws=stream.first_draws())
 
     def merged_for(self, taken: int) -> Merged | None:
@@ -186,7 +188,11 @@ class MainStream:
     def marked(self, mark: Mark) -> None:
         self._marks.add(mark)
         if len(self._marks) > MOST_MARKS:
-            self._marks.forget_before(self._delivered() - 1, keep_first=not self._may_skip)
+            needed = self._delivered() - 1 if self._may_skip else math.inf
+            self._marks.forget_before(needed, keep_first=not self._may_skip)
+
+    def opened(self, opened: Opened) -> None:
+        self._marks.files.add(opened)
 
     def delivered(self) -> float:
         stream = self._runner.stream

@@ -62,9 +62,9 @@ class Lane:
     def merged(self) -> int:
         return self.taken - len(self.unpacked)
 
-    def mark_before(self, count: int, ended: bool) -> Mark | None:
+    def mark_before(self, count: int, used: int, ended: bool) -> Mark | None:
         # The dispatcher may remember something, so a stream that it feeds is never taken straight to its end.
-        return self.marks.before(count, ended and not self.is_fed)
+        return self.marks.before(count, used, ended and not self.is_fed)
 
     def begin_again(self, mark: Mark | None) -> Begin:
         """For a replacement, which goes on after the items that were taken."""
@@ -109,17 +109,17 @@ class Pass:
     def marks(self, delivered: int | None) -> list[Mark | None]:
         """Each child's mark for a state. Without `delivered`, the epoch will be read from its start."""
         # A state's `delivered` may be lowered by one, for a framework that reads one item ahead.
-        lower, shares = self.shares(max((delivered or 0) - 1, 0)), self.shares(delivered or 0)
+        lower = self.shares(max((delivered or 0) - 1, 0))
         marks = [
-            lane.mark_before(count, lane.ended and lane.taken == share and delivered is not None)
-            for lane, count, share in zip(self.workers, lower, shares, strict=True)
+            lane.mark_before(count, share, lane.ended and lane.taken == share and delivered is not None)
+            for lane, count, share in zip(self.workers, lower, self.shares(delivered), strict=True)
         ]
-        return [*marks, *(lane.marks.before(0) for lane in list(self.lanes.values())[len(marks) :])]
+        return [*marks, *(lane.marks.before(0, math.inf) for lane in list(self.lanes.values())[len(marks) :])]
 
     def begin_again(self, child: ChildProcess, delivered: int | None) -> Begin:
         lane = self.lanes[child]
         if self.is_over or not lane.marks.remembers:
-            return lane.begin_again(lane.mark_before(lane.taken, lane.ended))
+            return lane.begin_again(lane.mark_before(lane.taken, lane.taken, lane.ended))
         # A break can yet take its stages back to any item that has not been delivered.
         return lane.begin_again(self.marks(delivered)[list(self.lanes).index(child)])
 

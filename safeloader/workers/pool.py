@@ -10,7 +10,17 @@ from time import monotonic
 from typing import Any
 
 from safeloader.channel.failures import rebuild
-from safeloader.channel.messages import Begin, Control, End, LeftOut, Marked, Progressed, Reseed, Skip
+from safeloader.channel.messages import (
+    Begin,
+    Control,
+    End,
+    FilesOpened,
+    LeftOut,
+    Marked,
+    Progressed,
+    Reseed,
+    Skip,
+)
 from safeloader.execution.resuming.marks import Bookmark, Leaving, Mark
 from safeloader.execution.resuming.progress import MarkLog
 from safeloader.execution.runner import Reseeding, Started
@@ -280,11 +290,14 @@ class Pool:
         if isinstance(message, Progressed):
             self.supervisor.note_progress()
             self._on_progress(child, message.total)
-        elif not isinstance(message, Marked | LeftOut):
+        elif not isinstance(message, Marked | FilesOpened | LeftOut):
             self._warnings.append(message.text)
         elif current and current.number == message.number:
             if isinstance(message, LeftOut):
                 current.lanes[child].uncounted.append(message)
+            elif isinstance(message, FilesOpened):
+                for opened in message.files:
+                    current.lanes[child].marks.files.add(opened)
             else:
                 current.add_mark(current.lanes[child], message.mark, self.orders.delivered)
 

@@ -19,12 +19,11 @@ if TYPE_CHECKING:
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.02, 0.5
 _INTERVAL_IN_COSTS, _LEAST_INTERVAL_IN_COSTS = 400, 40
 _EARLY_MARKS = (16, 256)  # Whatever the time, so that a short epoch has some too.
-_EARLY_UPDATES = 32
 _DIGESTS = 4
 _DIGEST_SECONDS = 0.0005
 _CHECKPOINT_WAIT = 0.05
-# While items come this quickly, the clock is read only after so many of them.
-_QUICK_SECONDS, _QUICK_ITEMS = 50e-6, 32
+# The clock is read about this often, going by the pace of the last items, and at least after so many.
+_CHECK_SECONDS, _CHECK_ITEMS = 0.005, 32
 
 
 class Marker:
@@ -33,13 +32,11 @@ class Marker:
     def __init__(self, stream: Stream) -> None:
         self.start: dict[int, Any] = {}  # What the nodes kept as the epoch began.
         self.unsent: Mark | None = None  # It waits for the digests of the items after it.
-        self.sent: Mark | None = None
         self.seek_failure: str | None = None  # Later marks pass it on, since theirs would fail alike.
         self._stream = stream
         self._due = self._waiting_since = 0.0
         self._checked_count, self._checked_time = 0, 0.0
         self._next_stop: float = 0  # The next item at which a mark is made or a state is saved.
-        self._updates, self._update_due = 0, 0.0
 
     def first_mark(self) -> Mark:
         self.start = {}
@@ -61,7 +58,7 @@ class Marker:
     def between_items(self, count: int) -> float:
         """Returns the count at which to call it again."""
         now = monotonic()
-        is_quick = now - self._checked_time < _QUICK_SECONDS * (count - self._checked_count)
+        items, seconds = count - self._checked_count, now - self._checked_time
         self._checked_count, self._checked_time = count, now
         if count >= self._next_stop or now > self._due:
             self._mark_if_due(count, now)
@@ -69,7 +66,7 @@ class Marker:
             savepoints.save_at(count)
             early = next((each for each in _EARLY_MARKS if each > count), math.inf)
             self._next_stop = min(early, savepoints.next_saving(count))
-        return min(count + _QUICK_ITEMS, self._next_stop) if is_quick else 0
+        return min(count + min(items * _CHECK_SECONDS // (seconds or 1), _CHECK_ITEMS), self._next_stop)
 
     def add_digest(self, mark: Mark, item: Any) -> None:
         if self._stream.count == 1:
@@ -83,22 +80,7 @@ class Marker:
         if is_last:
             self.unsent = None
         if is_last or len(mark.digests) == 1:  # The first at once, so that it arrives before its item.
-            self.sent = mark
             self._stream.listener.marked(mark)
-
-    def update_evidence(self) -> None:
-        """Add the files that were opened since the last mark to it, before their items are delivered."""
-        started, stream = monotonic(), self._stream
-        if self.sent is None or not stream.is_first_pass or started < self._update_due:
-            return
-        stream.executor.has_new_evidence = False
-        body = Body(*plain_data.loads(self.sent.body))._replace(evidence=stream.executor.evidence())
-        self.sent = self.sent._replace(body=plain_data.dumps(tuple(body)))
-        self.unsent = self.unsent and self.unsent._replace(body=self.sent.body)
-        stream.listener.marked(self.sent)
-        self._updates += 1
-        if self._updates > _EARLY_UPDATES:
-            self._update_due = started + _INTERVAL_IN_COSTS * (monotonic() - started)
 
     def carried(self) -> tuple[bool, str | None]:
         """Whether the stages leave anything for the next epoch, and something of it that no mark holds."""

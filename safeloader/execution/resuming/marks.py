@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from safeloader.execution.resuming.files import File
 from safeloader.execution.skips import Skip
 from safeloader.execution.state import draws
 
@@ -18,6 +19,7 @@ class Mark(NamedTuple):
     slow_because: str | None = None
     # In the main process, whose global generators no seed brings back: their states as the epoch began.
     first_draws: tuple[tuple[str, bytes], ...] = ()
+    files: tuple[File, ...] = ()  # The last ones before the saved position, which may be far past the mark.
 
 
 class Body(NamedTuple):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from safeloader.errors import StateError
 from safeloader.execution.node import CannotSeek
@@ -55,6 +55,15 @@ class Seeker:
             self.target = 0
         return count
 
+    def check_files(self) -> None:
+        """Give the nodes what the saved run had found. They raise a StateError if it has changed."""
+        mark = self.bookmark.mark
+        if mark and self.body and self.bookmark.in_mid_epoch and not mark.ended:
+            files: dict[int, dict[int, Any]] = {}
+            for key, number, fact, checksums in mark.files:
+                files.setdefault(key, {}).update({number: fact, ~number: checksums})
+            self._stream.executor.check(self.body.evidence | files)
+
     def report_progress(self, done: int, total: float, replaying: bool = False) -> None:
         now, stream = monotonic(), self._stream
         if now < self._reported + _REPORT_SECONDS:
@@ -73,8 +82,7 @@ class Seeker:
     def _go_to(self, mark: Mark, body: Body) -> None:
         """Seek if that works. Otherwise the stream is left at its start."""
         stream, executor = self._stream, self._stream.executor
-        evidence = body.evidence if self.bookmark.in_mid_epoch and not mark.ended else {}
-        executor.check(evidence)
+        self.check_files()
         draws.restore(dict(mark.first_draws))
         first = executor.first_draws = draws.current()
         reachable = mark.count < self.target or (mark.ended and mark.count == self.target)
@@ -91,7 +99,7 @@ class Seeker:
             raise_if_from_handler(error)
             failure = str(error) if isinstance(error, CannotSeek) else f"a seek raised {error!r}"
         stream.marker.seek_failure = self._slow_because = failure
-        stream.start_again(first, evidence)
+        stream.start_again(first)
 
     def _seek(self, mark: Mark, body: Body) -> bool:
         stream, executor = self._stream, self._stream.executor
@@ -104,7 +112,6 @@ class Seeker:
         stream.count, stream.source = mark.count, iter(()) if mark.ended else executor.open()
         if mark.ended:
             executor.output.forget_pass()
-        stream.marker.sent = mark
         checked = min(self.target, mark.count + len(mark.digests))
         return self._replay(checked) and stream.count == checked
 

@@ -18,6 +18,7 @@ from safeloader.channel.messages import (
     Begin,
     Control,
     Done,
+    FilesOpened,
     LeftOut,
     Marked,
     Progressed,
@@ -31,6 +32,7 @@ from safeloader.channel.messages import (
 from safeloader.channel.sender import Sender, Unsendable, Window
 from safeloader.execution import skips
 from safeloader.execution.hooks import tell_stages
+from safeloader.execution.resuming.files import Opened
 from safeloader.execution.resuming.marks import Leaving, Mark
 from safeloader.execution.runner import Runner, Started
 from safeloader.execution.stream import Stream
@@ -81,6 +83,10 @@ class Producer:
         self._has_garbage = False
         self._paused = False
         self._busy = threading.Event()
+        self._opened: list[Opened] = []  # They wait for the next chunk, since files may be tiny.
+        self._reporting = threading.Lock()
+        for sender in senders:
+            sender.before_chunk = self._report_files
 
     def prepare(self) -> DataPipe:
         """The pipe to read, made once."""
@@ -102,7 +108,12 @@ class Producer:
         return self._runner.stream
 
     def marked(self, mark: Mark) -> None:
+        self._report_files()
         self.main.send(Marked(self.number, mark))
+
+    def opened(self, opened: Opened) -> None:
+        with self._reporting:
+            self._opened.append(opened)
 
     def skipped(self, skip: skips.Skip, error: Exception) -> None:
         self.main.send(LeftOut(self.number, skip, capture(error, self.name)))
@@ -176,6 +187,7 @@ class Producer:
         if self._base is None:
             self._base = self._pipe = self.prepare()
         self._runner.before_seeding(self._pipe)
+        self._opened = []
         self._pipe = self.reset(self._base, message.seeds, _function(message.iter_reset_fn))
         return self._runner.start(
             self._pipe, message.epoch, message.bookmark, message.reseeding, seeks=self.seeks
@@ -217,6 +229,12 @@ class Producer:
             tell_stages(self._pipe, message.action)
         if message.function is not None:
             _function(message.function)(self._pipe, *message.arguments)
+
+    def _report_files(self) -> None:
+        with self._reporting:
+            if self._opened:
+                self.main.send(FilesOpened(self.number, self._opened))
+                self._opened = []
 
     def _can_produce(self) -> bool:
         return self.running and not self._paused and any(sender.has_room for sender in self.senders)

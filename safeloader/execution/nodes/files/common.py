@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -29,23 +30,30 @@ def name_of(item: Any) -> Any:
     return item[0] if isinstance(item, tuple | list) and item else item
 
 
-class Recent:
-    """Facts about the last files that a node came to, by their numbers in the epoch.
+class FileChecker:
+    """Reports each file or folder that a node comes to, and knows what the saved run had in its place.
 
-    They are the node's evidence. A resume compares them as it comes to the same files again.
+    A state has only the last few. Two running checksums stand for the earlier ones: one of their names, and
+    one of their contents.
     """
 
-    def __init__(self, node: Node, length: int = 32) -> None:
-        self.facts: dict[int, Any] = {}
-        self.saved: dict[int, Any] = {}
+    def __init__(self, node: Node) -> None:
+        self.saved: dict[int, Any] = {}  # Facts by the files' numbers, and checksums by their complements.
+        self.checksums: tuple[int, int] | None = None  # The node keeps them.
         self._node = node
-        self._length = length
 
-    def add(self, fact: Any) -> Any:
-        """Returns what the saved run had in its place, if the saved position depends on that."""
-        number, executor = self._node.calls, self._node.executor
-        self.facts[number] = fact
-        if len(self.facts) > self._length:
-            del self.facts[next(iter(self.facts))]
-        executor.has_new_evidence = True
-        return self.saved.get(number) if executor.is_resuming() else None
+    def add(self, fact: Any, name: object, content: object) -> Any:
+        """Returns the saved run's `fact`, if the saved position depends on that."""
+        names, contents = self.checksums or (0, 0)
+        self.checksums = (
+            zlib.crc32(ascii(name).encode(), names),
+            zlib.crc32(ascii(content).encode(), contents),
+        )
+        node = self._node
+        node.executor.on_file((node.key, node.calls, fact, self.checksums))
+        return self.saved.get(node.calls)
+
+    def earlier_one_differs(self) -> bool:
+        """Whether the same names have led to the one just added, with other contents."""
+        saved, now = self.saved.get(~self._node.calls), self.checksums
+        return bool(saved and now and saved[0] == now[0] and saved[1] != now[1])

@@ -11,7 +11,7 @@ from typing import Any
 
 from safeloader.errors import StateError
 from safeloader.execution.buffered import Expanding
-from safeloader.execution.nodes.files.common import Recent, own_code
+from safeloader.execution.nodes.files.common import FileChecker, own_code
 from safeloader.storage import listings
 from safeloader.storage.disk_cache import is_bookkeeping
 from safeloader.storage.listings import Listing
@@ -28,7 +28,7 @@ class Lister(Expanding):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._own_code = own_code(self)
-        self._recent = Recent(self)
+        self._checker = FileChecker(self)
         self._unused: dict[str, Listing] = {}
         stages = self.executor.graph.stages
         self._hides_bookkeeping = any(cache_parts(stage.pipe) for stage in stages)
@@ -42,12 +42,18 @@ class Lister(Expanding):
     def origin_of(self, item: Any) -> str:
         return str(item)
 
+    def keep(self) -> Any:
+        return self._checker.checksums
+
+    def load(self, kept: Any) -> None:
+        self._checker.checksums = kept
+
     def evidence(self) -> Any:
-        return self._summary if self._roots is not None else dict(self._recent.facts) or None
+        return None if self._roots is None else self._summary
 
     def check(self, evidence: Any) -> None:
         if isinstance(evidence, dict):
-            self._recent.saved = evidence
+            self._checker.saved = evidence
         elif self._roots is not None:
             _compare(self._roots, evidence, self._summary)
 
@@ -56,8 +62,10 @@ class Lister(Expanding):
             return self._unused.pop(item, None) or self._list(item)
         listing = self._list(item)
         summary = listings.summarise([listing], room=200)
-        if saved := self._recent.add(summary):
+        if saved := self._checker.add(summary, None, summary[:2]):
             _compare([item], saved, summary)
+        if self._checker.earlier_one_differs():
+            raise _changed(f"a folder that is listed before {item} has other files")
         return listing
 
     @cached_property
@@ -83,8 +91,12 @@ class Lister(Expanding):
 
 def _compare(roots: list[str], saved: listings.Summary, now: listings.Summary) -> None:
     if change := listings.difference(roots, saved, now):
-        raise StateError(
-            f"The files have changed since this state was saved in mid-epoch: {change}. The rest of the "
-            "epoch would repeat some samples and lose others. Restore the files, or load a state from "
-            "between two epochs."
-        )
+        raise _changed(change)
+
+
+def _changed(change: str) -> StateError:
+    return StateError(
+        f"The files have changed since this state was saved in mid-epoch: {change}. The rest of the epoch "
+        "would repeat some samples and lose others. Restore the files, or load a state from between two "
+        "epochs."
+    )

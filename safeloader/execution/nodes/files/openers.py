@@ -11,7 +11,7 @@ from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from safeloader.errors import StateError
 from safeloader.execution.node import Node, describe_origin
-from safeloader.execution.nodes.files.common import Recent, own_code
+from safeloader.execution.nodes.files.common import FileChecker, own_code
 from safeloader.execution.nodes.maps import called_on_each
 from safeloader.stages import Role
 from safeloader.storage.archives.damage import check_decompressor
@@ -30,13 +30,16 @@ class Opener(Node):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._own_code = own_code(self)
-        self._recent = Recent(self)
+        self._checker = FileChecker(self)
 
-    def evidence(self) -> Any:
-        return dict(self._recent.facts) or None
+    def keep(self) -> Any:
+        return self._checker.checksums
+
+    def load(self, kept: Any) -> None:
+        self._checker.checksums = kept
 
     def check(self, evidence: Any) -> None:
-        self._recent.saved = evidence
+        self._checker.saved = evidence
 
     def opened(self, path: Any) -> Iterable[Any]:
         """The pair for `path`, or none."""
@@ -70,14 +73,23 @@ class Opener(Node):
 
     def _identify(self, path: str, stream: Any) -> None:
         name, identity = os.path.basename(path.partition("?")[0]), identify(path, stream)
-        saved = self._recent.add((name[-40:], *identity))
-        differs = saved and saved[0] == name[-40:] and identity.differs_from(Identity(*saved[1:]))
         # What was skipped is skipped again, so it may have been mended since.
-        if differs and not self.executor.skips.mention(name):
-            raise StateError(
-                f"{path} has changed since this state was saved, and the saved position depends on it. "
-                "Restore the file, or load a state from between two epochs."
-            )
+        may_differ, content = self.executor.skips.mention(name), (identity.size, identity.content)
+        # Contents are compared only where the same is known of them, as it may not be under another root.
+        kind = name, may_differ, [each is None for each in content]
+        saved = self._checker.add((name[-40:], *identity), kind, content)
+        differs = saved and saved[0] == name[-40:] and identity.differs_from(Identity(*saved[1:]))
+        if differs and not may_differ:
+            raise _changed(path)
+        if self._checker.earlier_one_differs():
+            raise _changed(f"A file that is read before {path}")
+
+
+def _changed(file: str) -> StateError:
+    return StateError(
+        f"{file} has changed since this state was saved, and the saved position depends on it. Restore the "
+        "file, or load a state from between two epochs."
+    )
 
 
 class HttpOpener(Opener):
