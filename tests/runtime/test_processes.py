@@ -5,6 +5,7 @@ import errno
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 
@@ -17,7 +18,7 @@ from safeloader.workers.signals import handlers_deferred
 
 from torchdata.datapipes.iter import IterDataPipe
 
-from tests.support import FORK, MP, is_gone, sharded, wait_until, worker_pids
+from tests.support import FORK, MP, W, is_gone, sharded, wait_until, worker_pids
 
 pytestmark = pytest.mark.usefixtures("leaves_nothing")
 
@@ -131,3 +132,11 @@ def test_an_idle_worker_gives_back_the_memory_of_its_shuffle_buffer():
         full = worker.memory_info().rss
         assert len(list(items)) == 2999
         wait_until(lambda: worker.memory_info().rss < full - 110_000_000)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has this policy")
+def test_only_the_workers_run_as_batch_jobs():
+    pipe = W(2).sharding_filter().map(lambda _: os.sched_getscheduler(0))
+    with SafeDataLoader2(pipe, reading_service=MP(2, "fork")) as loader:
+        assert list(loader) == [os.SCHED_BATCH] * 2
+    assert os.sched_getscheduler(0) == os.SCHED_OTHER

@@ -46,6 +46,7 @@ def run(role: Any, name: str, job: Job | None, window: Window, sockets: list[soc
         connections.close_inherited_sockets(keep=sockets)
         _set_signals(reports)
         exit_with_parent()
+        _give_way_to_training()
         allow_child_processes()
         forget_traversal()
         OPERATIONS.take_over_process()
@@ -104,6 +105,14 @@ def _set_signals(reports: socket.socket) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # A forked process has the trainer's handler.
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
     faulthandler.register(STACK_SIGNAL, reports, all_threads=True)
+
+
+def _give_way_to_training() -> None:
+    """Linux would otherwise let a worker take the core of the training thread whose message woke it."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # A sandbox may forbid it.
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def exit_with_parent() -> None:
