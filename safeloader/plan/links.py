@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from types import FunctionType
 from typing import Any
 
 from safeloader.plan.parts import MAX_DEPTH, PLAIN_TYPES, SLICE, contents_of, nested_types
 from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe
-from safeloader.upstream.stages import settings_of
+from safeloader.upstream.stages import is_shard_table, is_stage, settings_of
 
+_HOLD_NO_STAGES = PLAIN_TYPES | {FunctionType}
 _searched: ContextVar[dict[tuple[int, int], object] | None] = ContextVar("searched", default=None)
 
 
@@ -20,10 +22,10 @@ def inputs_of(pipe: DataPipe) -> list[DataPipe]:
     Like upstream's services, this looks in attributes and in collections, but not inside a callable.
     """
     found: list[DataPipe] = []
-    for value in settings_of(pipe).values():
-        if type(value) in PLAIN_TYPES or value is pipe:
+    for name, value in settings_of(pipe).items():
+        if type(value) in _HOLD_NO_STAGES or value is pipe or is_shard_table(pipe, name):
             continue
-        if issubclass(type(value), DATAPIPE_TYPES):
+        if is_stage(value):
             found.append(value)
         elif issubclass(type(value), Collection) and not (type(value) in (list, dict) and not value):
             found.extend(stage for stage in pipes_in(value) if stage is not pipe)

@@ -28,7 +28,8 @@ class CacheParts:
 
 def cache_parts(pipe: Any) -> CacheParts | None:
     """None unless `pipe` is what `end_caching` returned, which is `saved.concat(cached).concat(listed)`."""
-    inner = _two_of(pipe)[0]
+    if (inner := _two_of(pipe)[0]) is None:
+        return None
     fulfiller, waiter = _two_of(inner)
     if not isinstance(fulfiller, CacheFulfiller) or not isinstance(waiter, CacheWaiter):
         return None
@@ -45,5 +46,5 @@ def cache_parts(pipe: Any) -> CacheParts | None:
 
 
 def _two_of(pipe: Any) -> tuple[Any, Any]:
-    inputs: Any = pipe.datapipes if isinstance(pipe, iter_pipes.Concater) else ()
+    inputs: Any = pipe.datapipes if iter_pipes.Concater in type(pipe).__mro__ else ()
     return (inputs[0], inputs[1]) if len(inputs) == 2 else (None, None)

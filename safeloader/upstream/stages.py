@@ -37,16 +37,31 @@ _IN_TRANSIT = frozenset(
         "prefetch_data",
     }
 )
+_NO_SETTINGS = READING_MARKS | _IN_TRANSIT
 
 
 def is_upstream(cls: type) -> bool:
     return cls.__module__.partition(".")[0] in ("torch", "torchdata")
 
 
+def is_stage(value: object) -> bool:
+    """As `isinstance` would say, without the slow hooks of torch's metaclasses."""
+    bases = type(value).__mro__
+    return DATAPIPE_TYPES[0] in bases or DATAPIPE_TYPES[1] in bases
+
+
 def settings_of(pipe: DataPipe) -> dict[str, Any]:
     """A stage's attributes, less those that only reading it has put there."""
-    skipped = READING_MARKS | _IN_TRANSIT if is_upstream(type(pipe)) else READING_MARKS
-    return {name: value for name, value in vars(pipe).copy().items() if name not in skipped}
+    skipped = _NO_SETTINGS if is_upstream(type(pipe)) else READING_MARKS
+    settings = vars(pipe).copy()
+    for name in skipped.intersection(settings):
+        del settings[name]
+    return settings
+
+
+def is_shard_table(pipe: DataPipe, name: str) -> bool:
+    """Whether this attribute is where a sharder keeps its numbers."""
+    return name == "groups" and type(pipe) is iter_pipes.ShardingFilter
 
 
 def state_of(pipe: Any) -> Any:

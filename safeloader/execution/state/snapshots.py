@@ -35,7 +35,7 @@ from safeloader.isolation.generators import is_generator
 from safeloader.plan.callables import code_objects
 from safeloader.plan.parts import PLAIN_TYPES, closure_of, globals_of, named_parts
 from safeloader.upstream.api import DATAPIPE_TYPES
-from safeloader.upstream.stages import is_stage_iterator
+from safeloader.upstream.stages import is_stage, is_stage_iterator
 
 CONTAINERS = (list, tuple, deque, dict, set, bytearray)
 _HOLDERS = (functools.partial, MethodType, BuiltinMethodType, SimpleNamespace)  # Of the user's objects.
@@ -79,16 +79,16 @@ def snapshot_of(owner: object, roots: dict[str, Any], ignored: Collection[int]) 
     seen: set[int] = set()
     while pending and len(seen) < _OBJECTS:
         path, value, holder, name, scripts = pending.popleft()
-        if type(value) not in PLAIN_TYPES:
-            if id(value) in seen or id(value) in ignored or issubclass(type(value), DATAPIPE_TYPES):
-                continue
-            seen.add(id(value))
+        if type(value) in PLAIN_TYPES:
+            facts[path] = Fact(value if value == value else "nan", value, holder, name, scripts)
+            continue
+        if id(value) in seen or id(value) in ignored or is_stage(value):
+            continue
+        seen.add(id(value))
         try:
-            if type(value) not in PLAIN_TYPES:
-                pending.extend(
-                    (path + step, part, value if step[:1] == "." else None, step[1:], scripts or shared)
-                    for step, part, shared in _parts(value, packages)
-                )
+            for step, part, shared in _parts(value, packages):
+                its_holder = value if step[:1] == "." else None
+                pending.append((path + step, part, its_holder, step[1:], scripts or shared))
             summary = summary_of(value)
         except Exception as error:  # What cannot be looked at must not fail the epoch.
             raise_if_from_handler(error)
@@ -105,6 +105,8 @@ def summary_of(value: Any) -> Any:
     kind = type(value)
     if kind in PLAIN_TYPES:
         return value if value == value else "nan"
+    if kind is FunctionType or kind is ModuleType:  # The most common, and only their parts can change.
+        return _NOTHING
     if is_generator(value):
         return GeneratorState(zlib.crc32(_generator_bytes(value)))
     if issubclass(kind, CONTAINERS):
@@ -187,7 +189,7 @@ def _parts(value: Any, packages: set[str]) -> Iterator[tuple[str, Any, bool]]:
                     yield f"[{index}]", item, False
     if kind is FunctionType:
         yield from _captured_by(value, packages)
-    elif issubclass(kind, type | ModuleType):
+    elif issubclass(kind, (type, ModuleType)):
         if _is_users(value, packages):
             yield from _members_of(value)
     elif is_generator(value) or (_is_stdlib(kind) and not issubclass(kind, _HOLDERS)):
@@ -223,21 +225,25 @@ def _captured_by(function: FunctionType, packages: set[str]) -> Iterator[tuple[s
 
 def _members_of(namespace: Any) -> Iterator[tuple[str, Any, bool]]:
     """A class's methods and attributes, or the data of a module of the user's."""
-    for name, part in list(vars(namespace).items()):
-        if isinstance(part, staticmethod | classmethod):
-            yield f".{name}", part.__func__, True
-        elif type(part) is FunctionType:
-            if isinstance(namespace, type):
+    is_class = isinstance(namespace, type)
+    for name, part in vars(namespace).copy().items():
+        kind = type(part)
+        if kind is FunctionType:
+            if is_class:
                 yield f".{name}", getattr(part, "__wrapped__", part), True
-        elif not (
-            name.startswith(("__", "_abc_", "_datapipe_type"))
-            or name == "type"
-            or isinstance(part, ModuleType | type)
-            or hasattr(type(part), "__get__")
+        elif issubclass(kind, (staticmethod, classmethod)):
+            yield f".{name}", part.__func__, True
+        elif (
+            _is_data_type(kind) and name != "type" and not name.startswith(("__", "_abc_", "_datapipe_type"))
         ):
             yield f".{name}", part, True
-    for base in getattr(namespace, "__bases__", ()):
+    for base in namespace.__bases__ if is_class else ():
         yield f"({base.__name__})", base, True
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_data_type(kind: type) -> bool:
+    return not (issubclass(kind, (ModuleType, type)) or hasattr(kind, "__get__"))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -247,7 +253,7 @@ def _assigned_globals(code: CodeType) -> frozenset[str]:
 
 
 def _package_of(value: Any) -> str:
-    while isinstance(value, functools.partial | MethodType):
+    while isinstance(value, (functools.partial, MethodType)):
         value = value.func if isinstance(value, functools.partial) else value.__func__
     return _module_of(value).partition(".")[0]
 
@@ -255,7 +261,7 @@ def _package_of(value: Any) -> str:
 def _module_of(value: Any) -> str:
     if isinstance(value, ModuleType):
         return str(vars(value).get("__name__"))
-    return str(value.__module__ if issubclass(type(value), type | FunctionType) else type(value).__module__)
+    return str(value.__module__ if issubclass(type(value), (type, FunctionType)) else type(value).__module__)
 
 
 def _is_stdlib(kind: type) -> bool:

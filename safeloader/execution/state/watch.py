@@ -27,7 +27,7 @@ from safeloader.isolation.arrays import is_array
 from safeloader.plan.model import Stage
 from safeloader.plan.parts import PLAIN_TYPES
 from safeloader.stages import Role
-from safeloader.upstream.stages import is_upstream, settings_of
+from safeloader.upstream.stages import is_stage, is_upstream, settings_of
 
 _SEED_SIZED = 1 << 20
 _REWINDS = ("seed", "manual_seed", "setstate", "set_state", "clear")
@@ -147,11 +147,12 @@ class Watch:
             roots = {
                 name: value
                 for name, value in roots.items()
-                if type(value) not in PLAIN_TYPES and not _is_data(value) and name not in ("_rng", "reset")
+                if type(value) not in PLAIN_TYPES and name not in ("_rng", "reset") and not _is_data(value)
             }
         elif isinstance(pipe, EpochAware):  # It starts each epoch afresh, except in what the user gave it.
             roots = {name: value for name, value in roots.items() if not name.startswith("_")}
-        facts = snapshot_of(pipe, roots, self.ignored) if roots or spec.opaque else {}
+        holds_more = spec.opaque or not all(map(is_stage, roots.values()))
+        facts = snapshot_of(pipe, roots, self.ignored) if holds_more else {}
         if is_cache(self.stage):
             cache = vars(pipe)["cache"]
             facts[".cache"] = Fact(len(cache or ()), cache, pipe, "cache", False)

@@ -35,6 +35,7 @@ from safeloader.execution.hooks import tell_stages
 from safeloader.execution.resuming.files import Opened
 from safeloader.execution.resuming.marks import Leaving, Mark
 from safeloader.execution.runner import Runner, Started
+from safeloader.execution.state import draws
 from safeloader.execution.stream import Stream
 from safeloader.options import Options
 from safeloader.plan.links import searching_once
@@ -222,6 +223,8 @@ class Producer:
             self.main.send(Done(self.number, capture(error, self.name)))
         else:
             self.main.send(Done(self.number, None, result))
+            if isinstance(result, Started):
+                draws.current()  # The first reading of newly seeded generators is slow, and there is time now.
 
     def _control(self, message: Control) -> None:
         if message.action != "limit":
