@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable
 from types import FunctionType
 from typing import Any, cast
 
+import torch
+
 from safeloader.execution.node import Node
 from safeloader.execution.nodes import FORMS
 from safeloader.interruptions import raise_if_from_handler
@@ -65,7 +67,7 @@ def _agrees(form: Any, methods: tuple[FunctionType, ...], trial: Trial) -> bool:
     homes = (str(inspect.unwrap(each).__globals__.get("__name__")) for each in methods)
     if not all(home.startswith(("torch.", "torchdata.")) for home in homes):
         return False
-    with generators_untouched(), warnings.catch_warnings():
+    with generators_untouched(), warnings.catch_warnings(), torch.device("cpu"):
         warnings.simplefilter("ignore")
         return all(
             _outcome(theirs) == _outcome(trial(ours, form))

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
-from torch.utils.data import DataChunk, default_collate
+from torch.utils.data import default_collate
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from safeloader.execution.buffered import Expanding
@@ -17,6 +17,7 @@ from safeloader.plan.callables import names_in, reachable_functions
 from safeloader.storage.draws import Company
 from safeloader.storage.retries import retrying, retrying_items
 from safeloader.upstream.api import iter_pipes
+from safeloader.upstream.collating import collate
 from safeloader.upstream.iteration import function_of, is_column, selected_rows
 
 _W = iter_pipes.IterableWrapper
@@ -63,12 +64,18 @@ class Map(Node):
 
     @staticmethod
     def examples() -> list[Any]:
-        return [_W([1, 2]).map(str), _W([(1, 2)]).map(str, 1, -1), _W([[1, 2]]).collate(sum)]
+        rows = [[{"a": 1, "b": 0.5}, {"a": 2, "b": 1}], [(1, 0.5), (2.5, 1.5)], [1, 1 << 63]]
+        return [
+            _W([1, 2]).map(str),
+            _W([(1, 2)]).map(str, 1, -1),
+            _W([[1, 2]]).collate(sum),
+            _W(rows).collate(),
+        ]
 
     def items(self) -> Generator[Any, Any, None]:
         self.start()
         function = function_of(self.pipe, "fn")
-        function, skipped = guarded(self, _collate if function is default_collate else function), SKIPPED
+        function, skipped = guarded(self, collate if function is default_collate else function), SKIPPED
         # The same loop as `called_on_each`, but one generator fewer for every item.
         for item in self.inputs[0].open():
             try:
@@ -78,12 +85,6 @@ class Map(Node):
                 raise
             if result is not skipped:
                 yield result
-
-
-def _collate(batch: Any) -> Any:
-    """A `DataChunk` iterates in Python, which `default_collate` would pay for once in each column."""
-    has_columns = type(batch) is DataChunk and batch and type(batch[0]) in (dict, tuple, list)
-    return default_collate(batch.copy() if has_columns else batch)
 
 
 class Filter(Node):
