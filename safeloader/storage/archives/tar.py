@@ -87,8 +87,8 @@ class TarReader:
                 if kind != b"0" or has_prefix or adler32(header) & 0xFFFF != sums[checksum]:
                     break
                 length, padded = sizes[digits]
-                text = field.rstrip(b"\0").decode(ENCODING, ERRORS)
-                if data + length > end or "\0" in text:
+                text = field.partition(b"\0")[0].decode(ENCODING, ERRORS)
+                if data + length > end:
                     break
                 tracker.origin = path = path_of(text) if "/" in text or text in ".." else prefix + text
                 stream: Any = new(SmallMember)  # What its constructor does, in half the time.

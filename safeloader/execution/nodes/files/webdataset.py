@@ -101,7 +101,7 @@ class WebDataset(Buffered):
                 return
         origin = _origin_of(current, self._gathering) if source and sample else current
         suffixes: set[str] = set()  # Plain ones, which can only end a key.
-        length = 0  # Of the key in hand, if that is plain too.
+        is_plain = False  # The key in hand.
         for taken, member in enumerate(members, self.taken + 1):
             try:
                 path, data = member
@@ -109,13 +109,14 @@ class WebDataset(Buffered):
             except Exception as error:
                 self.blame(error, member)
                 raise
-            if not (length and (suffix := path[length:]) in suffixes and path.startswith(current)):
+            if not (is_plain and (suffix := path.removeprefix(current)) != path and suffix in suffixes):
                 if "\\" in path or "\n" in path:
                     prefix, suffix = split_suffix(path)
-                    dot = 0
+                    dot = ""
                 else:
-                    dot = path.find(".", path.rfind("/") + 1)
-                    prefix, suffix = path[:dot], path[dot:] if dot >= 0 else ""
+                    _, dot, extension = path.rpartition("/")[2].partition(".")
+                    suffix = dot + extension
+                    prefix = path.removesuffix(suffix)
                 if not suffix:
                     continue
                 if prefix == current:
@@ -130,7 +131,7 @@ class WebDataset(Buffered):
                     if current and is_whole:
                         self.taken = taken
                         yield sample
-                    sample, current, length = {"__key__": prefix}, prefix, dot
+                    sample, current, is_plain = {"__key__": prefix}, prefix, dot != ""
             sample[suffix] = data
             self.taken = taken
         if sample and not self._is_broken:
