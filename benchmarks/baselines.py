@@ -6,13 +6,16 @@ Users cannot switch these features off, so the package has no setting for them.
 import ast
 import inspect
 import math
+import multiprocessing
 import textwrap
+import time
 
+from safeloader.execution import buffered
 from safeloader.execution.node import Node
 from safeloader.execution.nodes.files.common import FileChecker
 from safeloader.execution.nodes.files.webdataset import WebDataset
 from safeloader.execution.nodes.shuffling import Shuffle
-from safeloader.execution.resuming.marking import Marker
+from safeloader.execution.resuming import marking
 from safeloader.runtime.stats import EpochTimer
 from safeloader.storage.archives.tar import TarReader
 
@@ -21,7 +24,7 @@ from benchmarks.loaders import OURS, make_loader, make_pipe
 
 
 def without_marks():
-    Marker.between_items = lambda self, count: math.inf
+    marking.Marker.between_items = lambda self, count: math.inf
     FileChecker.add = lambda self, *facts: None
     return {"resume": "replay"}  # The nodes then keep no checkpoints either.
 
@@ -68,5 +71,11 @@ FEATURES = {
 
 def speed(name, folder, workers, removed, seconds):
     options = FEATURES[removed]() if removed else None
+    # Marks follow the clock, so they would come twice as often if it ran on during the other's turns.
+    stopped = multiprocessing.RawValue("d")
+    marking.monotonic = buffered.monotonic = lambda: time.monotonic() - stopped.value
     loader = make_loader(OURS, make_pipe(name, folder), workers, **options or {})
-    yield from workloads.rates(loader, workloads.workloads(folder)[name], seconds)
+    for rate in workloads.rates(loader, workloads.workloads(folder)[name], seconds):
+        began = time.monotonic()
+        yield rate
+        stopped.value += time.monotonic() - began
