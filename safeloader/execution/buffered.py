@@ -19,6 +19,8 @@ from safeloader.execution.node import OPEN, UNOPENED, CannotSeek, Node, Saved
 from safeloader.execution.state import draws
 
 _CHECKPOINT_COST_FACTOR = 100
+_LEAST_COST = 0.001  # A quick one costs more than the clock shows, because it cools the CPU's caches.
+_EARLY_CHECKPOINTS = 32  # Input items that may get one whatever the time, so that a short epoch has some too.
 
 
 class Checkpoint(NamedTuple):
@@ -150,7 +152,7 @@ class Expanding(Buffered):
 
     runs_users_code: ClassVar[bool] = False  # Then a resume may not leave out a call that drew numbers.
     spacing = 0  # Its checkpoints are made between two input items.
-    # An input item that gave this many is always followed by one, so that a resume does not open it again.
+    # An early input item that gave this many is followed by one, so that a resume does not open it again.
     worth_a_checkpoint: ClassVar[float] = math.inf
 
     def __init__(self, *arguments: Any) -> None:
@@ -191,8 +193,8 @@ class Expanding(Buffered):
             yield None
             yield from rest
         while True:
-            is_wanted = executor.wants_checkpoints or self.given >= self.worth_a_checkpoint
-            fresh = monotonic() > self._due or (is_wanted and self.seeks)
+            is_early = self.taken < _EARLY_CHECKPOINTS and self.given >= self.worth_a_checkpoint
+            fresh = monotonic() > self._due or ((is_early or executor.wants_checkpoints) and self.seeks)
             if fresh:
                 self._checkpoint_now()
             for item in source:  # noqa: B007 (takes one item)
@@ -216,7 +218,7 @@ class Expanding(Buffered):
         self._history.clear()
         self.checkpoint()
         now = monotonic()
-        self._due = now + _CHECKPOINT_COST_FACTOR * (now - started)
+        self._due = now + _CHECKPOINT_COST_FACTOR * max(now - started, _LEAST_COST)
 
     def _outputs(self, item: Any, offset: Any) -> Iterator[Any]:
         self.calls += 1

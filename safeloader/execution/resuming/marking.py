@@ -17,13 +17,13 @@ if TYPE_CHECKING:
     from safeloader.execution.stream import Stream
 
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.02, 0.5
-_INTERVAL_IN_COSTS, _LEAST_INTERVAL_IN_COSTS = 400, 40
+_INTERVAL_IN_COSTS, _LEAST_INTERVAL_IN_COSTS = 800, 40
 _EARLY_MARKS = (16, 256)  # Whatever the time, so that a short epoch has some too.
 _DIGESTS = 4
 _DIGEST_SECONDS = 0.0005
 _CHECKPOINT_WAIT = 0.05
-# The clock is read about this often, going by the pace of the last items, and at least after so many.
-_CHECK_SECONDS, _CHECK_ITEMS = 0.005, 32
+# While it is read this often, the clock is read after twice as many items each time.
+_CHECK_SECONDS, _LONGEST_STRIDE = 0.02, 32
 
 
 class Marker:
@@ -35,7 +35,7 @@ class Marker:
         self.seek_failure: str | None = None  # Later marks pass it on, since theirs would fail alike.
         self._stream = stream
         self._due = self._waiting_since = 0.0
-        self._checked_count, self._checked_time = 0, 0.0
+        self._stride, self._checked_time = 1, 0.0
         self._next_stop: float = 0  # The next item at which a mark is made or a state is saved.
 
     def first_mark(self) -> Mark:
@@ -58,15 +58,19 @@ class Marker:
     def between_items(self, count: int) -> float:
         """Returns the count at which to call it again."""
         now = monotonic()
-        items, seconds = count - self._checked_count, now - self._checked_time
-        self._checked_count, self._checked_time = count, now
+        if now - self._checked_time > _CHECK_SECONDS:
+            self._stride = 1
+        elif self._stride < _LONGEST_STRIDE:
+            self._stride *= 2
+        self._checked_time = now
         if count >= self._next_stop or now > self._due:
             self._mark_if_due(count, now)
             savepoints = self._stream.state.savepoints
             savepoints.save_at(count)
             early = next((each for each in _EARLY_MARKS if each > count), math.inf)
             self._next_stop = min(early, savepoints.next_saving(count))
-        return min(count + min(items * _CHECK_SECONDS // (seconds or 1), _CHECK_ITEMS), self._next_stop)
+        count += self._stride
+        return count if count < self._next_stop else self._next_stop
 
     def add_digest(self, mark: Mark, item: Any) -> None:
         if self._stream.count == 1:

@@ -227,7 +227,7 @@ def _members_of(namespace: Any) -> Iterator[tuple[str, Any, bool]]:
     """A class's methods and attributes, or the data of a module of the user's."""
     is_class = isinstance(namespace, type)
     for name, part in vars(namespace).copy().items():
-        kind = type(part)
+        kind: Any = type(part)
         if kind is FunctionType:
             if is_class:
                 yield f".{name}", getattr(part, "__wrapped__", part), True
@@ -242,7 +242,7 @@ def _members_of(namespace: Any) -> Iterator[tuple[str, Any, bool]]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_data_type(kind: type) -> bool:
+def _is_data_type(kind: Any) -> bool:
     return not (issubclass(kind, (ModuleType, type)) or hasattr(kind, "__get__"))
 
 

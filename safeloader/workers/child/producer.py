@@ -224,7 +224,7 @@ class Producer:
         else:
             self.main.send(Done(self.number, None, result))
             if isinstance(result, Started):
-                draws.current()  # The first reading of newly seeded generators is slow, and there is time now.
+                draws.current()  # It is slow just after seeding, and there is time now.
 
     def _control(self, message: Control) -> None:
         if message.action != "limit":

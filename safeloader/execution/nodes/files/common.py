@@ -42,13 +42,11 @@ class FileChecker:
         self.checksums: tuple[int, int] | None = None  # The node keeps them.
         self._node = node
 
-    def add(self, fact: Any, name: object, content: object) -> Any:
+    def add(self, fact: Any, name: str, content: str) -> Any:
         """Returns the saved run's `fact`, if the saved position depends on that."""
         names, contents = self.checksums or (0, 0)
-        self.checksums = (
-            zlib.crc32(ascii(name).encode(), names),
-            zlib.crc32(ascii(content).encode(), contents),
-        )
+        names = zlib.crc32(name.encode(errors="surrogatepass"), names)
+        self.checksums = names, zlib.crc32(content.encode(), contents)
         node = self._node
         node.executor.on_file((node.key, node.calls, fact, self.checksums))
         return self.saved.get(node.calls)

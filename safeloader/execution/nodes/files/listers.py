@@ -62,7 +62,7 @@ class Lister(Expanding):
             return self._unused.pop(item, None) or self._list(item)
         listing = self._list(item)
         summary = listings.summarise([listing], room=200)
-        if saved := self._checker.add(summary, None, summary[:2]):
+        if saved := self._checker.add(summary, "", repr(summary[:2])):
             _compare([item], saved, summary)
         if self._checker.earlier_one_differs():
             raise _changed(f"a folder that is listed before {item} has other files")

@@ -74,10 +74,10 @@ class Opener(Node):
     def _identify(self, path: str, stream: Any) -> None:
         name, identity = os.path.basename(path.partition("?")[0]), identify(path, stream)
         # What was skipped is skipped again, so it may have been mended since.
-        may_differ, content = self.executor.skips.mention(name), (identity.size, identity.content)
+        may_differ, size, content = self.executor.skips.mention(name), identity.size, identity.content
         # Contents are compared only where the same is known of them, as it may not be under another root.
-        kind = name, may_differ, [each is None for each in content]
-        saved = self._checker.add((name[-40:], *identity), kind, content)
+        kind = f"{name} {may_differ} {size is None} {content is None}"
+        saved = self._checker.add((name[-40:], *identity), kind, f"{size} {content}")
         differs = saved and saved[0] == name[-40:] and identity.differs_from(Identity(*saved[1:]))
         if differs and not may_differ:
             raise _changed(path)
