@@ -2,12 +2,14 @@
 
 import pickle
 import shutil
+import tracemalloc
 from itertools import islice
 
 import pytest
 
 from safeloader import SafeDataLoader2, StateError
 from safeloader.execution.resuming import marking
+from safeloader.execution.resuming.files import FileLog, Opened
 
 from torchdata.datapipes.iter import FileLister, IterableWrapper, SampleMultiplexer
 
@@ -134,3 +136,25 @@ def test_a_mixture_of_many_sources_keeps_its_state_small(folder):
     sources = {lines_of(IterableWrapper(paths[start::15])): 1.0 for start in range(15)}
     _, state = read(SampleMultiplexer(sources, seed=1), IP, count=FILES * LINES - 100)
     assert len(pickle.dumps(state)) < 16_000
+
+
+@pytest.mark.parametrize("service", [IP, with_workers])
+def test_files_that_gave_no_items_do_not_hide_the_open_one(service, folder):
+    pipe = sharded(folder).filter(lambda line: int(line.split()[0]) >= 590)
+    _, state = read(pipe, service, count=3)
+    write(folder, 590, LINES + 1)
+    with pytest.raises(StateError, match=r"(^|: )\S*590\.txt has changed"):
+        read(pipe, service, state, 1)
+
+
+def test_files_that_give_no_items_take_no_memory():
+    log = FileLog(())
+    tracemalloc.start()
+    try:
+        for number in range(20_000):
+            log.add(Opened(5, (0, number, str(number), (0, 0))))
+        assert tracemalloc.get_traced_memory()[1] < 200_000
+    finally:
+        tracemalloc.stop()
+    assert log.before(5) == ()
+    assert log.before(6)[-1][1] == 19_999

@@ -34,10 +34,12 @@ class FileLog:
         key, number = opened.file[:2]
         with self._lock:
             log = self._by_node.setdefault(key, [])
-            if not log:
-                log.append(opened)
-            elif number > log[-1].file[1]:  # A resume or a restart opens some of them again.
-                log.append(opened if opened.count >= log[-1].count else Opened(log[-1].count, opened.file))
+            if log and number <= log[-1].file[1]:  # A resume or a restart opens some of them again.
+                return
+            count = max(opened.count, log[-1].count) if log else opened.count
+            log.append(Opened(count, opened.file))
+            if len(log) > _MOST_NAMED and log[-_MOST_NAMED - 1].count == count:
+                del log[-_MOST_NAMED - 1]  # No state can end between two files of the same count.
 
     def before(self, count: float) -> tuple[File, ...]:
         """The last ones that the first `count` items depend on."""

@@ -43,6 +43,7 @@ from safeloader.upstream.api import DataPipe, WorkerInfo
 
 _STRANDED_SECONDS = 0.02
 _IDLE_SECONDS = 0.5  # After an epoch, before its memory is given back.
+_MOST_UNREPORTED = 256
 DISPATCH_WINDOW = Window(4)
 
 
@@ -115,6 +116,8 @@ class Producer:
     def opened(self, opened: Opened) -> None:
         with self._reporting:
             self._opened.append(opened)
+        if len(self._opened) >= _MOST_UNREPORTED:  # A filter or a replay may send no chunk for long.
+            self._report_files()
 
     def skipped(self, skip: skips.Skip, error: Exception) -> None:
         self.main.send(LeftOut(self.number, skip, capture(error, self.name)))
