@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from array import array
 from collections.abc import Generator
 from itertools import islice
@@ -12,6 +13,9 @@ from safeloader.execution.nodes.own_code import Plain
 from safeloader.upstream.api import iter_pipes
 from safeloader.upstream.iteration import generator_of
 from safeloader.upstream.stages import is_shuffling
+
+_MOST_REDRAWN = 1 << 23  # Words of a generator. Drawing so many again takes about 50 ms.
+_WORDS_AT_ONCE = 1 << 14
 
 
 def words_of(generator: Any) -> bytes:
@@ -28,13 +32,19 @@ class Shuffle(Buffered):
 
     A restore starts with a buffer of placeholders, from a checkpoint that is older than every item that the
     saved buffer held. By the saved position, the items that were read since have replaced them all.
+
+    Its generator takes 2.5 KB, and a mixture may have many. So while it can, it saves only the seed and how
+    many words have been drawn: one for each item that it gave, and those that were out of range.
     """
+
+    __slots__ = ("_rejected",)
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.spacing = self.pipe.buffer_size // 8 + 1
         self._source = self.inputs[0].origin_source
         self.sets_origin = self._source is not None  # type: ignore[misc]
+        self._rejected: float = 0  # Infinite if it is not known.
         self._arrivals: list[int] = []  # For each place in the buffer, `taken` as its item was read.
 
     @classmethod
@@ -50,7 +60,14 @@ class Shuffle(Buffered):
         return min(self._arrivals, default=self.taken + 1) - 1
 
     def memo(self) -> Any:
-        return len(self._arrivals), words_of(generator_of(self.pipe))
+        held, seed = len(self._arrivals), self.executor.reshuffles.last_seed(self.stage)
+        if (
+            type(seed) is int
+            and self.taken + self._rejected <= _MOST_REDRAWN
+            and self.pipe.buffer_size < 1 << 32
+        ):
+            return held, seed, self._rejected
+        return held, words_of(generator_of(self.pipe))
 
     def progress(self) -> Any:
         return self.taken - len(self._arrivals)
@@ -59,16 +76,22 @@ class Shuffle(Buffered):
         return int(resumption.progress - (resumption.taken - resumption.memo[0]))
 
     def reset_for(self, position: Any) -> None:
-        state = position[1][1]
+        taken, (held, state, *rejected) = position[:2]
         self.pipe.set_seed(state if type(state) is int else 0)
         self.reset()
+        generator, self._rejected = generator_of(self.pipe), sum(rejected)
         if type(state) is bytes:
-            set_words(generator_of(self.pipe), state)
+            set_words(generator, state)
+            self._rejected = math.inf
+        else:
+            for left in range(taken - held + sum(rejected), 0, -_WORDS_AT_ONCE):
+                generator.getrandbits(32 * min(left, _WORDS_AT_ONCE))
 
     def items(self) -> Generator[Any, Any, None]:
         resumption, size, origin_source = self.start(), self.pipe.buffer_size, self._source
         if resumption is None:
-            self.checkpoint((0, self.executor.reshuffles.last_seed(self.stage)))
+            self._rejected, self._arrivals = 0, []
+            self.checkpoint(self.memo())
         held = resumption.memo[0] if resumption else 0
         buffer: list[Any] = [None] * held
         origins: list[Any] = [None] * held
@@ -82,7 +105,7 @@ class Shuffle(Buffered):
         draw, bits = generator_of(self.pipe).getrandbits, size.bit_length()
         for taken, item in enumerate(source if len(buffer) == size else (), self.taken + 1):
             while (index := draw(bits)) >= size:
-                pass
+                self._rejected += 1
             self.taken = arrivals[index] = taken
             if origin_source:
                 self.origin, origins[index] = origins[index], origin_source.origin
@@ -91,7 +114,7 @@ class Shuffle(Buffered):
             yield value
         while size := len(buffer):
             while (index := draw(size.bit_length())) >= size:
-                pass
+                self._rejected += 1
             del arrivals[index]
             self.origin = origins.pop(index)
             yield buffer.pop(index)
