@@ -14,6 +14,7 @@ from pathlib import PurePath
 from typing import Any
 
 from safeloader.errors import StateError
+from safeloader.isolation.arrays import is_array
 from safeloader.plan.analysis.seeding import was_seeded
 from safeloader.plan.callables import data_of
 from safeloader.plan.model import Graph, Stage
@@ -42,6 +43,12 @@ class Contents:
         }
         self.file_lists = {*roots, *self._files}
         self._others = {stage: data for stage, data in lists.items() if stage not in self.file_lists}
+        arrays = {stage: data_of(stage.pipe) for stage in graph.stages if type(stage.pipe) is stage.spec.cls}
+        self._files |= {
+            stage: data
+            for stage, data in arrays.items()
+            if id(data) not in shared and _is_array_of_paths(data)
+        }
         self._graph = graph
 
     @cached_property
@@ -93,6 +100,11 @@ class Contents:
 def _list_of(stage: Stage) -> Sequence[Any] | None:
     data = data_of(stage.pipe) if type(stage.pipe) is stage.spec.cls else None
     return data if type(data) in (list, tuple) else None
+
+
+def _is_array_of_paths(data: Any) -> bool:
+    is_text = is_array(data) and data.ndim == 1 and data.dtype.kind in "UO" and len(data) > 0
+    return is_text and _are_paths([*data[:_ENDS].tolist(), *data[-_ENDS:].tolist()])
 
 
 def _are_paths(items: Sequence[Any]) -> bool:
