@@ -12,10 +12,10 @@ import time
 
 from safeloader.execution import buffered
 from safeloader.execution.node import Node
-from safeloader.execution.nodes.files.common import FileChecker
 from safeloader.execution.nodes.files.webdataset import WebDataset
 from safeloader.execution.nodes.shuffling import Shuffle
 from safeloader.execution.resuming import marking
+from safeloader.execution.resuming.file_checks import ChecksFiles
 from safeloader.runtime.stats import EpochTimer
 from safeloader.storage.archives.tar import TarReader
 
@@ -25,7 +25,7 @@ from benchmarks.loaders import OURS, make_loader, make_pipe
 
 def without_marks():
     marking.Marker.between_items = lambda self, count: math.inf
-    FileChecker.add = lambda self, *facts: None
+    ChecksFiles.report = lambda self, *facts: None
     return {"resume": "replay"}  # The nodes then keep no checkpoints either.
 
 

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from safeloader.channel.failures import Failure
 from safeloader.execution import skips
-from safeloader.execution.resuming.files import Opened
+from safeloader.execution.resuming.counters import Counters
+from safeloader.execution.resuming.file_log import Opened
 from safeloader.execution.resuming.marks import Bookmark, Leaving, Mark
 from safeloader.execution.runner import Reseeding
 
@@ -105,11 +106,12 @@ class Marked(NamedTuple):
     mark: Mark
 
 
-class FilesOpened(NamedTuple):
-    """It comes before the items that were made of them."""
+class Noted(NamedTuple):
+    """What a resume will check. The files come before the items that were made of them."""
 
     number: int
     files: list[Opened]
+    counters: Counters | None
 
 
 class LeftOut(NamedTuple):

@@ -19,7 +19,7 @@ from safeloader.execution.node import CannotSeek, Node
 from safeloader.execution.nodes.own_code import OwnCode
 from safeloader.execution.nodes.prefetch import Prefetch
 from safeloader.execution.reshuffles import Reshuffles, draw_seed
-from safeloader.execution.resuming.files import File
+from safeloader.execution.resuming.file_log import File
 from safeloader.execution.skips import Skips
 from safeloader.execution.state import draws
 from safeloader.execution.state.declared import Declared, declared_by, scalars_of
@@ -147,6 +147,10 @@ class Executor:
     @cached_property
     def expanding(self) -> list[Expanding]:
         return [node for node in self.all_nodes if isinstance(node, Expanding) and node.seeks]
+
+    @cached_property
+    def counting(self) -> list[Node]:
+        return [node for node in self.all_nodes if type(node).counter is not Node.counter and node.key >= 0]
 
     def nodes_before(self, node: Node) -> list[Node]:
         """Each comes after its inputs."""

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, Protocol
 
 from safeloader.execution.executor import Executor
 from safeloader.execution.nodes.own_code import OwnCode
-from safeloader.execution.resuming.files import File, Opened
+from safeloader.execution.resuming.counters import Counters
+from safeloader.execution.resuming.file_log import File, Opened
 from safeloader.execution.resuming.marking import Marker
 from safeloader.execution.resuming.marks import Bookmark, Leaving, Mark
 from safeloader.execution.resuming.seeking import Seeker
@@ -24,6 +24,9 @@ class Listener(Protocol):
 
     def marked(self, mark: Mark) -> None: ...
     def opened(self, opened: Opened) -> None: ...
+    def counted(self) -> None:
+        """The stream is between two items, where its `counters` can be noted."""
+
     def skipped(self, skip: Skip, error: Exception) -> None: ...
     def progressed(self, count: int) -> None: ...
     def warn(self, message: str) -> None: ...
@@ -97,13 +100,17 @@ class Stream:
             return ()
         return tuple(draws.changed(self.executor.first_draws, draws.current()).items())
 
-    def counters(self) -> tuple[int, int] | None:
-        """The count, and a digest of how far each stage has read. None unless draws may decide that."""
+    def counters(self) -> Counters | None:
+        """None if timing may decide how far the stages have read."""
         executor = self.executor
-        if not executor.has_drawn or not executor.output.seeks or executor.threads_before(executor.output):
+        if not executor.output.seeks or executor.threads_before(executor.output):
             return None
-        nodes = (node for node in executor.all_nodes if node.is_suspended and node.key >= 0)
-        return self.count, zlib.crc32(repr([node.counter() for node in nodes]).encode())
+        # An opaque stage may read its input in a thread. That risk is taken only once there are draws.
+        nodes = [
+            node for node in executor.counting if (node.seeks or executor.has_drawn) and node.is_suspended
+        ]
+        counted = [(node.key, node.counter()) for node in nodes]
+        return self.count, executor.shape, tuple(counted)
 
     def leave(self, leaving: Leaving | None, seconds: float | None = None) -> str | None:
         """End the epoch. Returns the name of something that it leaves and that no mark can hold.

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from safeloader.execution.reshuffles import Reshuffles
+from safeloader.execution.resuming.counters import Counters
 from safeloader.execution.resuming.marks import Body, Bookmark, Mark
 from safeloader.execution.resuming.progress import CountedSkip
 from safeloader.execution.runner import Reseeding
@@ -24,7 +25,7 @@ class RankProgress:
     marks: tuple[Mark | None, ...] = ()
     skips: tuple[CountedSkip, ...] = ()
     lengths: tuple[int | None, ...] = ()  # Of each rank's stream, if it has run out.
-    counters: tuple[int, int] | None = None  # See `Stream.counters`.
+    counters: Counters | None = None  # See `Stream.counters`.
 
     @property
     def remembers(self) -> bool:

@@ -10,7 +10,8 @@ from typing import Any
 
 from safeloader.execution import binding
 from safeloader.execution.hooks import OwnIteration
-from safeloader.execution.resuming.files import Opened
+from safeloader.execution.resuming.counters import Counters, counters_differ
+from safeloader.execution.resuming.file_log import Opened
 from safeloader.execution.resuming.marks import Bookmark, Leaving, Mark
 from safeloader.execution.resuming.progress import MAIN_STREAM, MOST_MARKS, MarkLog
 from safeloader.execution.resuming.seeking import OTHER_ITEMS
@@ -128,16 +129,13 @@ class MainStream:
             self.started = self._runner.reseed(reseeding)
             self._marks = MarkLog(self.started.mark)
 
-    def skip(
-        self, count: float, counters: tuple[int, int] | None, on_progress: Callable[[int], object]
-    ) -> int:
+    def skip(self, count: float, counters: Counters | None, on_progress: Callable[[int], object]) -> int:
         """`counters` are the saved run's, if it has any for this count."""
         stream = self._runner.stream
         assert stream is not None
         self._on_progress, self._reported = on_progress, 0
         found = stream.seeker.skip_to(count)
-        now = stream.counters()
-        if counters and now and now[0] == counters[0] and now[1] != counters[1]:
+        if counters_differ(counters, stream.counters()):
             self.warn(OTHER_ITEMS)
         return found
 
@@ -162,7 +160,7 @@ class MainStream:
         """How many of the workers' items its first `taken` used, if it has read on since."""
         return next((merged for count, merged in reversed(self._merged.copy()) if count == taken), None)
 
-    def counters(self, taken: int) -> tuple[int, int] | None:
+    def counters(self, taken: int) -> Counters | None:
         stream = self._runner.stream
         return stream.counters() if stream and stream.count == taken and not self.has_threads else None
 
@@ -190,6 +188,10 @@ class MainStream:
         if len(self._marks) > MOST_MARKS:
             needed = self._delivered() - 1 if self._may_skip else math.inf
             self._marks.forget_before(needed, keep_first=not self._may_skip)
+
+    def counted(self) -> None:
+        if self.is_read_ahead and (counters := self._runner.stream and self._runner.stream.counters()):
+            self._marks.add_counters(counters)  # Otherwise a state asks for them at its very item.
 
     def opened(self, opened: Opened) -> None:
         self._marks.files.add(opened)

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from safeloader.errors import warn_user
+from safeloader.execution.resuming.counters import Counters
 from safeloader.execution.resuming.marks import Leaving
 from safeloader.execution.resuming.progress import CountedSkip, SkipLedger
 from safeloader.execution.runner import Reseeding
@@ -44,7 +45,7 @@ class Run:
         self._main = MainStream(pipe, options, share, self._count_skip, self._warn)
         self._pid = os.getpid()
         self._warned: set[str] = set()  # In this epoch. Every worker may say the same.
-        self._counters: tuple[int, int] | None = None
+        self._counters: Counters | None = None
         supervise(service, options)
         self._with_workers = [part for part in leaves(service) if isinstance(part, MultiProcessing)]
         self._distributed = next((part for part in leaves(service) if isinstance(part, Distributed)), None)

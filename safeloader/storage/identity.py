@@ -6,8 +6,10 @@ import io
 import os
 import stat
 import zlib
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
+from safeloader.interruptions import raise_if_from_handler
 from safeloader.storage.remote import HttpBody, describe_fsspec
 from safeloader.storage.resuming import Buffered
 from safeloader.storage.window import unwrapped
@@ -17,7 +19,10 @@ _BLOCKS = 16
 
 
 class Identity(NamedTuple):
-    """A copy elsewhere has the same `size` and `content`. A server's `version` holds only at one `place`."""
+    """A copy elsewhere has the same `size` and `content`. The `version` holds only at one `place`.
+
+    For a local file that is too large to read whole, those two are its time of change and its inode.
+    """
 
     size: int | None = None
     content: int | None = None
@@ -26,9 +31,23 @@ class Identity(NamedTuple):
 
     def differs_from(self, other: Identity) -> bool:
         pairs = [(self.size, other.size), (self.content, other.content)]
-        if self.place == other.place:
+        if self.place == other.place and self.content is None:
             pairs.append((self.version, other.version))
         return any(None not in pair and pair[0] != pair[1] for pair in pairs)
+
+    def was_written_since(self, other: Identity) -> bool:
+        return self.place == other.place and self.version != other.version and self.content is not None
+
+
+def identify_path(path: str | PurePath) -> Identity | None:
+    """None unless it is a local file that can be read."""
+    try:
+        if stat.S_ISREG(os.stat(path).st_mode):  # Opening a pipe would wait for its writer.
+            with io.FileIO(path) as file:
+                return _of_descriptor(str(path), file.fileno(), content=True)
+    except (OSError, ValueError) as error:
+        raise_if_from_handler(error)
+    return None
 
 
 def identify(name: str, stream: Any, *, content: bool = True) -> Identity:
@@ -42,13 +61,13 @@ def identify(name: str, stream: Any, *, content: bool = True) -> Identity:
     elif isinstance(file, io.BytesIO):
         return Identity(len(file.getvalue()), zlib.crc32(file.getvalue()[: _BLOCK * _BLOCKS]))
     elif isinstance(local := getattr(getattr(file, "f", file), "raw", None), io.FileIO):  # `f` is fsspec's.
-        return _of_descriptor(local.fileno(), content)
+        return _of_descriptor(name, local.fileno(), content)
     else:
         size, version = describe_fsspec(file)
     return Identity(size, None, _checksum(name), None if version is None else _checksum(version))
 
 
-def _of_descriptor(descriptor: int, content: bool) -> Identity:
+def _of_descriptor(name: str, descriptor: int, content: bool) -> Identity:
     status = os.fstat(descriptor)
     if not stat.S_ISREG(status.st_mode):
         return Identity()
@@ -58,7 +77,9 @@ def _of_descriptor(descriptor: int, content: bool) -> Identity:
     step = max(_BLOCK, (size - _BLOCK) // (_BLOCKS - 1))
     for offset in range(0, size, step):
         checksum = zlib.crc32(os.pread(descriptor, _BLOCK, offset), checksum)
-    return Identity(size, checksum)
+    if step == _BLOCK:
+        return Identity(size, checksum)
+    return Identity(size, checksum, _checksum(f"{name} {status.st_ino}"), status.st_mtime_ns)
 
 
 def _checksum(text: str) -> int:

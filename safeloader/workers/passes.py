@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from safeloader.channel.failures import rebuild
-from safeloader.channel.messages import Begin, LeftOut
+from safeloader.channel.messages import Begin, LeftOut, Noted
 from safeloader.execution.resuming.marks import Bookmark, Leaving, Mark
 from safeloader.execution.resuming.progress import MOST_MARKS, MarkLog
 from safeloader.execution.runner import Reseeding
@@ -61,6 +61,12 @@ class Lane:
     @property
     def merged(self) -> int:
         return self.taken - len(self.unpacked)
+
+    def note(self, message: Noted) -> None:
+        for opened in message.files:
+            self.marks.files.add(opened)
+        if message.counters:
+            self.marks.add_counters(message.counters)
 
     def mark_before(self, count: int, used: int, ended: bool) -> Mark | None:
         # The dispatcher may remember something, so a stream that it feeds is never taken straight to its end.

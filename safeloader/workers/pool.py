@@ -14,9 +14,9 @@ from safeloader.channel.messages import (
     Begin,
     Control,
     End,
-    FilesOpened,
     LeftOut,
     Marked,
+    Noted,
     Progressed,
     Reseed,
     Skip,
@@ -290,14 +290,13 @@ class Pool:
         if isinstance(message, Progressed):
             self.supervisor.note_progress()
             self._on_progress(child, message.total)
-        elif not isinstance(message, Marked | FilesOpened | LeftOut):
+        elif not isinstance(message, Marked | Noted | LeftOut):
             self._warnings.append(message.text)
         elif current and current.number == message.number:
             if isinstance(message, LeftOut):
                 current.lanes[child].uncounted.append(message)
-            elif isinstance(message, FilesOpened):
-                for opened in message.files:
-                    current.lanes[child].marks.files.add(opened)
+            elif isinstance(message, Noted):
+                current.lanes[child].note(message)
             else:
                 current.add_mark(current.lanes[child], message.mark, self.orders.delivered)
 

@@ -1,15 +1,17 @@
 """Files that change under a state from mid-epoch, however small they are and whichever process reads them."""
 
+import os
 import pickle
 import shutil
 import tracemalloc
 from itertools import islice
 
+import numpy as np
 import pytest
 
-from safeloader import SafeDataLoader2, StateError
+from safeloader import LoaderWarning, SafeDataLoader2, StateError
 from safeloader.execution.resuming import marking
-from safeloader.execution.resuming.files import FileLog, Opened
+from safeloader.execution.resuming.file_log import FileLog, Opened
 
 from torchdata.datapipes.iter import FileLister, IterableWrapper, SampleMultiplexer
 
@@ -36,6 +38,11 @@ def lines_of(paths):
     return paths.open_files().readlines(return_path=False)
 
 
+def read_lines(path):
+    with open(path) as file:
+        return file.read().splitlines()
+
+
 def sharded(folder):
     return lines_of(FileLister(str(folder)).sharding_filter())
 
@@ -47,6 +54,7 @@ def with_workers():
 SETUPS = {
     "no workers": (sharded, IP),
     "workers": (sharded, with_workers),
+    "flatmap": (lambda folder: FileLister(str(folder)).sharding_filter().flatmap(read_lines), with_workers),
     "thread": (lambda folder: sharded(folder).prefetch(8), with_workers),
     "stage after the workers": (lambda folder: InMainProcess(sharded(folder)).map(str), with_workers),
     "dispatcher": (
@@ -133,9 +141,12 @@ def test_a_folder_that_was_listed_long_before_is_refused(tmp_path):
 
 def test_a_mixture_of_many_sources_keeps_its_state_small(folder):
     paths = sorted(map(str, folder.iterdir()))
-    sources = {lines_of(IterableWrapper(paths[start::15])): 1.0 for start in range(15)}
-    _, state = read(SampleMultiplexer(sources, seed=1), IP, count=FILES * LINES - 100)
-    assert len(pickle.dumps(state)) < 16_000
+    sources = {lines_of(IterableWrapper(paths[start::15])).shuffle(buffer_size=5): 1.0 for start in range(15)}
+    pipe = SampleMultiplexer(sources, seed=1)
+    at_start, later = (
+        len(pickle.dumps(read(pipe, IP, count=count)[1])) for count in (0, FILES * LINES - 400)
+    )
+    assert later - at_start < 16_000
 
 
 @pytest.mark.parametrize("service", [IP, with_workers])
@@ -158,3 +169,27 @@ def test_files_that_give_no_items_take_no_memory():
         tracemalloc.stop()
     assert log.before(5) == ()
     assert log.before(6)[-1][1] == 19_999
+
+
+def test_an_array_of_paths_is_checked_as_a_list_is(folder):
+    def pipe():
+        return lines_of(IterableWrapper(np.array(sorted(map(str, folder.iterdir())))))
+
+    _, state = read(pipe(), IP, count=POSITION)
+    (folder / "500.txt").rename(folder / "500b.txt")
+    with pytest.raises(StateError, match=r"500b\.txt"):
+        read(pipe(), IP, state)
+
+
+def test_a_large_file_that_was_written_to_is_warned_of_and_a_copy_is_not(tmp_path):
+    (folder := tmp_path / "data").mkdir()
+    write(folder, 0, 200_000)
+    _, state = read(sharded(folder), IP, count=20)
+    copy = shutil.copytree(folder, tmp_path / "copy", copy_function=shutil.copyfile)
+    assert read(sharded(copy), IP, state, 1)[0] == ["0 20"]
+    with open(path := folder / "000.txt", "r+b") as file:
+        file.seek(50_000)  # Between two of the blocks that are sampled.
+        file.write(b"other")
+    os.utime(path, ns=(1, 1))  # A coarse clock may not have moved.
+    with pytest.warns(LoaderWarning, match=r"000\.txt has been written to"):
+        read(sharded(folder), IP, state, 1)

@@ -10,7 +10,8 @@ import torch
 
 from safeloader import LoaderWarning, SafeDataLoader2, StateError
 from safeloader.execution import buffered
-from safeloader.execution.resuming import marking
+from safeloader.execution.nodes import shuffling
+from safeloader.execution.resuming import marking, seeking
 
 from torchdata.datapipes.iter import FileLister, IterableWrapper, IterDataPipe, SampleMultiplexer
 from torchdata.datapipes.map import SequenceWrapper
@@ -257,3 +258,44 @@ def test_an_epoch_that_is_empty_because_the_source_stayed_at_its_end_is_warned_o
     assert len(list(loader := loader_of(Stays(5)))) == 5
     with pytest.warns(LoaderWarning, match="This epoch is empty"):
         assert list(loader) == []
+
+
+@SERVICES
+def test_an_edited_filter_that_shifts_the_position_after_the_mark_is_warned_of(service, monkeypatch):
+    monkeypatch.setattr(marking, "_EARLY_MARKS", [10])
+    monkeypatch.setattr(marking, "_SHORTEST_INTERVAL", 600)
+    monkeypatch.setattr(marking, "_LONGEST_INTERVAL", 600)
+    monkeypatch.setattr(marking, "_CHECK_SECONDS", 0)  # As when each item is slow.
+    monkeypatch.setattr("safeloader.channel.sender.CHUNK_SECONDS", 0)
+    with loader_of(source().filter(lambda item: True), service()) as loader:
+        list(islice(loader, 200))
+        state = loader.state_dict(include_datapipe=False)
+    with loader_of(source().filter(lambda item: item != 77), service()) as loader:
+        loader.load_state_dict(state)
+        with pytest.warns(LoaderWarning, match="does not give the items"):
+            next(iter(loader))
+
+
+@pytest.mark.filterwarnings("error::safeloader.LoaderWarning")
+def test_a_source_that_is_not_read_after_the_seek_gives_no_warning():
+    def make():
+        rare, common = source().map(str), source()
+        return loader_of(SampleMultiplexer({rare: 0.01, common: 0.99}, seed=1))
+
+    assert calls_to_resume(make) < 100
+
+
+@pytest.mark.parametrize("most_redrawn", [0, 2000, 1 << 23])
+@pytest.mark.parametrize("size", [1, 17, 32])
+def test_a_shuffle_seeks_by_its_count_of_draws_or_by_its_generator(most_redrawn, size, monkeypatch):
+    monkeypatch.setattr(shuffling, "_MOST_REDRAWN", most_redrawn)
+    monkeypatch.setattr(shuffling, "_WORDS_AT_ONCE", 100)
+    assert calls_to_resume(lambda: loader_of(source().shuffle(buffer_size=size))) < 600
+
+
+def test_a_long_refill_says_what_it_is_doing(monkeypatch):
+    pipe = source().shuffle(buffer_size=50)
+    state = state_of(pipe, POSITION)
+    monkeypatch.setattr(seeking, "_SLOW_SECONDS", 0)
+    with pytest.warns(LoaderWarning, match="to read again what the stages held"):
+        resumed(pipe, state)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 from collections.abc import Callable, Generator, Iterable, Iterator
+from pathlib import PurePath
 from typing import Any
 
 from torch.utils.data import default_collate
@@ -12,9 +13,11 @@ from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from safeloader.execution.buffered import Expanding
 from safeloader.execution.node import Busy, Node
+from safeloader.execution.resuming.file_checks import ChecksFiles
 from safeloader.execution.skips import SKIPPED
 from safeloader.plan.callables import names_in, reachable_functions
 from safeloader.storage.draws import Company
+from safeloader.storage.identity import identify_path
 from safeloader.storage.retries import retrying, retrying_items
 from safeloader.upstream.api import iter_pipes
 from safeloader.upstream.collating import collate
@@ -120,10 +123,11 @@ def _select(condition: Any, item: Any) -> tuple[bool, Any]:
     return selected_rows(condition, item)
 
 
-class FlatMap(Expanding):
-    """`flatmap`."""
+class FlatMap(Expanding, ChecksFiles):
+    """`flatmap`. If its items are the paths of local files, its position lies inside one of them."""
 
     runs_users_code = True
+    _reads_files = True  # Until an item shows otherwise.
 
     @staticmethod
     def examples() -> list[Any]:
@@ -135,4 +139,9 @@ class FlatMap(Expanding):
         return super().read()
 
     def expand(self, item: Any, offset: Any) -> Iterable[Any]:
+        if self._reads_files:
+            if isinstance(item, str | PurePath) and (identity := identify_path(item)):
+                self.check_file(str(item), identity)
+            else:
+                self._reads_files = False
         return self._function(item)

@@ -34,7 +34,7 @@ class Marker:
         self.unsent: Mark | None = None  # It waits for the digests of the items after it.
         self.seek_failure: str | None = None  # Later marks pass it on, since theirs would fail alike.
         self._stream = stream
-        self._due = self._waiting_since = 0.0
+        self._due = self._waiting_since = self._counters_due = 0.0
         self._stride, self._checked_time = 1, 0.0
         self._next_stop: float = 0  # The next item at which a mark is made or a state is saved.
 
@@ -63,6 +63,9 @@ class Marker:
         elif self._stride < _LONGEST_STRIDE:
             self._stride *= 2
         self._checked_time = now
+        if now > self._counters_due and self._stream.is_first_pass:
+            self._counters_due = now + _CHECK_SECONDS
+            self._stream.listener.counted()
         if count >= self._next_stop or now > self._due:
             self._mark_if_due(count, now)
             savepoints = self._stream.state.savepoints

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from safeloader.execution.resuming.files import File
+from safeloader.execution.resuming.counters import Counters
+from safeloader.execution.resuming.file_log import File
 from safeloader.execution.skips import Skip
 from safeloader.execution.state import draws
 
@@ -19,7 +20,9 @@ class Mark(NamedTuple):
     slow_because: str | None = None
     # In the main process, whose global generators no seed brings back: their states as the epoch began.
     first_draws: tuple[tuple[str, bytes], ...] = ()
-    files: tuple[File, ...] = ()  # The last ones before the saved position, which may be far past the mark.
+    # The last files and counters before the saved position, which may be far past the mark.
+    files: tuple[File, ...] = ()
+    counters: Counters | None = None
 
 
 class Body(NamedTuple):

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from safeloader.errors import warn_user
-from safeloader.execution.resuming.files import FileLog
+from safeloader.execution.resuming.counters import Counters
+from safeloader.execution.resuming.file_log import FileLog
 from safeloader.execution.resuming.marks import Mark
 from safeloader.execution.skips import Skip
 from safeloader.storage.notes import explain
@@ -19,12 +20,13 @@ MAIN_STREAM = 0  # Worker `n` has the stream `n + 1`, and the dispatcher the las
 
 
 class MarkLog:
-    """One stream's marks and files, from the last that a state may still need."""
+    """One stream's marks, files and counters, from the last that a state may still need."""
 
     def __init__(self, first: Mark | None = None) -> None:
         self._marks = [first] if first else []
         self.remembers = bool(first and first.remembers)
         self.files = FileLog(first.files if first else ())
+        self._counters = [first.counters] if first and first.counters else []
 
     def __len__(self) -> int:
         return len(self._marks)
@@ -39,21 +41,28 @@ class MarkLog:
         others = (each for each in self._marks if (each.count, each.ended) != (mark.count, mark.ended))
         self._marks = sorted([*others, mark], key=lambda each: (each.count, each.ended))
 
+    def add_counters(self, counters: Counters) -> None:
+        if not self._counters or counters[0] > self._counters[-1][0]:
+            self._counters.append(counters)
+
     def before(self, count: float, used: float, ended: bool = False) -> Mark | None:
         """The mark from which to resume after `count` items. It leaves one item for the resume to check.
 
-        It comes with the last files that the stream's first `used` items depend on.
+        It comes with the last files and counters of the stream's first `used` items.
         """
         marks = self._marks
         usable = (each for each in reversed(marks) if (ended if each.ended else each.count < count))
         found = next(usable, marks[0] if marks else None)
-        return found and found._replace(remembers=self.remembers, files=self.files.before(used))
+        counters = next((each for each in reversed(self._counters) if each[0] <= used), None)
+        files = self.files.before(used)
+        return found and found._replace(remembers=self.remembers, files=files, counters=counters)
 
     def forget_before(self, count: float, *, keep_first: bool = False) -> None:
         marks = self._marks
         needed = max(sum(each.count < count and not each.ended for each in marks) - 1, int(keep_first))
         self._marks = marks[: int(keep_first)] + marks[needed:]
         self.files.forget_before(count)
+        self._counters = self._counters[max(sum(each[0] <= count for each in self._counters) - 1, 0) :]
 
 
 class CountedSkip(NamedTuple):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from safeloader.errors import StateError
 from safeloader.execution.node import CannotSeek
+from safeloader.execution.resuming.counters import counters_differ
 from safeloader.execution.resuming.digests import quick_digest
 from safeloader.execution.resuming.marks import Body, Bookmark, Mark
 from safeloader.execution.state import draws, plain_data
@@ -71,7 +72,14 @@ class Seeker:
         self._reported, elapsed = now, now - self._began
         stream.listener.progressed(stream.count)
         expected = elapsed * total / done if total < math.inf else elapsed
-        if elapsed > 1 and expected > _SLOW_SECONDS and (replaying or self._slow_because):
+        if elapsed > _SLOW_SECONDS and not (replaying or self._slow_because):
+            self._began = math.inf
+            stream.listener.warn(
+                f"This resume has taken {elapsed:.0f} seconds so far to read again what the stages held. "
+                "That is about ten times a shuffle's buffer, and the earlier part of a flatmap's current "
+                "item. Move slow functions after those stages, or make them hold less."
+            )
+        elif elapsed > 1 and expected > _SLOW_SECONDS and (replaying or self._slow_because):
             self._began = math.inf  # It is said once.
             stream.listener.warn(
                 f"This resume reads the epoch again up to the saved position, which will take about "
@@ -118,7 +126,7 @@ class Seeker:
     def _replay(self, target: float) -> bool:
         """False as soon as an item differs from the saved run's."""
         stream, mark = self._stream, self.bookmark.mark
-        first, digests = (mark.count, mark.digests) if mark else (-1, ())
+        first, digests, counters = (mark.count, mark.digests, mark.counters) if mark else (-1, (), None)
         items = stream.items()
         while stream.count < target:
             if stream.count == first and stream.in_main_process and self.body:
@@ -127,6 +135,8 @@ class Seeker:
                 break
             count = stream.count
             if 0 <= (index := count - 1 - first) < len(digests) and quick_digest(item) != digests[index]:
+                return False
+            if counters and counters[0] == count and counters_differ(counters, stream.counters()):
                 return False
             self.report_progress(count, target, replaying=first <= 0 or count <= first)
         return True

@@ -18,9 +18,9 @@ from safeloader.channel.messages import (
     Begin,
     Control,
     Done,
-    FilesOpened,
     LeftOut,
     Marked,
+    Noted,
     Progressed,
     Reseed,
     Settle,
@@ -32,7 +32,8 @@ from safeloader.channel.messages import (
 from safeloader.channel.sender import Sender, Unsendable, Window
 from safeloader.execution import skips
 from safeloader.execution.hooks import tell_stages
-from safeloader.execution.resuming.files import Opened
+from safeloader.execution.resuming.counters import Counters
+from safeloader.execution.resuming.file_log import Opened
 from safeloader.execution.resuming.marks import Leaving, Mark
 from safeloader.execution.runner import Runner, Started
 from safeloader.execution.state import draws
@@ -86,9 +87,10 @@ class Producer:
         self._paused = False
         self._busy = threading.Event()
         self._opened: list[Opened] = []  # They wait for the next chunk, since files may be tiny.
+        self._counters: Counters | None = None
         self._reporting = threading.Lock()
         for sender in senders:
-            sender.before_chunk = self._report_files
+            sender.before_chunk = self._send_notes
 
     def prepare(self) -> DataPipe:
         """The pipe to read, made once."""
@@ -110,14 +112,19 @@ class Producer:
         return self._runner.stream
 
     def marked(self, mark: Mark) -> None:
-        self._report_files()
+        self._send_notes()
         self.main.send(Marked(self.number, mark))
 
     def opened(self, opened: Opened) -> None:
         with self._reporting:
             self._opened.append(opened)
         if len(self._opened) >= _MOST_UNREPORTED:  # A filter or a replay may send no chunk for long.
-            self._report_files()
+            self._send_notes()
+
+    def counted(self) -> None:
+        counters = self.stream.counters()
+        with self._reporting:
+            self._counters = counters
 
     def skipped(self, skip: skips.Skip, error: Exception) -> None:
         self.main.send(LeftOut(self.number, skip, capture(error, self.name)))
@@ -191,7 +198,7 @@ class Producer:
         if self._base is None:
             self._base = self._pipe = self.prepare()
         self._runner.before_seeding(self._pipe)
-        self._opened = []
+        self._opened, self._counters = [], None
         self._pipe = self.reset(self._base, message.seeds, _function(message.iter_reset_fn))
         return self._runner.start(
             self._pipe, message.epoch, message.bookmark, message.reseeding, seeks=self.seeks
@@ -236,11 +243,11 @@ class Producer:
         if message.function is not None:
             _function(message.function)(self._pipe, *message.arguments)
 
-    def _report_files(self) -> None:
+    def _send_notes(self) -> None:
         with self._reporting:
-            if self._opened:
-                self.main.send(FilesOpened(self.number, self._opened))
-                self._opened = []
+            if self._opened or self._counters:
+                self.main.send(Noted(self.number, self._opened, self._counters))
+                self._opened, self._counters = [], None
 
     def _can_produce(self) -> bool:
         return self.running and not self._paused and any(sender.has_room for sender in self.senders)

@@ -11,7 +11,8 @@ from typing import Any
 
 from safeloader.errors import StateError
 from safeloader.execution.buffered import Expanding
-from safeloader.execution.nodes.files.common import FileChecker, own_code
+from safeloader.execution.nodes.files.common import own_code
+from safeloader.execution.resuming.file_checks import ChecksFiles
 from safeloader.storage import listings
 from safeloader.storage.disk_cache import is_bookkeeping
 from safeloader.storage.listings import Listing
@@ -19,7 +20,7 @@ from safeloader.storage.retries import attempt
 from safeloader.upstream.caches import cache_parts
 
 
-class Lister(Expanding):
+class Lister(Expanding, ChecksFiles):
     """`FileLister`, and the listers of fsspec, iopath and object stores.
 
     Folders that are given as a list are all listed as the epoch begins. Others are judged as they come.
@@ -28,7 +29,6 @@ class Lister(Expanding):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._own_code = own_code(self)
-        self._checker = FileChecker(self)
         self._unused: dict[str, Listing] = {}
         stages = self.executor.graph.stages
         self._hides_bookkeeping = any(cache_parts(stage.pipe) for stage in stages)
@@ -42,18 +42,12 @@ class Lister(Expanding):
     def origin_of(self, item: Any) -> str:
         return str(item)
 
-    def keep(self) -> Any:
-        return self._checker.checksums
-
-    def load(self, kept: Any) -> None:
-        self._checker.checksums = kept
-
     def evidence(self) -> Any:
         return None if self._roots is None else self._summary
 
     def check(self, evidence: Any) -> None:
         if isinstance(evidence, dict):
-            self._checker.saved = evidence
+            super().check(evidence)
         elif self._roots is not None:
             _compare(self._roots, evidence, self._summary)
 
@@ -62,9 +56,9 @@ class Lister(Expanding):
             return self._unused.pop(item, None) or self._list(item)
         listing = self._list(item)
         summary = listings.summarise([listing], room=200)
-        if saved := self._checker.add(summary, "", repr(summary[:2])):
+        if saved := self.report(summary, "", repr(summary[:2])):
             _compare([item], saved, summary)
-        if self._checker.earlier_one_differs():
+        if self.earlier_one_differs():
             raise _changed(f"a folder that is listed before {item} has other files")
         return listing
 

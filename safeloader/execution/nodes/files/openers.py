@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-import os
 import warnings
 from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
-from safeloader.errors import StateError
 from safeloader.execution.node import Node, describe_origin
-from safeloader.execution.nodes.files.common import FileChecker, own_code
+from safeloader.execution.nodes.files.common import own_code
 from safeloader.execution.nodes.maps import called_on_each
+from safeloader.execution.resuming.file_checks import ChecksFiles
 from safeloader.stages import Role
 from safeloader.storage.archives.damage import check_decompressor
-from safeloader.storage.identity import Identity, identify
+from safeloader.storage.identity import identify
 from safeloader.storage.remote import open_fsspec, open_http
 from safeloader.storage.retries import attempt
 from safeloader.storage.window import unwrapped
 from safeloader.upstream.files import is_on_google_drive
 
 
-class Opener(Node):
+class Opener(ChecksFiles):
     """`open_files`, and any opener that runs its own code. It notices if a file changes under a resume."""
 
     sets_origin = True
@@ -30,16 +29,6 @@ class Opener(Node):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._own_code = own_code(self)
-        self._checker = FileChecker(self)
-
-    def keep(self) -> Any:
-        return self._checker.checksums
-
-    def load(self, kept: Any) -> None:
-        self._checker.checksums = kept
-
-    def check(self, evidence: Any) -> None:
-        self._checker.saved = evidence
 
     def opened(self, path: Any) -> Iterable[Any]:
         """The pair for `path`, or none."""
@@ -57,7 +46,7 @@ class Opener(Node):
         for pairs in called_on_each(self, call, self.inputs[0].open()):
             for pair in pairs:
                 if identifies:
-                    self._identify(str(pair[0]), pair[1])
+                    self.check_file(str(pair[0]), identify(str(pair[0]), pair[1]))
                 yield pair
 
     def origin_of(self, item: Any) -> str:
@@ -70,26 +59,6 @@ class Opener(Node):
             stage.spec.role in (Role.EXPAND, Role.UNKNOWN) and vars(stage.pipe).get("chunk", 1) is not None
             for stage in graph.after(self.stage)
         )
-
-    def _identify(self, path: str, stream: Any) -> None:
-        name, identity = os.path.basename(path.partition("?")[0]), identify(path, stream)
-        # What was skipped is skipped again, so it may have been mended since.
-        may_differ, size, content = self.executor.skips.mention(name), identity.size, identity.content
-        # Contents are compared only where the same is known of them, as it may not be under another root.
-        kind = f"{name} {may_differ} {size is None} {content is None}"
-        saved = self._checker.add((name[-40:], *identity), kind, f"{size} {content}")
-        differs = saved and saved[0] == name[-40:] and identity.differs_from(Identity(*saved[1:]))
-        if differs and not may_differ:
-            raise _changed(path)
-        if self._checker.earlier_one_differs():
-            raise _changed(f"A file that is read before {path}")
-
-
-def _changed(file: str) -> StateError:
-    return StateError(
-        f"{file} has changed since this state was saved, and the saved position depends on it. Restore the "
-        "file, or load a state from between two epochs."
-    )
 
 
 class HttpOpener(Opener):
