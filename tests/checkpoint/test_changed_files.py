@@ -193,3 +193,14 @@ def test_a_large_file_that_was_written_to_is_warned_of_and_a_copy_is_not(tmp_pat
     os.utime(path, ns=(1, 1))  # A coarse clock may not have moved.
     with pytest.warns(LoaderWarning, match=r"000\.txt has been written to"):
         read(sharded(folder), IP, state, 1)
+
+
+def test_a_file_that_a_flatmap_reads_may_be_mended_after_a_skip(folder):
+    (folder / "001.txt").write_text("1 0\nbad\n1 2\n1 3\n")
+    pipe = FileLister(str(folder)).flatmap(read_lines).map(lambda line: line.split()[1])
+    with pytest.warns(LoaderWarning, match="Skipped"):
+        whole, _ = read(pipe, IP, max_skipped=1)
+    with pytest.warns(LoaderWarning, match="Skipped"):
+        first, state = read(pipe, IP, count=6, max_skipped=1)
+    (folder / "001.txt").write_text("1 0\n1 mended\n1 2\n1 3\n")
+    assert first + read(pipe, IP, state, max_skipped=1)[0] == whole

@@ -138,6 +138,10 @@ class FlatMap(Expanding, ChecksFiles):
         self._function = retrying_items(function_of(self.pipe, "fn"), retries, company_of(self))
         return super().read()
 
+    def may_be_mended(self, name: str) -> bool:
+        """Its items do not say which file they are from, so any skip may have been in this one."""
+        return self.executor.skips.mention("")
+
     def expand(self, item: Any, offset: Any) -> Iterable[Any]:
         if self._reads_files:
             if isinstance(item, str | PurePath) and (identity := identify_path(item)):

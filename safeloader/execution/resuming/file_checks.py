@@ -29,10 +29,13 @@ class ChecksFiles(Node):
     def check(self, evidence: Any) -> None:
         self._saved = evidence
 
+    def may_be_mended(self, name: str) -> bool:
+        """What was skipped is skipped again, so its file may have changed since."""
+        return self.executor.skips.mention(name)
+
     def check_file(self, path: str, identity: Identity) -> None:
         name, size, content = os.path.basename(path.partition("?")[0]), identity.size, identity.content
-        # What was skipped is skipped again, so it may have been mended since.
-        may_differ = self.executor.skips.mention(name)
+        may_differ = self.may_be_mended(name)
         # Contents are compared only where the same is known of them, as it may not be under another root.
         kind = f"{name} {may_differ} {size is None} {content is None}"
         saved = self.report((name[-40:], *identity), kind, f"{size} {content}")
