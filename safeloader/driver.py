@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from safeloader.execution.reshuffles import DRAWING
 from safeloader.execution.skips import Skipped
 from safeloader.isolation.copying import isolate
 from safeloader.resume import pipes
@@ -80,16 +81,19 @@ class Driver:
         if loaded is not None and (include_datapipe or states.KEY in loaded):
             return states.repeat_state(loaded, include_datapipe)
         template = self.template(loader)
-        if self.epochs:
-            self.epochs.save_progress()
-        return states.write_state(
-            self.position,
-            template.setup(self.position.ranks_alike),
-            template.contents.saved,
-            pipes.pickle_pipe(template.pipe) if include_datapipe else None,
-            service.checkpoint() if restores_itself(service) else None,
-            draws=template.shuffles_in_main_process,
-        )
+        pipe = pipes.pickle_pipe(template.pipe) if include_datapipe else None
+        service_state = service.checkpoint() if restores_itself(service) else None
+        with DRAWING:
+            if self.epochs:
+                self.epochs.save_progress()
+            return states.write_state(
+                self.position,
+                template.setup(self.position.ranks_alike),
+                template.contents.saved,
+                pipe,
+                service_state,
+                draws=template.shuffles_in_main_process,
+            )
 
     def load(self, loader: DataLoader2, state_dict: Mapping[str, Any]) -> None:
         """Check the state, and only then stop the run. The next one starts from the saved position."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import random
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -14,6 +16,9 @@ from safeloader.plan.model import Stage
 from safeloader.upstream.stages import is_shuffling, seed_of
 
 MAX_RECORDED = 128
+# A prefetching thread may draw a seed at any time. It holds this until the seed is recorded.
+DRAWING = threading.RLock()
+os.register_at_fork(before=DRAWING.acquire, after_in_parent=DRAWING.release, after_in_child=DRAWING.release)
 
 
 def draw_seed(generator: torch.Generator | None = None) -> int:
@@ -81,9 +86,9 @@ class Reshuffles:
             if record.find(stage, number) is not None:
                 self.repeating()
             elif last is None or len(record.seeds) < MAX_RECORDED:
-                with self.recording():
+                with DRAWING, self.recording():
                     record.seeds.append(self._draw())
-                record.stages.append(stage)
+                    record.stages.append(stage)
             if (seed := record.find(stage, number)) is not None:
                 self._drawn[stage] = number + 1
                 return seed

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import threading
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
-from safeloader.execution.reshuffles import draw_seed
+from safeloader.execution.reshuffles import DRAWING, draw_seed
 from safeloader.execution.state.draws import byte_tensor, tensor_bytes
+from safeloader.isolation.generators import global_states, restore_global_states
 
 
 class Entropy:
@@ -24,6 +28,7 @@ class Entropy:
         self._digests = {own_digest, saved and zlib.crc32(saved)}
         self._private = None if saved is None else _generator_from(saved)
         self._last_seen = b""
+        self._drawn_ahead = 0  # By prefetching threads, from the global generator.
         self.look()
 
     def look(self) -> None:
@@ -43,7 +48,21 @@ class Entropy:
         return int(torch.randint(limits.min, limits.max, (), generator=self._source(), device="cpu")) + 2**63
 
     def shuffle_seed(self) -> int:
-        return draw_seed(self._source())
+        source = self._source()
+        self._drawn_ahead += source is None and threading.current_thread() is not threading.main_thread()
+        return draw_seed(source)
+
+    @contextmanager
+    def fast_forwarding(self) -> Iterator[None]:
+        """Take back the draws of the block, except the seeds of passes that the saved run had not begun."""
+        states, before = global_states(), self._drawn_ahead
+        try:
+            yield
+        finally:
+            with DRAWING:
+                restore_global_states(states)
+                for _ in range(self._drawn_ahead - before):
+                    draw_seed()
 
     def _source(self) -> torch.Generator | None:
         if self._private is not None:

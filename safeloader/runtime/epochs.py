@@ -204,7 +204,7 @@ class Epochs:
         count, self._to_skip, epoch = self._to_skip, None, self._entered
         if count is None or epoch is None:
             return
-        with generators_untouched(), _progress_bar(epoch.delivered) as advance:
+        with self._position.entropy.fast_forwarding(), _progress_bar(epoch.delivered) as advance:
             before = draws.current()
             found = self.run.skip(count, advance)
             if epoch.exhausted:
