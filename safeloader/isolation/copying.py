@@ -27,6 +27,7 @@ from safeloader.plan.parts import PLAIN_TYPES, attributes_of
 from safeloader.stages import spec_of
 from safeloader.upstream import stages
 from safeloader.upstream.api import DATAPIPE_TYPES
+from safeloader.upstream.stages import is_stage
 
 T = TypeVar("T")
 
@@ -117,7 +118,7 @@ class _Copier:
         key = id(value)
         if key in self.memo:
             self._stages_met += key in self._holds_stage
-            if key in self._large_in and not issubclass(type(value), DATAPIPE_TYPES):
+            if key in self._large_in and not is_stage(value):
                 self._large += self._large_in[key]
             return self.memo[key]
         bytes_before, stages_before, large_before = self._bytes, self._stages_met, len(self._large)
@@ -141,7 +142,7 @@ class _Copier:
                 self._large_in[key] = list({id(each): each for each in self._large[large_before:]}.values())
         else:
             self.memo.pop(key, None)
-        if len(self._large) > large_before and issubclass(type(value), DATAPIPE_TYPES):
+        if len(self._large) > large_before and is_stage(value):
             del self._large[large_before:]
         return result
 

@@ -10,8 +10,8 @@ from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from safeloader.stages import spec_of
-from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe, IterDataPipe
-from safeloader.upstream.stages import is_upstream, settings_of
+from safeloader.upstream.api import DataPipe, IterDataPipe
+from safeloader.upstream.stages import is_stage, is_upstream, settings_of
 
 _ENTRY_POINTS = ("__iter__", "__next__", "__getitem__")
 _MAX_FUNCTIONS = 64
@@ -22,7 +22,7 @@ def callables_of(pipe: DataPipe) -> list[Any]:
     return [
         value
         for name, value in settings_of(pipe).items()
-        if callable(value) and not issubclass(type(value), DATAPIPE_TYPES) and not _is_stock(value)
+        if callable(value) and not is_stage(value) and not _is_stock(value)
         if name.endswith("fn") or not issubclass(type(value), type)
     ]
 

@@ -56,7 +56,7 @@ def searching_once() -> Iterator[None]:
 
 
 def _in_order(value: Any, depth: int, seen: set[int]) -> Iterator[DataPipe]:
-    if issubclass(type(value), DATAPIPE_TYPES):
+    if is_stage(value):
         yield value
     elif depth and type(value) not in PLAIN_TYPES and id(value) not in seen:
         seen.add(id(value))
