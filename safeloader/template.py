@@ -127,10 +127,11 @@ class Template:
         assert saved.setup is not None
         rank, epoch = rank_in(self._options.process_group), saved.position.epoch
         check_pipeline(saved.setup, self.fingerprint if saved.contents else self.full_fingerprint, rank)
+        in_mid_epoch = bool(epoch and epoch.delivered and not epoch.finished)
         if saved.contents and (saved.setup.rank == rank or saved.setup.ranks_alike):
-            self.contents.check(
-                saved.contents, in_mid_epoch=bool(epoch and epoch.delivered and not epoch.finished)
-            )
+            self.contents.check(saved.contents, in_mid_epoch=in_mid_epoch)
+        if saved.contents and saved.setup.rank == rank and in_mid_epoch:
+            self.contents.warn_of_other_arrays(saved.contents)
 
     def check_topology(self, saved: Saved) -> None:
         setup, position = self.setup(), saved.position
@@ -220,7 +221,7 @@ class Template:
 
     @cached_property
     def _ranks_digest(self) -> str:
-        return f"{self.full_fingerprint.digest} {zlib.crc32(repr(self.contents.saved).encode())}"
+        return f"{self.full_fingerprint.digest} {zlib.crc32(repr(self.contents.required).encode())}"
 
     def _check(self) -> None:
         topology = self.topology()

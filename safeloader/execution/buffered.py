@@ -16,6 +16,7 @@ from time import monotonic
 from typing import Any, ClassVar, NamedTuple
 
 from safeloader.execution.node import OPEN, UNOPENED, CannotSeek, Node, Saved
+from safeloader.execution.resuming.counters import Counted
 from safeloader.execution.state import draws
 
 _CHECKPOINT_COST_FACTOR = 100
@@ -61,8 +62,8 @@ class Buffered(Node):
         """How many items it had read before the oldest one that it still holds."""
         raise NotImplementedError
 
-    def counter(self) -> Any:
-        return self.taken
+    def counted(self) -> Counted:
+        return ((self.key, self.taken),)
 
     def memo(self) -> Any:
         """Its own state for a checkpoint, without the items that it holds."""

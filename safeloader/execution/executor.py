@@ -19,11 +19,13 @@ from safeloader.execution.node import CannotSeek, Node
 from safeloader.execution.nodes.own_code import OwnCode
 from safeloader.execution.nodes.prefetch import Prefetch
 from safeloader.execution.reshuffles import Reshuffles, draw_seed
+from safeloader.execution.resuming.counters import counting_nodes
 from safeloader.execution.resuming.file_log import File
 from safeloader.execution.skips import Skips
 from safeloader.execution.state import draws
 from safeloader.execution.state.declared import Declared, declared_by, scalars_of
 from safeloader.execution.state.watch import Watch, is_cache
+from safeloader.execution.thread_seeds import ThreadSeeds
 from safeloader.options import Options
 from safeloader.plan.model import Graph, Stage, build_graph
 from safeloader.plan.parts import PLAIN_TYPES
@@ -72,12 +74,12 @@ class Executor:
     def bind(self) -> None:
         """Change the stages for this epoch. `release` undoes it."""
         self.reshuffles.recording, self.reshuffles.repeating = self._not_counting_draws, self._repeat_draw
-        shared: set[Stage] = set()  # Every worker and rank has to give these the same order.
+        shared = self.reshuffles.shared
         for stage in reversed(self.graph.stages):
             if stage in shared or (stage.spec.has_shard_groups and vars(stage.pipe)["num_of_instances"] > 1):
                 shared.update(stage.inputs)
             if stage.spec.self_seeding:
-                vars(stage.pipe)["reset"] = partial(self.reshuffles.reset, stage, stage in shared)
+                vars(stage.pipe)["reset"] = partial(self.reshuffles.reset, stage)
                 self._undo.append(partial(vars(stage.pipe).pop, "reset"))
             node = self.inner_node(stage)
             if node.is_required and not self.optimizes:
@@ -110,6 +112,10 @@ class Executor:
         inner = Executor(graph, self.options, {}, Reshuffles(), Skips(0), {}, seeks=False, forms=chosen)
         inner.warn = self.warn
         return inner
+
+    def fill_queues(self) -> None:
+        for node in self.threads_before(self.output):
+            node.fill()
 
     def stop_threads(self, seconds: float | None) -> None:
         for node in reversed(self.all_nodes):
@@ -149,8 +155,12 @@ class Executor:
         return [node for node in self.all_nodes if isinstance(node, Expanding) and node.seeks]
 
     @cached_property
+    def thread_seeds(self) -> ThreadSeeds:
+        return ThreadSeeds(self.graph, self.reshuffles)
+
+    @cached_property
     def counting(self) -> list[Node]:
-        return [node for node in self.all_nodes if type(node).counter is not Node.counter and node.key >= 0]
+        return counting_nodes(self.output)
 
     def nodes_before(self, node: Node) -> list[Node]:
         """Each comes after its inputs."""

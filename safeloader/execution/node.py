@@ -108,9 +108,9 @@ class Node:
         """Anything but None."""
         return True
 
-    def counter(self) -> Any:
-        """How far it has read, in a form that is the same in every run."""
-        return None
+    def counted(self) -> tuple[tuple[Any, Any], ...]:
+        """How far it has read, as keys and counts. A key has the same count in every run that has it."""
+        return ()
 
     def keep(self) -> Any:
         """What outlives a pass, or None."""

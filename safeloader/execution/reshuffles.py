@@ -53,17 +53,25 @@ class Reshuffles:
         self._record, self._draw, self._derive = record, draw, derive
         self.recording: Callable[[], AbstractContextManager[object]] = nullcontext
         self.repeating: Callable[[], object] = bool
+        self.shared: set[Stage] = set()  # Every worker and rank has to give these the same order.
         self._last: dict[int, int] = {}
         self._drawn: dict[int, int] = {}
 
-    def reset(self, stage: Stage, shared: bool) -> None:
-        """Stands in for the stage's `reset`. `shared`: every worker and rank must get the same order."""
+    def reset(self, stage: Stage) -> None:
+        """Stands in for the stage's `reset`."""
         pipe: Any = stage.pipe
         if is_shuffling(pipe):
             if seed_of(pipe) is None:
-                pipe.set_seed(self._next_seed(stage.index, shared))
+                pipe.set_seed(self._next_seed(stage.index, self.draws_again(stage)))
             self._last[stage.index] = seed_of(pipe)
         type(pipe).reset(pipe)
+
+    def draws_again(self, stage: Stage) -> bool:
+        """Otherwise the seed of each later pass is derived from the last."""
+        return not self._derive and stage not in self.shared
+
+    def awaits_first_seed(self, stage: Stage) -> bool:
+        return stage.index not in self._last and seed_of(stage.pipe) is None
 
     def last_seed(self, stage: Stage) -> int:
         return self._last.get(stage.index, 0)
@@ -78,9 +86,9 @@ class Reshuffles:
         if last is not None:
             self._last[stage.index] = last
 
-    def _next_seed(self, stage: int, shared: bool) -> int:
+    def _next_seed(self, stage: int, draws_again: bool) -> int:
         last, record, number = self._last.get(stage), self._record, self._drawn.get(stage, 0)
-        if last is None or not (shared or self._derive):
+        if last is None or draws_again:
             if record is None:
                 return self._draw()
             if record.find(stage, number) is not None:

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from safeloader.execution.executor import Executor
 from safeloader.execution.nodes.own_code import OwnCode
-from safeloader.execution.resuming.counters import Counters
+from safeloader.execution.resuming.counters import Counters, counted_by
 from safeloader.execution.resuming.file_log import File, Opened
 from safeloader.execution.resuming.marking import Marker
 from safeloader.execution.resuming.marks import Bookmark, Leaving, Mark
@@ -101,16 +101,12 @@ class Stream:
         return tuple(draws.changed(self.executor.first_draws, draws.current()).items())
 
     def counters(self) -> Counters | None:
-        """None if timing may decide how far the stages have read."""
         executor = self.executor
-        if not executor.output.seeks or executor.threads_before(executor.output):
+        if not executor.output.seeks:
             return None
         # An opaque stage may read its input in a thread. That risk is taken only once there are draws.
-        nodes = [
-            node for node in executor.counting if (node.seeks or executor.has_drawn) and node.is_suspended
-        ]
-        counted = [(node.key, node.counter()) for node in nodes]
-        return self.count, executor.shape, tuple(counted)
+        takes_risk = executor.has_drawn and not executor.threads_before(executor.output)
+        return self.count, executor.shape, counted_by(executor.counting, with_replayed=takes_risk)
 
     def leave(self, leaving: Leaving | None, seconds: float | None = None) -> str | None:
         """End the epoch. Returns the name of something that it leaves and that no mark can hold.
@@ -131,6 +127,8 @@ class Stream:
                 "ahead by an unknown amount. If its value follows the items, the next epoch differs from "
                 "run to run, and a resume in it may repeat or lose samples. Use workers, with optimize=True."
             )
+        if self.was_cut and self.count and self.in_main_process:
+            self._warn_of_unknown_draws()
         if names := self.state.in_doubt():
             self.listener.warn(
                 f"{names[0]} first changed near the item at which the epoch was left, and the stage had been "
@@ -171,6 +169,7 @@ class Stream:
     def _open(self) -> Iterator[Any]:
         if self.is_first_pass:
             self.seeker.check_files()
+            self._warn_of_racing_draws()
             self.executor.first_draws = draws.current()
             self.marker.unsent = self.marker.mark(seeks=False)
         self.source = self.executor.open()
@@ -199,6 +198,25 @@ class Stream:
             with ignoring_failure():  # The next epoch will meet it, if it is still there.
                 any(self.count >= count for _ in self.items())
         return self.count, self.ended
+
+    def _warn_of_racing_draws(self) -> None:
+        if join := self.executor.thread_seeds.racing_join():
+            self.listener.warn(
+                f"Two inputs of {join.name} are shuffled again on each pass, in different threads, and draw "
+                "their seeds from one generator. Their order can differ from run to run, and a resume may "
+                f"repeat or lose samples. Prefetch after {join.name} instead of before it."
+            )
+
+    def _warn_of_unknown_draws(self) -> None:
+        executor = self.executor
+        ours = {node.stage for node in executor.threads_before(executor.output) if executor.optimizes}
+        threads = {stage for stage in executor.graph.stages if stage.spec.reads_in_thread}
+        if any(map(executor.thread_seeds.are_cycled, threads - ours)):
+            self.listener.warn(
+                "A shuffle draws the seed of each pass from torch's global generator, and torchdata's "
+                "prefetching thread had run it ahead by an unknown amount. Later draws from that generator "
+                "can differ from run to run. Use workers."
+            )
 
     def _report_file(self, file: File) -> None:
         if self.is_first_pass:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import base64
+import ctypes
 import json
+import mmap
 import os
 import random
 import re
@@ -13,8 +15,10 @@ from functools import cached_property
 from pathlib import PurePath
 from typing import Any
 
-from safeloader.errors import StateError
-from safeloader.isolation.arrays import is_array
+import torch
+
+from safeloader.errors import StateError, warn_user
+from safeloader.isolation.arrays import is_array, root_of
 from safeloader.plan.analysis.seeding import was_seeded
 from safeloader.plan.callables import data_of
 from safeloader.plan.model import Graph, Stage
@@ -24,6 +28,7 @@ from safeloader.storage import listings
 _NAME_BYTES = 2000
 _CHUNK = 10_000
 _ENDS = 32
+_ARRAY_BYTES = 256 << 20  # A checksum of this much takes a fraction of a second.
 _PATH = re.compile(r"[^\n/]*/[^\n]*")
 _FOLDERS = re.compile(r'"(?:/|\w+://)[^"]*/')  # In JSON, of absolute paths and URLs.
 
@@ -33,9 +38,9 @@ class Contents:
 
     def __init__(self, graph: Graph, share: Collection[object]) -> None:
         shared = set(map(id, share))  # The script may change these at any time.
-        lists = {
-            stage: data for stage in graph.stages if (data := _list_of(stage)) and id(data) not in shared
-        }
+        held = {stage: data_of(stage.pipe) for stage in graph.stages if type(stage.pipe) is stage.spec.cls}
+        held = {stage: data for stage, data in held.items() if id(data) not in shared}
+        lists = {stage: data for stage, data in held.items() if type(data) in (list, tuple) and data}
         # A lister checks the files under its roots as it runs.
         roots = {stage for stage in lists if any(each.spec.lists_files for each in graph.readers[stage])}
         self._files = {
@@ -43,16 +48,18 @@ class Contents:
         }
         self.file_lists = {*roots, *self._files}
         self._others = {stage: data for stage, data in lists.items() if stage not in self.file_lists}
-        arrays = {stage: data_of(stage.pipe) for stage in graph.stages if type(stage.pipe) is stage.spec.cls}
-        self._files |= {
-            stage: data
-            for stage, data in arrays.items()
-            if id(data) not in shared and _is_array_of_paths(data)
-        }
+        self._files |= {stage: data for stage, data in held.items() if _is_array_of_paths(data)}
+        self._arrays = {stage: data for stage, data in held.items() if _is_array_of_numbers(data)}
         self._graph = graph
 
     @cached_property
     def saved(self) -> dict[str, Any]:
+        arrays = {str(stage.index): _digest_of_array(data) for stage, data in self._arrays.items()}
+        return self.required | ({"arrays": arrays} if arrays else {})
+
+    @cached_property
+    def required(self) -> dict[str, Any]:
+        """What a resume cannot do without. An array may be made again with other rounding."""
         digests = {stage: _digest_of_list(data) for stage, data in self._others.items()}
         digests |= {
             stage: _digest_of_seed(stage.pipe) for stage in self._graph.stages if stage not in digests
@@ -68,7 +75,7 @@ class Contents:
 
     def check(self, saved: dict[str, Any], *, in_mid_epoch: bool) -> None:
         """For a pipeline whose fingerprint is the saved one."""
-        for index, digest in self.saved["digests"].items():
+        for index, digest in self.required["digests"].items():
             if saved["digests"].get(index, digest) != digest:
                 stage = self._graph.stages[int(index)]
                 raise StateError(
@@ -86,6 +93,15 @@ class Contents:
                         "them, or resume from a state that was saved between two epochs."
                     )
 
+    def warn_of_other_arrays(self, saved: dict[str, Any]) -> None:
+        for index, digest in saved.get("arrays", {}).items():
+            if self.saved.get("arrays", {}).get(index, digest) != digest:
+                warn_user(
+                    f"The array of stage {index}, {self._graph.stages[int(index)].name}, holds other values "
+                    "than when this state was saved. If its samples have changed or moved, the rest of this "
+                    "epoch may repeat or lose samples."
+                )
+
     @cached_property
     def _listings(self) -> dict[Stage, tuple[str, listings.Summary]]:
         found = {}
@@ -97,9 +113,21 @@ class Contents:
         return found
 
 
-def _list_of(stage: Stage) -> Sequence[Any] | None:
-    data = data_of(stage.pipe) if type(stage.pipe) is stage.spec.cls else None
-    return data if type(data) in (list, tuple) else None
+def _is_array_of_numbers(data: Any) -> bool:
+    """In memory, and small enough to read through."""
+    if type(data) is torch.Tensor:
+        is_plain = data.is_cpu and data.layout is torch.strided and not (data.is_nested or data.is_quantized)
+    else:
+        is_plain = is_array(data) and data.dtype.kind in "biufc"
+        is_plain = is_plain and not isinstance(root_of(data).base, mmap.mmap)
+    return is_plain and 0 < data.nbytes <= _ARRAY_BYTES
+
+
+def _digest_of_array(data: Any) -> int:
+    if is_array(data):
+        return zlib.crc32(data.ravel())
+    data = data.resolve_conj().resolve_neg().contiguous()
+    return zlib.crc32((ctypes.c_char * data.nbytes).from_address(data.data_ptr()))
 
 
 def _is_array_of_paths(data: Any) -> bool:

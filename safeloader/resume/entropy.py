@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,7 +27,7 @@ class Entropy:
         self._digests = {own_digest, saved and zlib.crc32(saved)}
         self._private = None if saved is None else _generator_from(saved)
         self._last_seen = b""
-        self._drawn_ahead = 0  # By prefetching threads, from the global generator.
+        self._drawn = 0  # Shufflers' seeds, from the global generator.
         self.look()
 
     def look(self) -> None:
@@ -49,19 +48,19 @@ class Entropy:
 
     def shuffle_seed(self) -> int:
         source = self._source()
-        self._drawn_ahead += source is None and threading.current_thread() is not threading.main_thread()
+        self._drawn += source is None
         return draw_seed(source)
 
     @contextmanager
     def fast_forwarding(self) -> Iterator[None]:
         """Take back the draws of the block, except the seeds of passes that the saved run had not begun."""
-        states, before = global_states(), self._drawn_ahead
+        states, before = global_states(), self._drawn
         try:
             yield
         finally:
             with DRAWING:
                 restore_global_states(states)
-                for _ in range(self._drawn_ahead - before):
+                for _ in range(self._drawn - before):
                     draw_seed()
 
     def _source(self) -> torch.Generator | None:

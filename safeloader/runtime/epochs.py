@@ -223,7 +223,8 @@ class Epochs:
         epoch = self._entered
         if epoch is None:
             return None
-        if not goes_on and (self._position.remembers or epoch is not self._position.epoch):
+        affects_next = self._position.remembers or self.run.draws_ahead
+        if not goes_on and (affects_next or epoch is not self._position.epoch):
             self._fast_forward()
         was_read, self._entered, self._to_skip = self._to_skip is None, None, None
         surplus = epoch.whole and self._setup.lockstep and self._options.epoch_length is None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import queue
 import threading
 from collections.abc import Callable, Iterator
@@ -40,6 +41,11 @@ class InProcessEnd(OwnIteration, IterDataPipe[Any]):
         self._reader = _Reader(items, self.prefetch)
         return self._reader.items()
 
+    def fill(self) -> None:
+        """End the reading as far ahead as the thread would have got in time."""
+        if self._reader:
+            self._reader.fill()
+
     def stop(self, seconds: float | None = _STOP_SECONDS) -> None:
         reader, self._reader = self._reader, None
         if reader:
@@ -51,39 +57,49 @@ class _Reader:
 
     def __init__(self, source: Iterator[Any], count: int) -> None:
         self._queue: queue.Queue[tuple[int, Any]] = queue.Queue(count)
-        self._stopped = False
-        self._source = source
+        self._given = 0
+        self._last: float = math.inf  # The thread ends once it has read this many items.
+        self._read_source = partial(self._read, source)
         self._thread: threading.Thread | None = None
 
     def items(self) -> Iterator[Any]:
-        read = with_callers_settings(partial(self._read, self._source))
-        self._thread = threading.Thread(target=read, name="safeloader-prefetch", daemon=True)
-        self._thread.start()
+        self._start()
         while True:
             kind, value = self._queue.get()
             if kind == _END:
                 return
             if kind == _ERROR:
                 raise value
+            self._given += 1
             yield value
 
-    def stop(self, seconds: float | None) -> None:
-        self._stopped = True
+    def fill(self) -> None:
+        if self._thread is None:
+            self._start()
+        self.stop(None, last=self._given + self._queue.maxsize + 1)
+
+    def stop(self, seconds: float | None, last: int = 0) -> None:
+        self._last = last
         with contextlib.suppress(queue.Empty):
             self._queue.get_nowait()  # Makes room for the one `put` that may be waiting.
         if self._thread and self._thread.is_alive():
             self._thread.join(seconds)
 
+    def _start(self) -> None:
+        read = with_callers_settings(self._read_source)
+        self._thread = threading.Thread(target=read, name="safeloader-prefetch", daemon=True)
+        self._thread.start()
+
     def _read(self, source: Iterator[Any]) -> None:
-        last: tuple[int, Any] = (_END, None)
+        end: tuple[int, Any] = (_END, None)
         try:
-            for item in source:
-                if self._stopped:
+            for count, item in enumerate(source, 1):
+                if count >= self._last:
                     return
                 self._queue.put((_ITEM, item))
-                if self._stopped:
+                if count >= self._last:
                     return
         except BaseException as error:
-            last = (_ERROR, error)
-        if not self._stopped:
-            self._queue.put(last)
+            end = (_ERROR, error)
+        if self._last == math.inf:
+            self._queue.put(end)

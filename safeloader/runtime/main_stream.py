@@ -162,7 +162,24 @@ class MainStream:
 
     def counters(self, taken: int) -> Counters | None:
         stream = self._runner.stream
-        return stream.counters() if stream and stream.count == taken and not self.has_threads else None
+        return stream.counters() if stream and stream.count == taken and not self.is_prefetched else None
+
+    @property
+    def draws_ahead(self) -> bool:
+        """Whether a thread may draw seeds from the script's generator as it reads ahead."""
+        if not (stream := self._runner.stream) or not self.has_threads or self._is_fed:
+            return False
+        executor = stream.executor
+        threads = [node.stage for node in executor.threads_before(executor.output)]
+        ends = [executor.graph.output] if self.is_prefetched else threads
+        return any(map(executor.thread_seeds.may_be_drawn, ends))
+
+    def fill_queues(self) -> None:
+        """So that the seeds that threads have drawn depend only on how many items were delivered."""
+        if (stream := self._runner.stream) and stream.count and self.draws_ahead:
+            if self._end is not None:
+                self._end.fill()
+            stream.executor.fill_queues()
 
     def leave(self, leaving: Leaving | None) -> str | None:
         stream = self._runner.stream

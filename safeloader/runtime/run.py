@@ -185,7 +185,12 @@ class Run:
         is_over = finished or self.ledger.is_overdrawn or not self.reads_ahead
         return [each.skip.shown for each in self.ledger.entries if each.at < self._taken(delivered) + is_over]
 
+    @property
+    def draws_ahead(self) -> bool:
+        return self._main.draws_ahead
+
     def end_epoch(self) -> None:
+        self._main.fill_queues()
         if self._service is not None:
             self._service.finalize_iteration()
 
@@ -194,6 +199,7 @@ class Run:
         pool, main = self.pool, self._main
         leaving = Leaving(self._taken(delivered), finished, surplus, must_read_on=remembers)
         if pool is None:
+            main.fill_queues()
             return self._leave_main(leaving)
         # Stages here may yet read on, and the workers must not take that for delivery.
         pool.orders = replace(pool.orders, leaving_at=lambda: NOTHING_MERGED)

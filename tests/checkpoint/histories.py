@@ -49,13 +49,16 @@ class Case:
         # The script owns the main process's generators, and a rank's are not in another's checkpoint.
         maker = Maker(rng, folder, workers=self.workers, draws=self.workers > 0 or self.ranks == 1)
         self.pipe, self.story = maker.pipeline(), maker.story
+        self.prefetch = rng.choice([0, 0, 1, 12]) if maker.threads else 0
 
     def __str__(self):
         shown = {name: value for name, value in vars(self).items() if name not in ("rng", "pipe", "marks")}
         return str(shown)
 
     def loader(self, **options):
-        local = MP(self.workers, self.method) if self.workers else IP() if self.has_service else None
+        local = (
+            MP(self.workers, self.method) if self.workers else IP(self.prefetch) if self.has_service else None
+        )
         service = local if self.ranks == 1 else SEQ(DI(), local) if local else DI()
         return SafeDataLoader2(self.pipe, None, service, strictness="off", **self.options, **options)
 

@@ -27,7 +27,6 @@ from tests.checkpoint.generated import (
 )
 from tests.support import (
     DI,
-    FORK,
     IP,
     MP,
     SEQ,
@@ -516,34 +515,3 @@ def test_an_endless_shuffle_before_the_sharder_gives_every_replica_the_same_pass
     passes = [first[start : start + 20] + second[start : start + 20] for start in (0, 20, 40)]
     assert all(sorted(each) == list(range(40)) for each in passes)
     assert len(set(map(tuple, passes))) == 3
-
-
-def test_seeds_that_a_thread_draws_while_a_resume_reads_again_stay_drawn():
-    # In shared memory, where the loader does not take them for a stage's state.
-    read, allowed, awaited = (FORK.RawValue("q") for _ in range(3))
-
-    def in_thread(item):
-        wait_until(lambda: read.value < allowed.value)
-        read.value += 1
-        return item
-
-    def after_thread(item):
-        wait_until(lambda: read.value >= awaited.value)
-        return item
-
-    def make(most, least):
-        read.value, allowed.value, awaited.value = 0, most, least
-        return loader_of(W(6).shuffle().map(in_thread).cycle(3).prefetch(50).map(after_thread), IP())
-
-    torch.manual_seed(1)
-    with make(99, 0) as loader:
-        expected = [list(loader), list(loader)]
-    torch.manual_seed(1)
-    with make(2, 0) as loader:  # The thread is held in its first pass.
-        first = [next(iter(loader))]
-        state, generator = loader.state_dict(include_datapipe=False), torch.get_rng_state()
-        allowed.value = 99
-    with make(99, 18) as loader:  # It reads all three passes before the resume has its first item.
-        loader.load_state_dict(state)
-        torch.set_rng_state(generator)
-        assert [first + list(loader), list(loader)] == expected

@@ -5,6 +5,7 @@ import shutil
 import warnings
 from itertools import islice
 
+import numpy
 import pytest
 import torch
 
@@ -214,6 +215,21 @@ def test_a_changed_setting_seed_or_middle_of_a_list_is_refused(make):
         resumed(make(3), state_of(make(2), 60))
 
 
+@pytest.mark.parametrize(
+    "make", [numpy.array, torch.tensor, lambda items: torch.tensor([items, items], dtype=torch.bfloat16).T]
+)
+def test_a_changed_middle_of_an_array_is_warned_of(make):
+    def pipe(value):
+        return IterableWrapper(make([*range(250), value, *range(250)])).map(str)
+
+    state = state_of(pipe(2), 60)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", LoaderWarning)
+        assert len(resumed(pipe(2), state)) == 441
+    with pytest.warns(LoaderWarning, match="holds other values"):
+        resumed(pipe(3), state)
+
+
 def test_an_edited_function_loads_and_warns_only_if_its_items_differ():
     state = state_of(W(500).map(lambda item: item * 2), 60)
     with warnings.catch_warnings():
@@ -261,16 +277,23 @@ def test_an_epoch_that_is_empty_because_the_source_stayed_at_its_end_is_warned_o
 
 
 @SERVICES
-def test_an_edited_filter_that_shifts_the_position_after_the_mark_is_warned_of(service, monkeypatch):
+@pytest.mark.parametrize("threads", [0, 1, 2])
+def test_an_edited_filter_that_shifts_the_position_after_the_mark_is_warned_of(service, threads, monkeypatch):
+    def make(keeps):
+        pipe = source().filter(keeps)
+        for _ in range(threads):
+            pipe = pipe.prefetch(3)
+        return loader_of(pipe, service())
+
     monkeypatch.setattr(marking, "_EARLY_MARKS", [10])
     monkeypatch.setattr(marking, "_SHORTEST_INTERVAL", 600)
     monkeypatch.setattr(marking, "_LONGEST_INTERVAL", 600)
     monkeypatch.setattr(marking, "_CHECK_SECONDS", 0)  # As when each item is slow.
     monkeypatch.setattr("safeloader.channel.sender.CHUNK_SECONDS", 0)
-    with loader_of(source().filter(lambda item: True), service()) as loader:
+    with make(lambda item: True) as loader:
         list(islice(loader, 200))
         state = loader.state_dict(include_datapipe=False)
-    with loader_of(source().filter(lambda item: item != 77), service()) as loader:
+    with make(lambda item: item != 77) as loader:
         loader.load_state_dict(state)
         with pytest.warns(LoaderWarning, match="does not give the items"):
             next(iter(loader))

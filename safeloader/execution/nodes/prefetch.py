@@ -6,17 +6,22 @@ import contextlib
 import threading
 from collections import deque
 from collections.abc import Generator, Iterator
+from time import monotonic
 from typing import Any
 
 from safeloader.execution.node import Busy, CannotSeek
 from safeloader.execution.nodes.threads import ReadingAhead
 from safeloader.execution.prefetchers import cannot_leave_thread
+from safeloader.execution.resuming.counters import Counted, counted_by, counting_nodes
 from safeloader.execution.skips import Skip
 from safeloader.execution.state.savepoints import Place, Savepoints
 from safeloader.upstream.api import iter_pipes
 
 _PAUSE_SECONDS = 0.25
+# Counting a node costs about a microsecond. It is done once in this many quick items, or after a slow one.
+_ITEMS_PER_COUNT, _SECONDS_PER_COUNT = 32, 1e-4
 _END = object()
+_Entry = tuple[Any, Any, list[tuple[Skip, Exception]], Counted]  # The first two are an item and its origin.
 
 
 class Prefetch(ReadingAhead):
@@ -26,11 +31,22 @@ class Prefetch(ReadingAhead):
         super().__init__(*arguments)
         self.savepoints: Savepoints | None = None  # If the stages in its thread may remember something.
         self._reader: _Reader | None = None
+        # Its thread's counts as of items that it has yielded: the last regular one, and the last of all.
+        self._counted: tuple[Counted, Counted] = (), ()
 
     @staticmethod
     def examples() -> list[Any]:
         source = iter_pipes.IterableWrapper
         return [source(range(5)).prefetch(2), source([1, KeyError("an item"), 2]).prefetch(2)]
+
+    def counted(self) -> Counted:
+        regular, last = self._counted
+        return regular if last is regular else regular + last
+
+    def fill(self) -> None:
+        """Read as far ahead as its thread would have in time, if that may draw a seed."""
+        if self._reader and self.executor.thread_seeds.may_be_drawn(self.stage):
+            self._reader.fill(self.label)
 
     def queue_skip(self, skip: Skip, error: Exception) -> None:
         assert self._reader is not None
@@ -54,6 +70,7 @@ class Prefetch(ReadingAhead):
                 pass
             return self.taken, False  # Its end counts as an item.
 
+        self.fill()
         reader.is_settled = True
         if savepoints.remembers():
             goal = savepoints.stopping_point((place[0], place[1] + 1), read_up_to, place[1])
@@ -63,8 +80,11 @@ class Prefetch(ReadingAhead):
     def _settle_if_dropped(self) -> None:
         """A reader such as `header` may leave a pass while the thread is ahead."""
         reader = self._reader
-        if reader and self.savepoints and reader.is_stopped and not reader.is_settled:
-            self.settle((self.savepoints.passes, self.given))
+        if reader and reader.is_stopped and not reader.is_settled:
+            self.fill()
+            if self.savepoints:
+                self.settle((self.savepoints.passes, self.given))
+            reader.is_settled = True
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -86,7 +106,7 @@ class Prefetch(ReadingAhead):
         self.stop(None)
         if self.savepoints:
             self.savepoints.end_pass(self.taken)
-        self._reader = None
+        self._reader, self._counted = None, ((), ())
         resumption = self.start()
         self.given = self.taken
         if resumption is None:
@@ -104,9 +124,11 @@ class Prefetch(ReadingAhead):
             reader.stop()
 
     def _take(self, reader: _Reader) -> Any:
-        item, self.origin, skips = reader.take(in_thread=not self.executor.is_seeking)
+        item, self.origin, skips, counted = reader.take(in_thread=not self.executor.is_seeking)
         self._pass_gaps_on()
         self.given += 1
+        if counted:
+            self._counted = self._counted[0] if self.given % reader.stride else counted, counted
         for skip, error in skips:
             self.executor.skips.pass_on(self, skip, error)
         if isinstance(item, StopIteration):
@@ -124,7 +146,10 @@ class _Reader:
         self.skips: list[tuple[Skip, Exception]] = []
         self._node, self._size = node, size
         self._source: Iterator[Any] | None = source
-        self._queue: deque[tuple[Any, Any, Any]] = deque()
+        self._queue: deque[_Entry] = deque()
+        self._counting = counting_nodes(node.inputs[0]) if node.seeks else []
+        cost = max(len(self._counting), 1)
+        self.stride, self._slow_seconds = _ITEMS_PER_COUNT * cost, _SECONDS_PER_COUNT * cost
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
         self._pauses, self._next_saving = 0, 0.0
@@ -134,6 +159,7 @@ class _Reader:
         """False if there was nothing left to read."""
         if self._source is None:
             return False
+        started = monotonic()
         try:
             item = next(self._source)
         except Exception as error:
@@ -148,10 +174,18 @@ class _Reader:
         if node.savepoints and node.taken >= self._next_saving:
             node.savepoints.save_at(node.taken)
             self._next_saving = node.savepoints.next_saving(node.taken)
-        self._queue.append((item, node._origin_of_input(), skips))
+        counted: Counted = ()
+        if not node.taken % self.stride or monotonic() - started > self._slow_seconds:
+            counted = tuple([((node.key, node.taken, key), each) for key, each in counted_by(self._counting)])
+        self._queue.append((item, node._origin_of_input(), skips, counted))
         return True
 
-    def take(self, in_thread: bool) -> tuple[Any, Any, Any]:
+    def fill(self, label: str) -> None:
+        with self.paused(label, None):
+            while len(self._queue) < self._size and self.read_one():
+                pass
+
+    def take(self, in_thread: bool) -> _Entry:
         if not in_thread:
             if not self._queue and not self.read_one():
                 raise CannotSeek(f"{self._node.label} has fewer items to read than it had")
@@ -167,11 +201,11 @@ class _Reader:
             return self._queue.popleft()
 
     @contextlib.contextmanager
-    def paused(self, label: str) -> Iterator[None]:
+    def paused(self, label: str, seconds: float | None = _PAUSE_SECONDS) -> Iterator[None]:
         try:
             with self._changed:
                 self._pauses += 1
-                if not self._changed.wait_for(lambda: not self._busy, _PAUSE_SECONDS):
+                if not self._changed.wait_for(lambda: not self._busy, seconds):
                     raise Busy(f"the thread of {label} is busy")
             yield
         finally:

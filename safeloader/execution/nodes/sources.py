@@ -14,6 +14,7 @@ import torch
 
 from safeloader.execution.node import NO_ITEM, Node
 from safeloader.execution.nodes.maps import called_on_each
+from safeloader.execution.resuming.counters import Counted
 from safeloader.execution.state.declared import Declared, declaring
 from safeloader.isolation.arrays import is_array
 from safeloader.plan.model import Stage
@@ -50,8 +51,8 @@ class Wrapped(Node):
     def position(self) -> Any:
         return self._position()
 
-    def counter(self) -> Any:
-        return None if declaring(self.pipe.iterable) else self._position()
+    def counted(self) -> Counted:
+        return () if declaring(self.pipe.iterable) else ((self.key, self._position()),)
 
     def items(self) -> Generator[Any, Any, None]:
         position, data = self.start(), self.pipe.iterable
@@ -129,8 +130,8 @@ class Lookup(Node):
     def position(self) -> Any:
         return self._count
 
-    def counter(self) -> Any:
-        return self._count
+    def counted(self) -> Counted:
+        return ((self.key, self._count),)
 
     def origin_of(self, item: Any) -> str:
         return f"index {item!r}"
