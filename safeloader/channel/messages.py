@@ -90,7 +90,8 @@ class Done(NamedTuple):
 
 class Settled(NamedTuple):
     carried: str | None  # Something that the epoch leaves, and that no mark can hold.
-    fed: int  # The dispatcher's items that a worker had used for those that were delivered.
+    remembers: bool  # Its stages were seen to change, if only after the point that they were left at.
+    fed: int = 0  # The dispatcher's items that a worker had used for those that were delivered.
     is_estimate: bool = False  # torchdata's thread was reading them.
 
 

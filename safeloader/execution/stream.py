@@ -108,6 +108,14 @@ class Stream:
         takes_risk = executor.has_drawn and not executor.threads_before(executor.output)
         return self.count, executor.shape, counted_by(executor.counting, with_replayed=takes_risk)
 
+    def read_up_to(self, count: float) -> tuple[int, bool]:
+        """Drop items up to that count. Returns the count that it is at, and whether it has ended."""
+        if self.count < count and not self.ended:
+            self.executor.skips.report = lambda skip, error: None
+            with ignoring_failure():  # The next epoch will meet it, if it is still there.
+                any(self.count >= count for _ in self.items())
+        return self.count, self.ended
+
     def leave(self, leaving: Leaving | None, seconds: float | None = None) -> str | None:
         """End the epoch. Returns the name of something that it leaves and that no mark can hold.
 
@@ -116,7 +124,7 @@ class Stream:
         self.was_cut = not self.ended
         try:
             if leaving:
-                self.was_cut = self.state.settle(leaving, self._read_up_to)
+                self.was_cut = self.state.settle(leaving, self.read_up_to)
             else:
                 self.state.savepoints.settle_threads()
         finally:
@@ -191,13 +199,6 @@ class Stream:
         self.ended = True
         self.state.savepoints.settle_threads()
         self.listener.marked(marker.last_mark())
-
-    def _read_up_to(self, count: float) -> tuple[int, bool]:
-        if self.count < count and not self.ended:
-            self.executor.skips.report = lambda skip, error: None
-            with ignoring_failure():  # The next epoch will meet it, if it is still there.
-                any(self.count >= count for _ in self.items())
-        return self.count, self.ended
 
     def _warn_of_racing_draws(self) -> None:
         if join := self.executor.thread_seeds.racing_join():

@@ -96,9 +96,11 @@ class Requests:
         answers = self.ask({child: Settle(each) for child in workers if (each := lanes[child].leaving)})
         if dispatcher and (leaving := lanes[dispatcher].leaving):
             fed = sum(each.fed for each in answers.values())
-            if any(each.is_estimate for each in answers.values()) and lanes[dispatcher].marks.remembers:
+            scale = len(self.workers) * (fed // max(leaving.taken, 1) + 1)
+            answers |= self.ask({dispatcher: Settle(leaving._replace(taken=fed, failed=False, scale=scale))})
+            remembers = lanes[dispatcher].marks.remembers or answers[dispatcher].remembers
+            if remembers and any(each.is_estimate for each in answers.values()):
                 self._on_news(dispatcher, Warned(current.number, _UNKNOWN_USE))
-            answers |= self.ask({dispatcher: Settle(leaving._replace(taken=fed, failed=False))})
         current.carried = next((each.carried for each in answers.values() if each.carried), current.carried)
 
     def listen(self, awaited: Sequence[ChildProcess] = ()) -> None:

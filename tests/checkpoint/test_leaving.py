@@ -10,14 +10,16 @@ from itertools import count, islice
 
 import pytest
 import torch
+from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 
 from safeloader import LoaderWarning, WorkerError
+from safeloader.execution.resuming import marking
 
 from torchdata.datapipes.iter import IterableWrapper, IterDataPipe
 
-from tests.checkpoint.generated import Counter
+from tests.checkpoint.generated import Counter, CountsAtTheEnd
 from tests.checkpoint.test_exact import assert_resumes, delayed, loader_of, pytestmark  # noqa: F401
-from tests.support import IP, MP, InMainProcess, W, dispatched, sharded, wait_until
+from tests.support import DI, IP, MP, SEQ, InMainProcess, W, dispatched, on_ranks, sharded, wait_until
 
 ALIVE = weakref.WeakSet()
 
@@ -128,6 +130,51 @@ def test_a_dispatcher_is_left_alike_whether_or_not_the_workers_had_begun_to_read
         return second_epoch(pipe, MP(3, "fork"), 1053, 0.3 * (not seconds), length=1)
 
     assert run(0) == run(0.5) == [1063]  # header reads one item more than it gives.
+
+
+class CountsFromTheSecond:
+    def __init__(self):
+        self.count = 0
+
+    def __call__(self, item):
+        self.count += item > 0
+        return self.count
+
+
+@pytest.fixture
+def no_early_marks(monkeypatch):
+    """So that the loader has not heard of a change when the epoch is left."""
+    monkeypatch.setattr(marking, "_EARLY_MARKS", ())
+    monkeypatch.setattr(marking, "_SHORTEST_INTERVAL", 60)
+
+
+@pytest.mark.usefixtures("no_early_marks")
+def test_a_dispatcher_is_left_alike_whether_or_not_the_workers_had_met_their_end():
+    def make():
+        return dispatched(W(100_000).map(CountsFromTheSecond())).map(partial(delayed, 0.02)).header(9)
+
+    assert two_runs(make, 3, length=1) == [[3]] * 2
+
+
+@pytest.mark.usefixtures("no_early_marks")
+def test_a_change_that_no_mark_has_reported_gives_the_warning_about_torchdatas_thread():
+    pipe = dispatched(W(100_000).map(CountsFromTheSecond())).prefetch(3)
+    with loader_of(pipe, MP(2, "fork"), optimize=False) as loader:
+        list(islice(loader, 20))
+        with pytest.warns(LoaderWarning, match="before sharding_round_robin_dispatch carry something"):
+            iter(loader)
+
+
+def test_a_dispatcher_reads_to_its_end_past_a_surplus_of_one_large_batch():
+    def run(rank):
+        pipe = CountsAtTheEnd(1000).sharding_filter(SHARDING_PRIORITIES.DISTRIBUTED)
+        pipe = dispatched(pipe.filter(lambda item: item % 2 == 0 or item > 200)).batch(100).map(max)
+        with loader_of(pipe, SEQ(DI(), MP(1, "fork"))) as loader:
+            list(loader)
+            return next(iter(loader))
+
+    # Both have counted the epoch, so the first has the odd items now.
+    assert on_ranks(run) == [399, 200]
 
 
 class Resizes(IterDataPipe):

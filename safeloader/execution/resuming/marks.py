@@ -50,3 +50,4 @@ class Leaving(NamedTuple):
     failed: bool = False  # Reading on could meet the same fault again.
     # The pipeline remembers something, if not here then in another process, or not until the next few items.
     must_read_on: bool = False
+    scale: int = 1  # For the dispatcher, how many of its items give each worker one.

@@ -106,7 +106,7 @@ class CrossEpochState:
         if not (self.look() or self.savepoints.remembers() or caches or leaving.must_read_on):
             return not ended
         # A small surplus is read to its end, as upstream's prefetching does.
-        wanted = leaving.taken + 1 + (32 + leaving.taken // 16 if leaving.surplus else 0)
+        wanted = leaving.taken + 1 + (32 * leaving.scale + leaving.taken // 16 if leaving.surplus else 0)
         passes = self.savepoints.passes
         goal: float
         if leaving.failed:

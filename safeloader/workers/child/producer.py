@@ -206,7 +206,7 @@ class Producer:
 
     def settle(self, leaving: Leaving) -> Settled:
         self.running = False
-        return Settled(self.stream.leave(leaving), 0)
+        return Settled(self.stream.leave(leaving), self.stream.state.savepoints.remembers())
 
     def skip(self, message: Skip) -> int | None:
         """None if there is no answer to give."""

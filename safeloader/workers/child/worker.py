@@ -61,12 +61,16 @@ class Worker(Producer):
         return super().begin(message)
 
     def settle(self, leaving: Leaving) -> Settled:
-        settled = super().settle(leaving)
         if self._feed is None:
-            return settled
+            return super().settle(leaving)
+        # Whether it has met its end depends on timing. Whether it has one more item does not.
+        count, ended = self.stream.read_up_to(0 if leaving.failed else leaving.taken + 1)
+        has_ended = ended and count <= leaving.taken
+        settled = super().settle(leaving)
         is_uncounted = self.stream.state.savepoints_of(self._feed) is None
-        is_estimate = is_uncounted and (self.stream.was_cut or self._feed.is_reading)
-        return Settled(settled.carried, self._fed(leaving.taken, is_settled=True), is_estimate)
+        is_estimate = is_uncounted and (not has_ended or self._feed.is_reading)
+        fed = self._fed(leaving.taken, is_settled=True, has_ended=has_ended)
+        return settled._replace(fed=fed, is_estimate=is_estimate)
 
     def reset(self, pipe: DataPipe, seeds: Any, iter_reset_fn: Any) -> DataPipe:
         OPERATIONS.seed_process(pipe, self.job.info, seeds, shared=False)
@@ -102,12 +106,11 @@ class Worker(Producer):
                     self.finish()
         return None if self._feed is not None and self._feed.connection.closed else self.stream.count
 
-    def _fed(self, delivered: int, *, is_settled: bool = False) -> int:
+    def _fed(self, delivered: int, *, is_settled: bool = False, has_ended: bool = False) -> int:
         """How many of the dispatcher's items count as used. Until the epoch is settled, it can only grow."""
         feed, state = self._feed, self.stream.state
         assert feed is not None
         savepoints, used = state.savepoints_of(feed), feed.used_for(delivered)
-        has_ended = is_settled and not self.stream.was_cut
         if savepoints is None:  # Nobody can say how far torchdata's thread has read.
             return max(delivered, feed.count if has_ended else 0)
         if savepoints is state.savepoints:
