@@ -22,7 +22,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from safeloader import RankError, SafeDataLoader2, StateError
+from safeloader import RankError, SafeDataLoader2, StateError, WorkerError
 from safeloader.execution.resuming import marking
 
 from tests.checkpoint.generated import Maker, write_files
@@ -130,7 +130,12 @@ class Case:
                 got = self.run(self.events)
             except StateError:
                 return "loud"
-        is_loud = any("repeat or" in str(each.message) for each in said)
+            except WorkerError as error:
+                # A restart can notice the difference that was warned of.
+                if not ("fewer items" in str(error) and _warns_of_difference(said)):
+                    raise
+                return "loud"
+        is_loud = _warns_of_difference(said)
         if self.ranks > 1:  # One rank may have warned of items that it passed to the other.
             dist.all_reduce(count := torch.tensor(int(is_loud)))
             is_loud = bool(count)
@@ -138,6 +143,10 @@ class Case:
         return (
             "exact" if got == expected and not is_loud else f"loud{'' if got != expected else ' but exact'}"
         )
+
+
+def _warns_of_difference(said):
+    return any("repeat or" in str(each.message) for each in said)
 
 
 def _first_difference(expected, got):
