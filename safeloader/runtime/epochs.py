@@ -81,7 +81,7 @@ class Epochs:
             if (
                 last
                 and not goes_on
-                and position.remembers
+                and position.carries_over
                 and last.number not in (each.number for each in position.history)
             ):
                 self._enter(last, self._saved_progress(last), in_mid_epoch=False)
@@ -223,7 +223,7 @@ class Epochs:
         epoch = self._entered
         if epoch is None:
             return None
-        affects_next = self._position.remembers or self.run.draws_ahead
+        affects_next = self._position.carries_over or self.run.draws_ahead
         if not goes_on and (affects_next or epoch is not self._position.epoch):
             self._fast_forward()
         was_read, self._entered, self._to_skip = self._to_skip is None, None, None

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import random
 import time
 import warnings
 import weakref
@@ -175,6 +176,39 @@ def test_a_dispatcher_reads_to_its_end_past_a_surplus_of_one_large_batch():
 
     # Both have counted the epoch, so the first has the odd items now.
     assert on_ranks(run) == [399, 200]
+
+
+class DrawsAtTheEnd(IterDataPipe):
+    def __init__(self, size):
+        self.rows, self.generator = list(range(size)), random.Random(1)
+
+    def __iter__(self):
+        yield from self.rows
+        self.generator.shuffle(self.rows)
+
+
+CHANGES_AT_THE_END = {"counter": CountsAtTheEnd, "generator": DrawsAtTheEnd}
+
+
+@pytest.mark.parametrize("name", CHANGES_AT_THE_END)
+@pytest.mark.parametrize("epochs", [1, 2])
+def test_a_state_between_epochs_gets_what_changes_only_as_the_last_one_is_left(name, epochs):
+    def make():
+        long = dispatched(CHANGES_AT_THE_END[name](30).map(partial(delayed, 0.01)))
+        return loader_of(sharded(8).zip(long), SEQ(DI(), MP(1, "fork")))
+
+    def run(rank):
+        with make() as loader:
+            first, *_ = (list(loader) for _ in range(epochs))
+            state = loader.state_dict(include_datapipe=False)
+            expected = list(loader)
+        with make() as loader, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* carries over from one epoch to the next")
+            loader.load_state_dict(state)
+            return first, expected, list(loader)
+
+    for first, expected, resumed in on_ranks(run):
+        assert first != expected == resumed
 
 
 class Resizes(IterDataPipe):

@@ -115,6 +115,7 @@ class Marker:
             data = plain_data.dumps(tuple(body))
         except (RecursionError, pickle.PicklingError) as problem:
             data, executor.slow_because = plain_data.dumps(tuple(body._replace(position=None))), str(problem)
+        remembers |= stream.state.may_change_late
         remembers |= any(node.declared or node.declares_all for node in executor.all_nodes)
         return Mark(stream.count, data, (), stream.ended, remembers, carried, executor.slow_because)
 

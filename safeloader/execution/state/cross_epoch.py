@@ -13,7 +13,7 @@ from safeloader.execution.state import rollback
 from safeloader.execution.state.rollback import is_generator_fact
 from safeloader.execution.state.savepoints import ReadUpTo, Savepoints
 from safeloader.execution.state.snapshots import summary_of
-from safeloader.execution.state.watch import Watch, is_cache
+from safeloader.execution.state.watch import Watch
 from safeloader.plan.model import Graph, Stage
 from safeloader.upstream.api import SHARDING_PRIORITIES
 
@@ -37,6 +37,7 @@ class CrossEpochState:
         self._in_main_process = in_main_process
         self._graph = graph
         self.watches = {stage: self._new_watch(stage) for stage in graph.stages}
+        self.may_change_late = False  # In the items that `settle` reads, after every mark has been made.
         self._active: list[Watch] = []
         self.savepoints = Savepoints([], in_main_process=in_main_process)  # By the stream's count.
         self._in_threads: dict[Stage, Savepoints] = {}  # By the count of a stage that reads in a thread.
@@ -53,6 +54,7 @@ class CrossEpochState:
             watch.stage = stage
             watch.after_seeding()
         self._active = [watch for watch in self.watches.values() if not watch.is_empty]
+        self.may_change_late = any(watch.may_change_late() for watch in self._active)
         self._thread_of = _threads_of(graph)
         groups: dict[Stage | None, list[Watch]] = defaultdict(list)
         for stage, watch in self.watches.items():
@@ -100,9 +102,7 @@ class CrossEpochState:
     def settle(self, leaving: Leaving, read_up_to: ReadUpTo) -> bool:
         """Stop at an item that depends on `leaving` alone. False if the stream had ended before it."""
         _, ended = read_up_to(1 if self._active else 0)
-        caches = [
-            watch for watch in self._active if is_cache(watch.stage) and not watch.start[".cache"].summary
-        ]
+        caches = [watch for watch in self._active if watch.has_empty_cache]
         if not (self.look() or self.savepoints.remembers() or caches or leaving.must_read_on):
             return not ended
         # A small surplus is read to its end, as upstream's prefetching does.

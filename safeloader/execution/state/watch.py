@@ -51,6 +51,11 @@ class Watch:
     def is_empty(self) -> bool:
         return not self.start and (not self.stage.spec.opaque or isinstance(self.stage.pipe, OwnIteration))
 
+    @property
+    def has_empty_cache(self) -> bool:
+        """As the epoch began."""
+        return is_cache(self.stage) and not self.start[".cache"].summary
+
     @contextlib.contextmanager
     def setting_epoch(self) -> Iterator[None]:
         """What `set_epoch` changes follows from the epoch's number, so it is not carried over."""
@@ -103,7 +108,7 @@ class Watch:
             is_generator = isinstance(fact.summary, GeneratorState)
             if path in self.seeded and (is_generator or _is_seed(self.start.get(path))):
                 continue
-            if path.removeprefix("()")[1:].replace("[", ".").partition(".")[0] in self._afresh:
+            if self._is_afresh(path):
                 continue
             # What the script holds, the script may have changed. It does not draw from a stage's generator.
             if is_generator or not (fact.scripts and self._in_main_process and not _is_variable(fact)):
@@ -131,11 +136,25 @@ class Watch:
             if type(value) in (int, float, bool)
         ]
 
+    def may_change_late(self) -> bool:
+        """Whether it has a counter, a generator or an empty cache that the next pass would notice."""
+        if isinstance(self.stage.pipe, OwnIteration):
+            return False
+        generators = (
+            path
+            for path, fact in self.start.items()
+            if isinstance(fact.summary, GeneratorState) and not fact.scripts and path not in self.seeded
+        )
+        return self.has_empty_cache or bool(self.counters()) or not all(map(self._is_afresh, generators))
+
     def differences(self) -> list[str]:
         return list(_differences(self.start, self.latest))
 
     def name(self, path: str) -> str:
         return f"{self.stage.name}{path}".replace(".__self__", "").replace("()", "")
+
+    def _is_afresh(self, path: str) -> bool:
+        return path.removeprefix("()")[1:].replace("[", ".").partition(".")[0] in self._afresh
 
     def _snapshot(self) -> Snapshot:
         pipe, spec = self.stage.pipe, self.stage.spec
