@@ -47,7 +47,7 @@ class Stream:
         in_main_process: bool,
     ) -> None:
         self.count = 0
-        self.ended = self.was_cut = False
+        self.ended = False
         self.is_first_pass = True
         self.source: Iterator[Any] | None = None
         self.state, self.listener, self.in_main_process = state, listener, in_main_process
@@ -121,21 +121,21 @@ class Stream:
 
         `leaving` is None if nobody has read ahead.
         """
-        self.was_cut = not self.ended
+        was_cut = not self.ended
         try:
             if leaving:
-                self.was_cut = self.state.settle(leaving, self.read_up_to)
+                was_cut = self.state.settle(leaving, self.read_up_to)
             else:
                 self.state.savepoints.settle_threads()
         finally:
             self.close(seconds)
-        if self.was_cut and (leaving or self.count) and (others := self.state.reseed_threaded()):
+        if was_cut and (leaving or self.count) and (others := self.state.reseed_threaded()):
             self.listener.warn(
                 f"{others[0]} carries over to the next epoch, and torchdata's prefetching thread had run it "
                 "ahead by an unknown amount. If its value follows the items, the next epoch differs from "
                 "run to run, and a resume in it may repeat or lose samples. Use workers, with optimize=True."
             )
-        if self.was_cut and self.count and self.in_main_process:
+        if was_cut and self.count and self.in_main_process:
             self._warn_of_unknown_draws()
         if names := self.state.in_doubt():
             self.listener.warn(

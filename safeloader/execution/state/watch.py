@@ -15,10 +15,10 @@ import torch
 
 from safeloader.execution.hooks import OwnIteration
 from safeloader.execution.node import EpochAware
+from safeloader.execution.state.rollback import is_generator_fact
 from safeloader.execution.state.snapshots import (
     CONTAINERS,
     Fact,
-    GeneratorState,
     Snapshot,
     Unreadable,
     snapshot_of,
@@ -105,7 +105,7 @@ class Watch:
         found = []
         for path in _differences(self._unseeded, self.latest):
             fact = self.latest.get(path) or self._unseeded[path]
-            is_generator = isinstance(fact.summary, GeneratorState)
+            is_generator = is_generator_fact(fact)
             if path in self.seeded and (is_generator or _is_seed(self.start.get(path))):
                 continue
             if self._is_afresh(path):
@@ -143,7 +143,7 @@ class Watch:
         generators = (
             path
             for path, fact in self.start.items()
-            if isinstance(fact.summary, GeneratorState) and not fact.scripts and path not in self.seeded
+            if is_generator_fact(fact) and not fact.scripts and path not in self.seeded
         )
         return self.has_empty_cache or bool(self.counters()) or not all(map(self._is_afresh, generators))
 
@@ -199,7 +199,7 @@ def _is_data(value: Any) -> bool:
 
 
 def _may_be_loaded(fact: Fact) -> bool:
-    return type(fact.value) not in PLAIN_TYPES and not isinstance(fact.summary, GeneratorState)
+    return type(fact.value) not in PLAIN_TYPES and not is_generator_fact(fact)
 
 
 def _is_seed(fact: Fact | None) -> bool:
