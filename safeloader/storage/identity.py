@@ -10,9 +10,8 @@ from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from safeloader.interruptions import raise_if_from_handler
-from safeloader.storage.remote import HttpBody, describe_fsspec
-from safeloader.storage.resuming import Buffered
-from safeloader.storage.window import unwrapped
+from safeloader.storage.remote import Buffered, HttpBody, describe_fsspec
+from safeloader.storage.streams import unwrapped
 
 _BLOCK = 1 << 14
 _BLOCKS = 16

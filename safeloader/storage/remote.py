@@ -1,16 +1,213 @@
-"""Open HTTP and fsspec files as torchdata's readers do, on a `ResumingReader`."""
+"""A remote file that outlives its connections: a read that fails continues from the same byte."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import io
 import re
-from collections.abc import Iterator, Mapping
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import urllib3
 
-from safeloader.storage.resuming import Buffered, Connection, ResumingReader
+from safeloader.storage.notes import explain
+from safeloader.storage.retries import attempt
+
+_CHUNK = 1 << 20
+
+
+@dataclass(frozen=True)
+class Connection:
+    """One opening of a remote file. `start` is the offset asked for, or 0 if the server cannot do that."""
+
+    read: Callable[[int], bytes]
+    close: Callable[[], object]
+    start: int
+    size: int | None
+    version: str | None
+    seek: Callable[[int], object] | None = None
+
+
+class ResumingReader(io.BufferedIOBase):
+    """Reads the file at `name` through `connect(offset)`, with `retries` more attempts at each stall.
+
+    It refuses to join two versions of a file, and never takes a cut connection for the file's end.
+    """
+
+    def __init__(self, name: str, connect: Callable[[int], Connection], retries: int) -> None:
+        self.name = name
+        self._connect = connect
+        self._retries = retries
+        self._first: Connection | None = None
+        self._connection: Connection | None = None
+        self._offset = 0
+        # Of all the bytes so far, to recognise a file without a version when it is sent again.
+        self._checksum: int | None = 0 if retries else None
+        self._failure: Exception | None = None
+
+    def opened(self) -> Connection:
+        """The first connection, which is made now if there has been none."""
+        if self._first is None:
+            attempt(self._reconnect, self._retries, self.name)
+        assert self._first is not None
+        return self._first
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return self.opened().seek is not None
+
+    def tell(self) -> int:
+        return self._offset
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if not self.seekable():
+            raise io.UnsupportedOperation(f"{self.name} is not seekable")
+        if whence == io.SEEK_END and self.opened().size is None:
+            while self.read1():
+                pass
+        end = self.opened().size or self._offset
+        self.jump(offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._offset, io.SEEK_END: end}[whence])
+        return self._offset
+
+    def jump(self, offset: int) -> None:
+        """Go to `offset`, by a new connection if this one cannot."""
+        if offset != self._offset:
+            if self._connection and self._connection.seek:
+                self._connection.seek(offset)
+            else:
+                self._disconnect()
+            self._offset, self._checksum = offset, None
+
+    def read(self, size: int | None = -1) -> bytes:
+        if size is None or size < 0:
+            return b"".join(iter(self.read1, b""))
+        parts = []
+        while size and (part := self.read1(size)):
+            parts.append(part)
+            size -= len(part)
+        return b"".join(parts)
+
+    def read1(self, size: int | None = -1) -> bytes:
+        if self.closed:
+            raise ValueError(f"{self.name} is closed")
+        if self._failure:
+            raise self._failure
+        size = _CHUNK if size is None or size < 0 else size
+        try:
+            return attempt(functools.partial(self._read, size), self._retries, self.name) if size else b""
+        except Exception as error:
+            explain(error, f"at byte {self._offset} of {self.name}")
+            self._failure = error  # An attempt of the caller's own would miss the bytes it had been given.
+            raise
+
+    def close(self) -> None:
+        self._disconnect()
+        super().close()
+
+    def _read(self, size: int) -> bytes:
+        if self._first and self._first.size is not None and self._offset >= self._first.size:
+            return b""
+        try:
+            connection = self._connection or self._reconnect()
+            data = connection.read(size)
+            if not data and connection.size is not None and self._offset < connection.size:
+                raise ConnectionError(f"The server sent {self._offset} of {connection.size} bytes")
+        except BaseException:
+            self._disconnect()
+            raise
+        self._offset += len(data)
+        if self._checksum is not None:
+            self._checksum = zlib.crc32(data, self._checksum)
+        return data
+
+    def _reconnect(self) -> Connection:
+        self._connection = connection = self._connect(self._offset)
+        self._first = first = self._first or connection
+        try:
+            for before, now in (first.size, connection.size), (first.version, connection.version):
+                if before is not None and now is not None and before != now:
+                    raise self._changed()
+            if connection.start != self._offset:
+                self._read_again(connection)
+        except BaseException:
+            self._disconnect()
+            raise
+        return connection
+
+    def _read_again(self, connection: Connection) -> None:
+        checksum, left = 0, self._offset
+        while left:
+            if not (data := connection.read(min(left, _CHUNK))):
+                raise ConnectionError(f"The server sent only {self._offset - left} bytes this time")
+            checksum, left = zlib.crc32(data, checksum), left - len(data)
+        if self._checksum not in (None, checksum):
+            raise self._changed()
+
+    def _changed(self) -> OSError:
+        return OSError(f"{self.name} changed while it was being read, so the read cannot continue")
+
+    def _disconnect(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection:
+            with contextlib.suppress(Exception):
+                connection.close()
+
+
+class Buffered(io.BufferedReader):
+    """A `ResumingReader` with fast lines, and the attributes of the file that it stands for.
+
+    With `jumps` it is seekable even where each seek takes a new connection.
+    """
+
+    def __init__(self, reader: ResumingReader, original: Any, *, jumps: bool = False) -> None:
+        super().__init__(_Raw(reader, jumps), 1 << 16)
+        self.reader = reader
+        self.original = original
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "original":
+            raise AttributeError(name)
+        return getattr(self.original, name)
+
+
+class _Raw(io.RawIOBase):
+    def __init__(self, reader: ResumingReader, jumps: bool) -> None:
+        self._reader = reader
+        self._jumps = jumps
+        self.name = reader.name
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return self._jumps or self._reader.seekable()
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if self._jumps and whence == io.SEEK_SET:
+            self._reader.jump(offset)
+            return offset
+        return self._reader.seek(offset, whence)
+
+    def tell(self) -> int:
+        return self._reader.tell()
+
+    def readall(self) -> bytes:
+        return self._reader.read()
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._reader.read1(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def close(self) -> None:
+        self._reader.close()
+        super().close()
+
 
 _VERSION_KEYS = ("ETag", "etag", "generation", "md5Hash", "LastModified", "Last-Modified", "mtime")
 

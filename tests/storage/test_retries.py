@@ -14,8 +14,7 @@ import torch
 import urllib3
 
 from safeloader import LoaderWarning, SafeDataLoader2
-from safeloader.storage.retries import retrying, retrying_items
-from safeloader.storage.transient import may_pass, retry_after
+from safeloader.storage.retries import may_pass, retry_after, retrying, retrying_items
 
 from tests.support import W
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from safeloader import LoaderWarning
-from safeloader.storage.archives.tar import TarReader
+from safeloader.storage.tar import TarReader
 
 from tests.storage.archives import Forward, samples, tar_bytes
 

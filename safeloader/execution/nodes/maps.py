@@ -16,9 +16,8 @@ from safeloader.execution.node import Busy, Node
 from safeloader.execution.resuming.file_checks import ChecksFiles
 from safeloader.execution.skips import SKIPPED
 from safeloader.plan.callables import names_in, reachable_functions
-from safeloader.storage.draws import Company
 from safeloader.storage.identity import identify_path
-from safeloader.storage.retries import retrying, retrying_items
+from safeloader.storage.retries import Company, retrying, retrying_items
 from safeloader.upstream.api import iter_pipes
 from safeloader.upstream.collating import collate
 from safeloader.upstream.iteration import function_of, is_column, selected_rows

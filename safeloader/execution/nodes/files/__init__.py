@@ -1,10 +1,10 @@
 """Nodes that list, open, unpack, parse and cache files."""
 
 from safeloader.execution.node import Node
-from safeloader.execution.nodes.files import archives, caches, listers, openers, readers, webdataset
+from safeloader.execution.nodes.files import archives, caches, openers, readers
 
 FORMS: dict[str, type[Node]] = {
-    "list_files": listers.Lister,
+    "list_files": openers.Lister,
     "open": openers.Opener,
     "open_http": openers.HttpOpener,
     "open_fsspec": openers.FsspecOpener,
@@ -19,6 +19,6 @@ FORMS: dict[str, type[Node]] = {
     "records": readers.Records,
     "parquet": readers.Parquet,
     "each_item": readers.EachItem,
-    "webdataset": webdataset.WebDataset,
+    "webdataset": archives.WebDataset,
     "on_disk_cache": caches.OnDiskCache,
 }

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
+import os
 import tarfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from functools import cached_property
 from itertools import islice
 from typing import Any
 
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
-from safeloader.execution.buffered import Expanding
-from safeloader.execution.node import describe_origin
-from safeloader.execution.nodes.files.common import name_of, own_code
+from safeloader.execution.buffered import Buffered, Expanding
+from safeloader.execution.node import CannotSeek, describe_origin
+from safeloader.execution.nodes.files.openers import name_of, own_code
 from safeloader.execution.skips import Gap
-from safeloader.storage.archives.damage import open_zip, survey_rar
-from safeloader.storage.archives.members import path_maker
-from safeloader.storage.archives.tar import TarReader
-from safeloader.storage.archives.tar_end import make_strict
-from safeloader.storage.window import unwrapped
-from safeloader.upstream.files import check_pair
+from safeloader.storage.compression import open_zip, survey_rar
+from safeloader.storage.streams import unwrapped
+from safeloader.storage.tar import TarReader, make_strict, path_maker
+from safeloader.upstream.api import iter_pipes
+from safeloader.upstream.files import check_pair, split_suffix
 
 _UNREAD = " after member "
 
@@ -168,3 +168,144 @@ def _release(stream: Any) -> None:
     """Close it once no member needs it."""
     if isinstance(stream, StreamWrapper):
         stream.autoclose()
+
+
+_MOST_SUFFIXES = 64
+
+
+class WebDataset(Buffered):
+    """`webdataset`. It knows that a sample is whole only when it holds the first member of the next.
+
+    A sample that `max_skipped` has left without one of its members is dropped.
+    """
+
+    __slots__ = ("_gathering", "_is_broken", "_lost")
+
+    sets_origin = True
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._gathering: Any = None  # The origin of the first member of the sample in hand, or else its path.
+        self._is_broken = False  # The sample in hand.
+        self._lost: str | None = None  # The key of the last member that was skipped.
+        self._has_ended = False
+
+    @staticmethod
+    def examples() -> list[Any]:
+        names = [
+            "a.b/c.x.y",
+            "a.b/c.z",
+            "a.b/d",
+            "a\\e.x",
+            "a/e.y",
+            "f\n.x",
+            ".x",
+            "g.x\n",
+            "g.x",
+            "/.x",
+            ".y",
+        ]
+        members = [[(name, index) for index, name in enumerate(names)], [(1, 2)], []]
+        return [iter_pipes.IterableWrapper(each).webdataset() for each in members]
+
+    def origin_of(self, item: Any) -> str:
+        source = self.inputs[0].origin_source
+        return describe_origin(source.origin) if source and source.origin else repr(name_of(item))
+
+    def oldest(self) -> int:
+        return self.taken - (not self._has_ended)
+
+    def progress(self) -> Any:
+        return self.taken, self._has_ended, self._is_broken
+
+    def input_skipped(self, gap: Gap) -> bool:
+        own = self._gathering and _key_of(self._gathering)
+        has_origins = self.inputs[0].origin_source is not None
+        if isinstance(gap.node, Archive):
+            is_inside = own and own.startswith(describe_origin(os.path.normpath(name_of(gap.item))) + "/")
+            # The recorded origin decides, so that a resume on which the archive is whole drops the same.
+            failed = gap.recorded_origin
+            may_go_on = not is_member(failed) or _same_name(_key_of(failed), own)
+            self._is_broken |= bool(may_go_on and (is_inside or not has_origins))
+        else:
+            self._lost = _key_of(gap.origin if has_origins else name_of(gap.item))
+            self._is_broken |= self._lost == own
+        return True
+
+    def items(self) -> Generator[Any, Any, None]:
+        resumption, source = self.start(), self.inputs[0].origin_source
+        self._has_ended, self._is_broken, self._gathering, self._lost = False, False, None, None
+        if resumption is None:
+            self.checkpoint()
+        members = self.inputs[0].open()
+        sample: dict[str, Any] = {}
+        current = ""
+        if resumption:
+            taken, has_ended, is_broken = resumption.progress
+            for self.taken, member in enumerate(islice(members, taken - self.taken), self.taken + 1):  # noqa: B007
+                pass
+            if self.taken < taken:
+                raise CannotSeek(f"{self.label} has fewer members to read than it had")
+            if not has_ended:
+                current, suffix = split_suffix(member[0])
+                sample = {"__key__": current, suffix: member[1]}
+                self._gathering = (source and source.origin) or member[0]
+            self._has_ended, self._is_broken = has_ended, is_broken
+            yield None
+            if has_ended:
+                return
+        origin = _origin_of(current, self._gathering) if source and sample else current
+        suffixes: set[str] = set()  # Plain ones, which can only end a key.
+        is_plain = False  # The key in hand.
+        for taken, member in enumerate(members, self.taken + 1):
+            try:
+                path, data = member
+                assert isinstance(path, str), path
+            except Exception as error:
+                self.blame(error, member)
+                raise
+            if not (is_plain and (suffix := path.removeprefix(current)) != path and suffix in suffixes):
+                if "\\" in path or "\n" in path:
+                    prefix, suffix = split_suffix(path)
+                    dot = ""
+                else:
+                    _, dot, extension = path.rpartition("/")[2].partition(".")
+                    suffix = dot + extension
+                    prefix = path.removesuffix(suffix)
+                if not suffix:
+                    continue
+                if prefix == current:
+                    if dot and len(suffixes) < _MOST_SUFFIXES:
+                        suffixes.add(suffix)
+                else:
+                    is_whole = not self._is_broken
+                    first = self._gathering = (source and source.origin) or path
+                    self.origin = origin
+                    origin = prefix if first is path else _origin_of(prefix, first)
+                    self._is_broken = self._lost is not None and self._lost == _key_of(first)
+                    if current and is_whole:
+                        self.taken = taken
+                        yield sample
+                    sample, current, is_plain = {"__key__": prefix}, prefix, dot != ""
+            sample[suffix] = data
+            self.taken = taken
+        if sample and not self._is_broken:
+            self._has_ended, self.origin = True, origin
+            yield sample
+
+
+def _origin_of(key: str, member: Any) -> Any:
+    """A sample's key, with the origin of its first member if a function has renamed that."""
+    is_same = type(member) is str and (
+        member.startswith(key) or describe_origin(member).startswith(describe_origin(key))
+    )
+    return key if is_same else (describe_origin(member), "key", key)
+
+
+def _key_of(origin: Any) -> str:
+    return split_suffix(describe_origin(origin))[0]
+
+
+def _same_name(key: str, other: str | None) -> bool:
+    """The files may be under another root than when the origin was recorded."""
+    return other is not None and os.path.basename(key) == os.path.basename(other)

@@ -12,8 +12,8 @@ from typing import Any, ClassVar
 
 from safeloader.execution.buffered import Expanding
 from safeloader.execution.node import describe_origin
-from safeloader.execution.nodes.files.common import name_of, own_code
-from safeloader.storage.cursor import Cursor
+from safeloader.execution.nodes.files.openers import name_of, own_code
+from safeloader.storage.streams import Cursor
 from safeloader.upstream import files
 from safeloader.upstream.api import iter_pipes
 

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import gzip
 import io
+import math
+import operator
+import os
 import re
+import struct
 import tarfile
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 from zlib import adler32
@@ -14,19 +19,9 @@ from zlib import adler32
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from safeloader.errors import warn_user
-from safeloader.storage.archives import tar_headers as headers
-from safeloader.storage.archives.compression import compression_of, decompressed
-from safeloader.storage.archives.members import SmallMember, path_maker
-from safeloader.storage.archives.tar_end import check_end, damaged
-from safeloader.storage.archives.tar_headers import (
-    BLOCK,
-    ENCODING,
-    ERRORS,
-    SMALL_IN_A_FILE,
-    SMALL_IN_A_STREAM,
-    Unusual,
-)
-from safeloader.storage.window import CHUNK, View, Window
+from safeloader.storage.compression import compression_of, decompressed
+from safeloader.storage.streams import CHUNK, View, Window
+from safeloader.upstream.borrowing import Overlay
 
 _LONGEST_HEADER = 1 << 20
 _NO_DATA = (b"1", b"2", b"3", b"4", b"5", b"6")  # Links, devices, folders and pipes.
@@ -73,12 +68,12 @@ class TarReader:
 
     def _members(self, base: int) -> Iterator[tuple[str, Any]]:
         window, archive, path_of = self._window, self._stream, self._path_of
-        unpack, sums = headers.unpack, headers.SUMS
+        unpack, sums = _unpack, SUMS
         small = SMALL_IN_A_FILE if window.is_random_access else SMALL_IN_A_STREAM
         prefix = path_of("x")[:-1]
         # `buffer` starts at the offset `base`, and the next member `start` bytes after that.
         buffer, start, ahead = b"", 0, CHUNK
-        new, new_file, sizes, tracker = object.__new__, io.BytesIO, headers.SIZES, self._tracker
+        new, new_file, sizes, tracker = object.__new__, io.BytesIO, SIZES, self._tracker
         while True:
             # Most members are small files with one plain header, and lie in the buffer. They come first.
             end = 0 if self._globals else len(buffer)
@@ -125,9 +120,9 @@ class TarReader:
                         base, at, data, start = base + start, at - start, data - start, 0
                         buffer = window.at_least(base, at, ahead)
                     if kind == b"L":
-                        name = headers.text(buffer[data:at])
+                        name = _text(buffer[data:at])
                     else:
-                        name, size = headers.pax_overrides(buffer[data : data + length])
+                        name, size = pax_overrides(buffer[data : data + length])
             except Unusual:
                 member, after = self._by_tarfile(base + start, small)
                 if after is None:
@@ -143,7 +138,7 @@ class TarReader:
             if name is None:
                 name = field.partition(b"\0")[0].decode(ENCODING, ERRORS)
                 if has_prefix:
-                    name = f"{headers.text(buffer[at + 345 : at + 500])}/{name}"
+                    name = f"{_text(buffer[at + 345 : at + 500])}/{name}"
             path = path_of(name) if "/" in name or name in ("", ".", "..") else prefix + name
             if size is None:
                 size = length
@@ -184,7 +179,7 @@ class TarReader:
             return None, None
         if len(block) < BLOCK:
             if not self._globals and len(block) > 345 and not block[345] and block[156:157] == b"0":
-                self.failed_at = self._path_of(headers.text(block[:100]))
+                self.failed_at = self._path_of(_text(block[:100]))
             raise self._damaged(f"truncated header at byte {offset}")
         try:
             archive = tarfile.TarFile(fileobj=View(self._window, offset), pax_headers=dict(self._globals))
@@ -193,7 +188,7 @@ class TarReader:
             raise self._damaged(f"{error} at byte {offset}") from None
         if info is None or info.size < 0 or archive.offset <= offset:
             raise self._damaged(f"invalid header at byte {offset}")
-        self._globals = {k: v for k, v in archive.pax_headers.items() if k not in headers.HARMLESS}
+        self._globals = {k: v for k, v in archive.pax_headers.items() if k not in HARMLESS}
         if not info.isfile():
             return None, archive.offset
         path = self._path_of(info.name)
@@ -223,10 +218,201 @@ def _open(stream: Any, mode: str) -> Window:
     if compression == "tar":
         return window
     start = window.read(0, BLOCK)
-    found = "tar" if headers.is_header(start) else compression_of(start)
+    found = "tar" if is_header(start) else compression_of(start)
     if compression == "*" and found == "tar":
         return window
     file = decompressed(View(window), found if compression == "*" else compression)
     if compression not in ("*", found):
         raise tarfile.ReadError(f"not a {compression} file")
     return Window(file, window.is_seekable)  # GzipFile calls itself seekable on any stream.
+
+
+BLOCK = 512
+ENCODING = tarfile.ENCODING or "utf-8"
+ERRORS = "surrogateescape"
+_MEMO_SIZE = 8192
+
+# Larger members are read only when the user reads them. That is cheap in a local file, slow in a
+# compressed or remote one, and impossible in a stream that has gone past them.
+SMALL_IN_A_FILE = 1 << 16
+SMALL_IN_A_STREAM = 1 << 23
+
+# The name, size, checksum, type, and first byte of the prefix.
+_unpack = struct.Struct("100s24x12s12x8sc188xB").unpack_from
+
+# Records that change neither a member's name nor where its data is.
+HARMLESS = ("atime", "comment", "ctime", "gid", "gname", "linkpath", "mtime", "uid", "uname")
+_HARMLESS = tuple(key.encode() for key in (*HARMLESS, "SCHILY.", "LIBARCHIVE."))
+
+
+class Unusual(Exception):
+    """A header that is left to `tarfile`, which may find it damaged."""
+
+
+class _Memo(dict[bytes, Any]):
+    """A function's results, looked up in half the time that `lru_cache` takes."""
+
+    def __init__(self, function: Callable[[bytes], Any]) -> None:
+        self._function = function
+
+    def __missing__(self, field: bytes) -> Any:
+        if len(self) >= _MEMO_SIZE:
+            self.clear()
+        return self.setdefault(field, self._function(field))
+
+
+def _small_size(field: bytes) -> tuple[float, int]:
+    """A size and the bytes that it takes in the archive. It is infinite unless it is plain and small."""
+    digits = field.rstrip(b"\0 ")
+    size = int(digits, 8) if digits and not digits.strip(b"01234567") else math.inf
+    return (size, int(size) + 511 & -512) if size <= SMALL_IN_A_FILE else (math.inf, 0)
+
+
+def _expected_sum(field: bytes) -> int:
+    """The low half of the Adler-32 of a header with this checksum field.
+
+    That half is one more than the sum of the bytes, and zlib finds it ten times faster than `sum` does.
+    """
+    try:
+        return (int(field.rstrip(b"\0 "), 8) - 8 * ord(" ") + sum(field) + 1) % 65521
+    except ValueError:
+        return -1
+
+
+SUMS, SIZES = _Memo(_expected_sum), _Memo(_small_size)
+
+
+def is_header(block: bytes) -> bool:
+    return len(block) == BLOCK and adler32(block) & 0xFFFF == SUMS[block[148:156]]
+
+
+def _text(field: bytes) -> str:
+    return field.partition(b"\0")[0].decode(ENCODING, ERRORS)
+
+
+def pax_overrides(records: bytes) -> tuple[str | None, int | None]:
+    """The path and the size that a pax header gives to the member after it."""
+    path = size = None
+    start = 0
+    try:
+        while start < len(records):
+            space = records.index(b" ", start)
+            end = start + int(records[start:space])
+            if end <= space or records[end - 1] != ord("\n"):
+                raise Unusual
+            if not records.startswith(_HARMLESS, space + 1):
+                key, _, value = records[space + 1 : end - 1].partition(b"=")
+                if key == b"path":
+                    path = value.decode().rstrip("/")
+                elif key == b"size" and value.isdigit():
+                    size = int(value)
+                else:
+                    raise Unusual
+            start = end
+    except (ValueError, IndexError):
+        raise Unusual from None
+    return path, size
+
+
+class SmallMember(StreamWrapper):
+    """A member that was read with its header. It stays readable after its archive is closed."""
+
+    # Defaults on the class, and no finaliser in Python, make it several times cheaper than its base.
+    child_counter = 0
+    close_on_last_child = False
+    closed = False
+    name = None
+    parent_stream = None
+    __del__ = object.__init__
+    read = property(operator.attrgetter("file_obj.read"))
+
+    def __init__(self, data: bytes, name: str, archive: Any) -> None:
+        self.file_obj = io.BytesIO(data)
+        self.name = name
+        self.parent_stream = archive
+
+    def close(self, *args: Any, **kwargs: Any) -> None:
+        self.file_obj.close()
+        self.closed = True
+
+    def peek(self, size: int = 0) -> bytes:
+        start = self.file_obj.tell()
+        return bytes(self.file_obj.getvalue()[start : start + max(size, io.DEFAULT_BUFFER_SIZE)])
+
+    def writable(self) -> bool:
+        return False
+
+
+def path_maker(archive: str) -> Callable[[str], str]:
+    """`normpath(join(archive, name))` for each name, worked out once for each run of names in a folder."""
+    last_folder: str | None = None
+    prefix = ""
+
+    def path_of(name: str) -> str:
+        nonlocal last_folder, prefix
+        folder, slash, base = name.rpartition("/")
+        if base in ("", ".", ".."):
+            return os.path.normpath(os.path.join(archive, name))
+        if folder + slash != last_folder:
+            last_folder = folder + slash
+            prefix = os.path.normpath(os.path.join(archive, last_folder + "x"))[:-1]
+        return prefix + base
+
+    return path_of
+
+
+_LONGEST_PADDING = (1 << 20) + 2 * BLOCK
+
+
+def damaged(path: str, what: str) -> tarfile.ReadError:
+    return tarfile.ReadError(f"{what}: the archive {path} is damaged")
+
+
+def check_end(
+    path: str, offset: int, zeros: int, rest: Iterable[bytes], warn: Callable[[str], object]
+) -> None:
+    """A header was due at `offset`, where there are only so many `zeros`, at most a block, before `rest`."""
+    if zeros < BLOCK:
+        if not offset:
+            raise damaged(path, "truncated header at byte 0" if zeros else "empty file")
+        warn(f"{path} has no end-of-archive marker. It may have been cut after a member.")
+        return
+    length, has_more = BLOCK, False
+    try:
+        for chunk in rest:  # Reading on also makes a decompressor verify its checksum.
+            if chunk.count(0) < len(chunk):
+                blocks = (chunk[at : at + BLOCK] for at in range(0, len(chunk), BLOCK))
+                if any(map(is_header, blocks)) or (length == BLOCK and any(chunk[:BLOCK])):
+                    raise damaged(path, f"zeros in place of a header at byte {offset}, with more after them")
+                has_more = True
+            length += len(chunk)
+    except gzip.BadGzipFile as error:
+        if not str(error).startswith("Not a gzipped file"):
+            raise
+        has_more = True
+    if has_more or length > _LONGEST_PADDING:
+        warn(f"{path} goes on after its end marker at byte {offset}. It may be damaged.")
+
+
+def make_strict(archive: tarfile.TarFile, path: str, warn: Callable[[str], object]) -> None:
+    """Have an open archive raise for damage in its further headers, unless it was told to pass over that."""
+    if archive.ignore_zeros:
+        return
+    plain = archive.tarinfo
+
+    def read_header(archive: Any) -> Any:
+        file, offset = archive.fileobj, archive.offset
+        block = file.read(BLOCK)
+        if not any(block):
+            check_end(path, offset, len(block), iter(partial(file.read, CHUNK), b""), warn)
+            return None
+        unread = [block]
+        archive.fileobj = Overlay(file, read=lambda size: unread.pop() if unread else file.read(size))
+        try:
+            return plain.fromtarfile(archive)
+        except tarfile.HeaderError as error:
+            raise damaged(path, f"{error} at byte {offset}") from None
+        finally:
+            archive.fileobj = file
+
+    vars(archive)["tarinfo"] = Overlay(plain, fromtarfile=read_header)

@@ -1,1 +1,0 @@
-"""Reading archives and compressed files."""
