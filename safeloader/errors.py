@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import sys
 import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any
+from typing import Any, Literal
+
+Action = Literal["raise", "warn", "ignore"]
 
 
 class SafeLoaderError(Exception):
@@ -50,6 +54,24 @@ class LintWarning(UserWarning):
 
 class LoaderWarning(UserWarning):
     """The loader carried on past something worth knowing, such as a replaced worker."""
+
+
+@dataclass(frozen=True)
+class Checks:
+    """What `strictness=` and `rules=` make of each rule that is checked while the loader runs."""
+
+    actions: Mapping[str, Action] = field(default_factory=dict)
+
+    def action(self, rule: str) -> Action:
+        return self.actions.get(rule, "raise")
+
+    def resume_differs(self, message: str) -> None:
+        """Raise a StateError that shows how to go on, unless the user has chosen to."""
+        action = self.action("resume-differs")
+        if action == "raise":
+            raise StateError(f'{message} To go on all the same, pass rules={{"resume-differs": "off"}}.')
+        if action == "warn":
+            warn_user(message)
 
 
 _LIBRARIES = ("safeloader", "torch", "torchdata", "tqdm", "contextlib")

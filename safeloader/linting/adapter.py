@@ -10,7 +10,14 @@ from safeloader.errors import ConfigError, LintError, LintWarning, warn_user
 from safeloader.linting.catalogue import RULES
 from safeloader.linting.engine import report_of, run_rules
 from safeloader.linting.findings import Finding, Report, Severity
-from safeloader.linting.strictness import Strictness, check_strictness, checked_rules, refuses, shown
+from safeloader.linting.strictness import (
+    Strictness,
+    check_strictness,
+    checked_rules,
+    refuses,
+    run_time_checks,
+    shown,
+)
 from safeloader.plan.plan import Loader, Plan
 from safeloader.services.checks import check_service
 from safeloader.services.groups import checked_group
@@ -43,6 +50,7 @@ class Lint(Adapter):  # type: ignore[misc]
         self.reading_service = reading_service
         self.strictness = strictness
         self.rules = checked_rules(rules)
+        self.checks = run_time_checks(strictness, self.rules)
         self.process_group = checked_group(process_group)
         self.report = Report()
         self.share: tuple[object, ...] = ()

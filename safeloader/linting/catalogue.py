@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from safeloader.linting.findings import Problem, Severity
 from safeloader.plan.plan import Plan
 
+RUN_TIME = "Checked while the loader runs"  # These rules have a page and a severity, and no `check`.
 # In the order of the manual. Each name is a module in `rules`.
 _TOPICS = {
     "Sharding": """missing-sharding double-sharding unsynced-randomness ranks-not-sharded unshared-shuffle
@@ -22,6 +23,7 @@ _TOPICS = {
     "State and environment": """partially-consumed one-shot-source stale-cache unpicklable-stage
         missing-dependency large-datapipe empty-source""",
     "Speed and memory": "work-before-sharding slow-resume source-mutation",
+    RUN_TIME: "streams-disagree streams-identical resume-differs",
 }
 
 
@@ -42,7 +44,8 @@ class Rule:
 
 def _rule(topic: str, name: str) -> Rule:
     module = importlib.import_module(f"safeloader.linting.rules.{name.replace('-', '_')}")
-    return Rule(name, topic, module.SEVERITY, module.check, inspect.getdoc(module) or "")
+    check = (lambda plan: iter(())) if topic == RUN_TIME else module.check
+    return Rule(name, topic, module.SEVERITY, check, inspect.getdoc(module) or "")
 
 
 RULES = {name: _rule(topic, name) for topic, names in _TOPICS.items() for name in names.split()}

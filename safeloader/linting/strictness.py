@@ -6,8 +6,8 @@ import difflib
 from collections.abc import Collection, Mapping
 from typing import Literal
 
-from safeloader.errors import ConfigError
-from safeloader.linting.catalogue import RULES
+from safeloader.errors import Action, Checks, ConfigError
+from safeloader.linting.catalogue import RULES, RUN_TIME
 from safeloader.linting.findings import SEVERITIES, Finding, Report
 
 Strictness = Literal["strict", "standard", "lenient", "off"]
@@ -24,6 +24,18 @@ def refuses(strictness: str, report: Report) -> bool:
 def shown(strictness: str, report: Report) -> tuple[Finding, ...]:
     """The findings that are raised or warned of. The rest are only in the report."""
     return tuple(finding for finding in report.findings if finding.severity in _SHOWN.get(strictness, ()))
+
+
+def run_time_checks(strictness: str, rules: Mapping[str, str]) -> Checks:
+    def action(level: str) -> Action:
+        if level in _RAISED.get(strictness, ()):
+            return "raise"
+        return "warn" if level in _SHOWN.get(strictness, ()) else "ignore"
+
+    levels = {name: rules.get(name, rule.severity) for name, rule in RULES.items() if rule.topic == RUN_TIME}
+    if rules.get("missing-sharding") == "off":  # The user wants every stream to read all the data.
+        levels["streams-identical"] = rules.get("streams-identical", "off")
+    return Checks({name: action(level) for name, level in levels.items()})
 
 
 def check_strictness(strictness: object) -> None:

@@ -4,7 +4,7 @@ import pytest
 
 from safeloader import lint
 from safeloader.linting import manual
-from safeloader.linting.catalogue import RULES
+from safeloader.linting.catalogue import RULES, RUN_TIME
 
 from tests.linting.stages import alarms
 from tests.support import ROOT
@@ -26,7 +26,7 @@ def test_every_rule_file_is_listed():
     assert files == set(RULES)
 
 
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize("name", [name for name, rule in RULES.items() if rule.topic != RUN_TIME])
 def test_the_example_is_caught_and_its_fix_is_clean_and_runs(name):
     wrong, fixed = manual.examples(RULES[name])
     assert name in {each.rule for each in findings_of_example(wrong)[0]}
