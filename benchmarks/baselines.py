@@ -12,12 +12,12 @@ import time
 
 from safeloader.execution import buffered
 from safeloader.execution.node import Node
-from safeloader.execution.nodes.files.webdataset import WebDataset
+from safeloader.execution.nodes.files.archives import WebDataset
 from safeloader.execution.nodes.shuffling import Shuffle
 from safeloader.execution.resuming import marking
 from safeloader.execution.resuming.file_checks import ChecksFiles
 from safeloader.runtime.stats import EpochTimer
-from safeloader.storage.archives.tar import TarReader
+from safeloader.storage.tar import TarReader
 
 from benchmarks import workloads
 from benchmarks.loaders import OURS, make_loader, make_pipe

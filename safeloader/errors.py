@@ -84,3 +84,19 @@ def warn_user(message: str, category: type[Warning] = LoaderWarning) -> None:
     while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
+
+
+def explain(error: BaseException, text: str) -> None:
+    """Put `text` in the error's message, or in a note where its class makes the message by itself."""
+    if text in str(error):
+        return
+    if isinstance(error, OSError) and isinstance(error.strerror, str):
+        error.strerror = f"{error.strerror} ({text})"
+    elif not error.args:
+        error.args = (text,)
+    elif isinstance(error.args[0], str) and not isinstance(error, KeyError):
+        error.args = (f"{error.args[0]} ({text})", *error.args[1:])
+    elif isinstance(error.args[0], BaseException) and len(error.args) == 1:  # As requests wraps urllib3's.
+        explain(error.args[0], text)
+    if text not in str(error):
+        vars(error).setdefault("__notes__", []).append(text)

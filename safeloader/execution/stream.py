@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, Protocol
 
+from safeloader.errors import explain
 from safeloader.execution.executor import Executor
 from safeloader.execution.nodes.own_code import OwnCode
 from safeloader.execution.resuming.counters import Counters, counted_by
@@ -16,7 +17,6 @@ from safeloader.execution.skips import Skip
 from safeloader.execution.state import draws
 from safeloader.execution.state.cross_epoch import CrossEpochState
 from safeloader.interruptions import ignoring_failure
-from safeloader.storage.notes import explain
 
 
 class Listener(Protocol):

@@ -6,12 +6,11 @@ import logging
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from safeloader.errors import warn_user
+from safeloader.errors import explain, warn_user
 from safeloader.execution.resuming.counters import Counters
 from safeloader.execution.resuming.file_log import FileLog
 from safeloader.execution.resuming.marks import Mark
 from safeloader.execution.skips import Skip
-from safeloader.storage.notes import explain
 
 _logger = logging.getLogger("safeloader")
 _LISTED = 5
