@@ -98,22 +98,26 @@ class Driver:
     def load(self, loader: DataLoader2, state_dict: Mapping[str, Any]) -> None:
         """Check the state, and only then stop the run. The next one starts from the saved position."""
         saved = states.read_state(state_dict)
-        if saved.setup and loader.datapipe is not None:
+        wants_pipe = loader.datapipe is None
+        if not wants_pipe:
             template = self.template(loader)
-            template.check_pipeline(saved)
+            if saved.setup:
+                template.check_pipeline(saved)
         else:
             adapt = pipes.adaptation_for(saved.setup, loader._adapt)
             pipe = isolate(pipes.unpickle_pipe(saved.pipe)).value
             template = Template(pipe, adapt, loader._lint, loader._share, loader._options)
             template.adapted |= bool(saved.setup and saved.setup.adapted)
         template.check_topology(saved)
-        service_state = states.service_state(saved, loader.reading_service)
+        service_state = states.service_state(saved, loader.reading_service, is_trusted=wants_pipe)
 
         self._stop(loader)
         self.adopt(loader, template)
         self._loaded, self._seed_before_load = saved, self.position.seed
         self.position, self._skipped = saved.position, []
-        loader.reading_service_state, loader._state_dict = service_state, copy.deepcopy(dict(state_dict))
+        loader.reading_service_state = service_state
+        # Of upstream's state, a loader with its own pipe has taken only the seeds.
+        loader._state_dict = copy.deepcopy(dict(state_dict)) if saved.setup or wants_pipe else None
 
     def iterate(self, loader: DataLoader2) -> SafeIterator[Any]:
         """The loader's one valid iterator. Starts a run and begins an epoch, if either is due."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -86,6 +87,7 @@ class SafeDataLoader2(LoaderHooks[T_co]):
 
         service = isolate(reading_service, self._share).value
         self._lint = Lint(service, strictness=strictness, rules=rules, process_group=group)
+        self._options = replace(self._options, checks=self._lint.checks)
         self._adapt = partial(arguments.apply_adapters, adapters) if adapters else None
         template = None
         if datapipe is not None:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
+
+from safeloader.errors import Checks
 
 UnevenRanks = Literal["drop", "keep", "error", "balance"]
 Resume = Literal["auto", "seek", "replay"]
@@ -36,4 +39,7 @@ class Options:
     max_skipped: int = 0
     retries: int = 0
     epoch_length: int | None = None
+    checks: Checks = field(default_factory=Checks)  # From `strictness` and `rules`.
+    # Counts the loaders that this process has made.
+    serial: int = field(default_factory=itertools.count().__next__, compare=False)
     probe: Probe | None = None  # No argument: only `profile` sets it.

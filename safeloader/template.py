@@ -21,8 +21,9 @@ from safeloader.plan.plan import Plan
 from safeloader.plan.topology import Topology
 from safeloader.ranks.group import Ranks
 from safeloader.ranks.parallel import Start, agree_with_parallel_groups, compare_unshared_seeds
+from safeloader.resume import formats
 from safeloader.resume.contents import Contents
-from safeloader.resume.fingerprint import fingerprint_of, portable_fingerprint_of
+from safeloader.resume.fingerprint import PORTABLE, fingerprint_of
 from safeloader.resume.pipes import Adapt
 from safeloader.resume.position import Position
 from safeloader.resume.setup import Setup, check_own_state, check_pipeline, check_topology
@@ -64,8 +65,8 @@ class Template:
         self._check()
         self._unwarned = self._graph.stages
         self.contents = Contents(self._graph, share)
-        self.fingerprint = portable_fingerprint_of(self._graph, self.contents.file_lists)
-        self.full_fingerprint = fingerprint_of(self._graph)
+        self.fingerprint = fingerprint_of(self._graph, PORTABLE, self.contents.file_lists)
+        self._exact_digest = fingerprint_of(self._graph).digest
         self._lengths: dict[tuple[int, int], int | str] = {}
         placed = place(self._graph, self._topology.workers)
         self._shuffles = any(stage.spec.self_seeding for stage in placed)
@@ -119,19 +120,25 @@ class Template:
             lockstep=topology.ranks > 1 and self._options.uneven_ranks != "keep",
             rank=rank_in(self._options.process_group),
             job_size=len(members_of(None)),
-            ranks_digest=self._ranks_digest if topology.ranks > 1 else self.full_fingerprint.digest,
+            ranks_digest=self._ranks_digest if topology.ranks > 1 else self._exact_digest,
             ranks_alike=ranks_alike,
         )
 
     def check_pipeline(self, saved: Saved) -> None:
         assert saved.setup is not None
         rank, epoch = rank_in(self._options.process_group), saved.position.epoch
-        check_pipeline(saved.setup, self.fingerprint if saved.contents else self.full_fingerprint, rank)
+        style, checks = formats.fingerprint_style(saved.version), self._options.checks
+        current = (
+            self.fingerprint
+            if style is PORTABLE
+            else fingerprint_of(self._graph, style, self.contents.file_lists)
+        )
+        check_pipeline(saved.setup, current, self._graph, rank, checks)
         in_mid_epoch = bool(epoch and epoch.delivered and not epoch.finished)
         if saved.contents and (saved.setup.rank == rank or saved.setup.ranks_alike):
-            self.contents.check(saved.contents, in_mid_epoch=in_mid_epoch)
+            self.contents.check(saved.contents, checks, in_mid_epoch=in_mid_epoch)
         if saved.contents and saved.setup.rank == rank and in_mid_epoch:
-            self.contents.warn_of_other_arrays(saved.contents)
+            self.contents.check_arrays(saved.contents, formats.on_other_content(saved.version, checks))
 
     def check_topology(self, saved: Saved) -> None:
         setup, position = self.setup(), saved.position
@@ -221,7 +228,7 @@ class Template:
 
     @cached_property
     def _ranks_digest(self) -> str:
-        return f"{self.full_fingerprint.digest} {zlib.crc32(repr(self.contents.required).encode())}"
+        return f"{self._exact_digest} {zlib.crc32(repr(self.contents.required).encode())}"
 
     def _check(self) -> None:
         topology = self.topology()

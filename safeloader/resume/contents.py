@@ -10,18 +10,19 @@ import os
 import random
 import re
 import zlib
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from pathlib import PurePath
 from typing import Any
 
 import torch
 
-from safeloader.errors import StateError, warn_user
+from safeloader.errors import Checks, StateError
 from safeloader.isolation.arrays import is_array, root_of
 from safeloader.plan.analysis.seeding import was_seeded
 from safeloader.plan.callables import data_of
 from safeloader.plan.model import Graph, Stage
+from safeloader.resume.fingerprint import checksum
 from safeloader.stages import spec_of
 from safeloader.storage import listings
 
@@ -31,6 +32,8 @@ _ENDS = 32
 _ARRAY_BYTES = 256 << 20  # A checksum of this much takes a fraction of a second.
 _PATH = re.compile(r"[^\n/]*/[^\n]*")
 _FOLDERS = re.compile(r'"(?:/|\w+://)[^"]*/')  # In JSON, of absolute paths and URLs.
+_URL = re.compile(r"\w+://\S+")
+_CREDENTIALS = re.compile(r"(?<=://)[^/]+(?=@)|(?<=\?)(?!#\w{10}\b).+")  # A login, or a signed query.
 
 
 class Contents:
@@ -73,30 +76,34 @@ class Contents:
             "files": files,
         }
 
-    def check(self, saved: dict[str, Any], *, in_mid_epoch: bool) -> None:
-        """For a pipeline whose fingerprint is the saved one."""
+    def check(self, saved: dict[str, Any], checks: Checks, *, in_mid_epoch: bool) -> None:
+        """For a pipeline whose stages are the saved ones."""
         for index, digest in self.required["digests"].items():
             if saved["digests"].get(index, digest) != digest:
                 stage = self._graph.stages[int(index)]
-                raise StateError(
+                message = (
                     f"The state is from another pipeline: stage {index}, {stage.name}, has "
                     f"{'other items' if stage in self._others else 'another seed'}. Build the pipeline as it "
                     "was, or start afresh without this state."
                 )
+                if stage not in self._others:
+                    raise StateError(message)
+                checks.resume_differs(message)
         for stage, (root, now) in self._listings.items():
             if in_mid_epoch and str(stage.index) in saved["files"]:
                 count, checksums, names = saved["files"][str(stage.index)]
                 before = count, tuple(checksums), names and base64.b64decode(names)
                 if change := listings.difference([root], before, now):
-                    raise StateError(
-                        f"The files have changed since the state was saved in mid-epoch: {change}. Restore "
-                        "them, or resume from a state that was saved between two epochs."
+                    checks.resume_differs(
+                        "The files have changed since the state was saved in mid-epoch: "
+                        f"{_without_credentials(change)}. Restore them, or resume from a state that was "
+                        "saved between two epochs."
                     )
 
-    def warn_of_other_arrays(self, saved: dict[str, Any]) -> None:
+    def check_arrays(self, saved: dict[str, Any], on_difference: Callable[[str], None]) -> None:
         for index, digest in saved.get("arrays", {}).items():
             if self.saved.get("arrays", {}).get(index, digest) != digest:
-                warn_user(
+                on_difference(
                     f"The array of stage {index}, {self._graph.stages[int(index)].name}, holds other values "
                     "than when this state was saved. If its samples have changed or moved, the rest of this "
                     "epoch may repeat or lose samples."
@@ -106,11 +113,21 @@ class Contents:
     def _listings(self) -> dict[Stage, tuple[str, listings.Summary]]:
         found = {}
         for stage, data in self._files.items():
-            paths = list(map(str, data))
-            root = os.path.commonprefix(paths).rpartition("/")[0]  # noqa: RUF071 (commonpath would spoil URLs)
-            room = _NAME_BYTES // len(self._files)
-            found[stage] = root, listings.summarise([listings.Listing(root, paths)], room)
+            paths, room = list(map(str, data)), _NAME_BYTES // len(self._files)
+            root, (count, checksums, names) = _summary(paths, room)
+            if names:  # A state holds these, to name a file that has gone.
+                root, (_, _, names) = _summary(list(map(_without_credentials, paths)), room)
+            found[stage] = root, (count, checksums, names)
         return found
+
+
+def _summary(paths: list[str], room: int) -> tuple[str, listings.Summary]:
+    root = os.path.commonprefix(paths).rpartition("/")[0]  # noqa: RUF071 (commonpath would spoil URLs)
+    return root, listings.summarise([listings.Listing(root, paths)], room)
+
+
+def _without_credentials(text: str) -> str:
+    return _URL.sub(lambda url: _CREDENTIALS.sub(lambda each: checksum(each[0]), url[0]), text)
 
 
 def _is_array_of_numbers(data: Any) -> bool:

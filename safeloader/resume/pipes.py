@@ -9,7 +9,7 @@ from functools import partial
 from safeloader.errors import StateError, warn_user
 from safeloader.isolation.pickling import SourcesFirst, dumps, explain_unpicklable
 from safeloader.plan.model import build_graph
-from safeloader.resume.fingerprint import describe
+from safeloader.resume.fingerprint import EXACT
 from safeloader.resume.setup import Setup
 from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe
 from safeloader.upstream.states import unwrapped
@@ -55,8 +55,8 @@ def adaptation_for(saved: Setup | None, adapt: Adapt | None) -> Adapt | None:
 
 def _adapt_unless_done(adapt: Adapt, pipe: DataPipe) -> DataPipe:
     """Upstream saves the adapted pipe and does not say so, but it then ends in the adapters' stages."""
-    before = [describe(stage) for stage in build_graph(pipe).stages]
+    before = [EXACT.of_stage(stage) for stage in build_graph(pipe).stages]
     adapted = adapt(pipe)
-    after = [describe(stage) for stage in build_graph(adapted).stages]
+    after = [EXACT.of_stage(stage) for stage in build_graph(adapted).stages]
     added = after[len(before) :]
     return pipe if added and before[-len(added) :] == added else adapted

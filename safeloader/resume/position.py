@@ -14,6 +14,7 @@ from enum import Enum, auto
 
 from safeloader.execution.reshuffles import DrawnSeeds
 from safeloader.resume.entropy import Entropy
+from safeloader.resume.formats import VERSION
 from safeloader.resume.progress import RankProgress, known_lengths
 from safeloader.resume.streams import Streams
 from safeloader.upstream.randomness import DRAWING_ADVANCES, numbers_for
@@ -41,7 +42,7 @@ class Epoch:
     delivered: int = 0
     finished: bool = False
     draws: DrawnSeeds = field(default_factory=DrawnSeeds)
-    # The generators before a sharder that it reseeded. None, from a version 1 state, is every mixture.
+    # The generators before a sharder that it reseeded. None stands for every mixture.
     reseeds: list[str] | None = field(default_factory=list)
     alike: list[str] = field(default_factory=list)  # Those whose copies agreed as it began.
     label: int = 0  # What stages are told that its number is.
@@ -49,6 +50,7 @@ class Epoch:
     whole: bool = False  # All its items were delivered, though perhaps without a StopIteration.
     skips: list[str] = field(default_factory=list)  # In the history: each rank's progress, without positions.
     needs_replay: bool = True  # In the history. False if only a rank without marks has to read it again.
+    format: int = VERSION  # Of the release that began it, in whose order it has to be finished.
 
 
 @dataclass
@@ -75,7 +77,7 @@ class Position:
     progress: list[str] = field(default_factory=list)  # Of `epoch`, for each rank: a `RankProgress` as text.
     remembers: bool = False  # The next epoch depends on `epoch`, on some rank.
     ranks_alike: bool = True  # Every rank has the same pipeline, arguments and all.
-    streams: Streams | None = None  # Of `epoch`. A version 1 state has none.
+    streams: Streams | None = None  # Of `epoch`, if they are known.
     leader: Leader | None = None
     phase: Phase = Phase.BETWEEN
     loaded: bool = False  # From a state, with nothing read since.
@@ -108,6 +110,7 @@ class Position:
 
     def set_seed(self, seed: int) -> bool:
         """False if this only repeats the seed of a state that was just loaded."""
+        self.undo_reseeding()  # Only the last seed before `iter()` counts.
         if self.loaded and (
             seed == self.seed or (self.is_resuming and self.epoch and seed == self.epoch.seed)
         ):
@@ -123,9 +126,10 @@ class Position:
         return True
 
     def undo_reseeding(self) -> None:
-        """For a rank whose new seed does not count, because rank 0 keeps the loaded position."""
+        """Go back to the loaded position, if a seed has left it and no epoch has begun or been read since."""
         if self._as_loaded:
-            (self.seed, self.seed_pending, self.phase), self.loaded = self._as_loaded, True
+            self.seed, self.seed_pending, self.phase = self._as_loaded
+            self.loaded, self._as_loaded = True, None
 
     def relabel(self, label: int) -> bool:
         """True if a framework, having just loaded a state, has moved on from that state's epoch."""
@@ -161,7 +165,7 @@ class Position:
         """The user has asked for an item."""
         if self.is_resuming:
             self.entropy.look()
-        self.phase, self.loaded = Phase.READING, False
+        self.phase, self.loaded, self._as_loaded = Phase.READING, False, None
 
     def finish(self, *, exhausted: bool) -> None:
         assert self.epoch is not None

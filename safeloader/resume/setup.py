@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from safeloader.errors import StateError
-from safeloader.resume.fingerprint import Fingerprint
+from safeloader.errors import Checks, StateError
+from safeloader.plan.model import Graph
+from safeloader.resume.fingerprint import Fingerprint, difference
 from safeloader.resume.position import Epoch, Position
 
 
@@ -28,15 +29,18 @@ class Setup:
         return self.job_size > 1 and not self.lockstep
 
 
-def check_pipeline(saved: Setup, current: Fingerprint, rank: int) -> None:
+def check_pipeline(saved: Setup, current: Fingerprint, graph: Graph, rank: int, checks: Checks) -> None:
     # Where each rank passes its own arguments, another rank's state can vouch only for the stages.
     if not saved.ranks_alike and saved.rank != rank and saved.fingerprint.shape == current.shape:
         return
-    if saved.fingerprint.digest != current.digest:
-        raise StateError(
-            f"The state is from another pipeline. They differ in {current.difference(saved.fingerprint)}\n"
+    if found := difference(saved.fingerprint, current, graph):
+        message = (
+            f"The state is from another pipeline. They differ in {found.text}\n"
             "Build the pipeline as it was, or start afresh without this state."
         )
+        if not found.is_users:
+            raise StateError(message)
+        checks.resume_differs(message)
 
 
 def check_own_state(saved: Setup, current: Setup, position: Position) -> None:

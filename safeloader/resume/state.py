@@ -1,7 +1,7 @@
-"""Write a position as a state, and read every format back. docs/resume.md describes each field.
+"""Write a position as a state, and read it back. docs/resume.md describes each field.
 
 torch.distributed.checkpoint loads key by key into a fresh state. So no format may add a key or nest one, and
-what version 2 adds is inside the text of `pipeline`.
+what a new one adds goes into the text of `pipeline`.
 """
 
 from __future__ import annotations
@@ -10,39 +10,89 @@ import base64
 import copy
 import dataclasses
 import json
-import pickle
+import operator
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from safeloader.errors import StateError
+from safeloader.errors import StateError, warn_user
 from safeloader.execution.reshuffles import DrawnSeeds
-from safeloader.resume import fields
+from safeloader.resume import formats
 from safeloader.resume.entropy import Entropy
-from safeloader.resume.fields import VERSION
 from safeloader.resume.fingerprint import Fingerprint
+from safeloader.resume.formats import VERSION
 from safeloader.resume.position import Epoch, Phase, Position
 from safeloader.resume.setup import Setup
 from safeloader.resume.streams import Streams
-from safeloader.services.topology import restores_itself
+from safeloader.services.topology import overrides, restores_itself
 from safeloader.upstream import randomness
 from safeloader.upstream.api import SequentialReadingService
-from safeloader.upstream.states import PIPE_KEY, RANDOMNESS_KEY, SERVICE_KEY
+from safeloader.upstream.states import PIPE_KEY, RANDOMNESS_KEY, SERVICE_KEY, loads_with
 
 KEY = "safeloader"
 _EDITABLE = ("delivered", "finished")  # By scripts whose framework reads one item ahead.
 _BYTES = ("torch_generator", "history")
-_EPOCH_EXTRAS = ("reseeds", "alike", "label", "exhausted", "whole")
+_EPOCH_EXTRAS = ("reseeds", "alike", "label", "exhausted", "whole", "format")
+
+
+def _is_int(value: object, least: float = -float("inf")) -> bool:
+    return type(value) is int and least <= value < 2**64
+
+
+def _is_numbers(value: object, count: int | None = None) -> bool:
+    return isinstance(value, list) and count in (None, len(value)) and all(_is_int(each, 0) for each in value)
+
+
+_COUNT = ("a whole number, 0 or more", lambda value: _is_int(value, 0))
+_FLAG = ("True or False", lambda value: type(value) is bool)
+_MAYBE_INT = ("a whole number or None", lambda value: value is None or _is_int(value))
+_MAYBE_BYTES = ("bytes or None", lambda value: isinstance(value, bytes | None))
+_GENERATOR = (f"{randomness.NUMBERS} numbers", lambda value: _is_numbers(value, randomness.NUMBERS))
+_FIELDS: dict[str, tuple[str, Any]] = {
+    **dict.fromkeys(("delivered", "workers", "world_size"), _COUNT),
+    **dict.fromkeys(
+        ("epoch", "epoch_repeat"), ("a whole number, -1 or more", lambda value: _is_int(value, -1))
+    ),
+    **dict.fromkeys(
+        ("finished", "epoch_seeds_stages", "seed_pending", "distributed", "lockstep", "adapted"), _FLAG
+    ),
+    **dict.fromkeys(("seed", "epoch_seed", "epoch_label"), _MAYBE_INT),
+    **dict.fromkeys(("torch_generator", "history"), _MAYBE_BYTES),
+    **dict.fromkeys(("generator", "epoch_generator"), _GENERATOR),
+    "epoch_draws": ("a list of seeds", _is_numbers),
+    "carried": ("text or None", lambda value: isinstance(value, str | None)),
+    "pipeline": ("text", lambda value: isinstance(value, str)),
+}
+
+
+def _checked(own: Any) -> dict[str, Any]:
+    version = own.get("version") if isinstance(own, Mapping) else None
+    if type(version) is not int or version < 1:
+        raise StateError(
+            f"The state is damaged: its format version is {version!r}; the current one is {VERSION}."
+        )
+    if version > VERSION:
+        raise StateError(
+            f"The state has format version {version}, and this release reads up to version {VERSION}. "
+            "Upgrade safeloader."
+        )
+    for name, (expected, is_valid) in _FIELDS.items():
+        if name not in own:
+            raise StateError(f"The state is damaged: {name!r} is missing. It should be {expected}.")
+        if not is_valid(own[name]):
+            raise StateError(f"The state is damaged: {name!r} is {own[name]!r:.80}. It should be {expected}.")
+    return {name: own[name] for name in ("version", *_FIELDS)}
 
 
 @dataclass(frozen=True)
 class Saved:
     position: Position
     setup: Setup | None  # None for a state that upstream wrote.
-    contents: dict[str, Any] | None  # None before version 2.
+    contents: dict[str, Any] | None  # None if the state has none.
     pipe: bytes | None
     service: Any
+    version: int = VERSION
 
 
 def write_state(
@@ -116,31 +166,61 @@ def read_state(state: Any) -> Saved:
         raise StateError(f"The state's {PIPE_KEY!r} is damaged: it is a {type(state[PIPE_KEY]).__name__}.")
     if KEY not in state:
         return Saved(_upstream_position(state), None, None, state[PIPE_KEY], state[SERVICE_KEY])
-    own = fields.checked(state[KEY])
+    own = _checked(state[KEY])
     try:
         inner = json.loads(own.pop("pipeline"))
-        if own["version"] == 1 and "checksum" not in inner:
-            position = _position_from_version_1(own, inner)
-        else:
+        if formats.has_checksum(own["version"], inner):
             own = _verified(own, inner)
-            position = _position(own, inner)
-        return Saved(position, _setup(own, inner), inner.get("contents"), state[PIPE_KEY], state[SERVICE_KEY])
+        history = json.loads(zlib.decompress(own["history"])) if own["history"] else []
+        inner, history = formats.upgraded(own, inner, history)
+        position, setup = _position(own, inner, history), _setup(own, inner)
+        return Saved(position, setup, inner["contents"], state[PIPE_KEY], state[SERVICE_KEY], own["version"])
     except StateError:
         raise
     except (ValueError, TypeError, LookupError, AttributeError, RuntimeError, zlib.error) as error:
         raise StateError(f"The state is damaged ({type(error).__name__}: {error}).") from error
 
 
-def service_state(saved: Saved, service: object) -> Any:
-    """What to pass to the service's `restore`; None to initialise it afresh."""
-    if saved.service is None or restores_itself(service):
-        return saved.service
-    if saved.setup is None and not isinstance(service, SequentialReadingService):
+def service_state(saved: Saved, service: object, *, is_trusted: bool) -> Any:
+    """What to pass to the service's `restore`; None to initialise it afresh.
+
+    `is_trusted`: the user has asked for the state's pipe, and so lets the state run code.
+    """
+    if saved.service is None:
+        return None
+    if saved.setup is None and not (
+        restores_itself(service) or isinstance(service, SequentialReadingService)
+    ):
         raise StateError(
             "The state's position is kept by a checkpointable reading service, and this loader's service "
             f"({type(service).__name__}) has no restore(). Load it with the service that saved it."
         )
-    return None
+    if not restores_itself(service):
+        return None
+    if saved.setup is None and not is_trusted:
+        warn_user(
+            "A loader with its own pipe takes only the seeds from a state that torchdata wrote, so the "
+            "reading service starts afresh. To restore it too, use from_state or datapipe=None."
+        )
+        return None
+    if not is_trusted:
+        _check_plain(saved.service, service)
+    return saved.service
+
+
+def _check_plain(state: Any, service: Any) -> None:
+    """A SequentialReadingService unpickles its state, which is a list of those of its services."""
+    if not isinstance(service, SequentialReadingService) or overrides(service, "checkpoint"):
+        return
+    try:
+        parts = list(zip(loads_with(state), service.reading_services, strict=True))
+    except Exception as error:
+        raise StateError(
+            f"The state's {SERVICE_KEY!r} does not hold plain data for each of this loader's services "
+            f"({type(error).__name__}: {error}). If you trust the state, load it with from_state."
+        ) from error
+    for part in parts:
+        _check_plain(*part)
 
 
 def _as_json(own: Mapping[str, Any]) -> dict[str, Any]:
@@ -163,43 +243,8 @@ def _verified(own: dict[str, Any], inner: dict[str, Any]) -> dict[str, Any]:
     return own | dict(whole) | {name: whole[name] and base64.b64decode(whole[name]) for name in _BYTES}
 
 
-def _position(own: Mapping[str, Any], inner: Mapping[str, Any]) -> Position:
-    draws = DrawnSeeds(list(own["epoch_draws"]), inner["drawn_by"])
-    epoch = Epoch(*_epoch_fields(own), draws, **inner["epoch"])
-    epoch.exhausted &= epoch.finished
-    history = [Epoch(**past | {"draws": DrawnSeeds(**past["draws"])}) for past in _history(own)]
-    position = _loaded(own, epoch, history, inner["own_generator"])
-    position.progress, position.remembers = inner["progress"], inner["remembers"]
-    position.streams = inner.get("streams") and Streams(**inner["streams"])
-    return position
-
-
-def _position_from_version_1(own: Mapping[str, Any], inner: Mapping[str, Any]) -> Position:
-    """It has no marks, so its epoch is replayed, as is every earlier one that left something behind."""
-
-    def upgraded(*values: Any) -> Epoch:
-        epoch, seeds = Epoch(*values[:7]), values[7]
-        reseeds: list[str] | None = None if any(values[8:]) else []  # Its flag for mixtures may be absent.
-        return replace(
-            epoch, draws=DrawnSeeds(seeds), reseeds=reseeds, label=epoch.number, whole=epoch.finished
-        )
-
-    epoch = upgraded(*_epoch_fields(own), list(own["epoch_draws"]), inner.get("reseeds_mixtures", False))
-    history = [upgraded(*past) for past in _history(own)]
-    for past, following in zip(history, [*history[1:], epoch], strict=False):
-        # Mixtures that were left in step had made all their draws, even for items that were dropped.
-        drawn_out = inner["ranks_alike"] and following.reseeds == []
-        past.exhausted = past.finished and (drawn_out or not own["lockstep"])
-    if own["epoch_label"] is not None:
-        epoch.label = own["epoch_label"]
-    position = _loaded(own, epoch, history, None)
-    # Whether an unfinished epoch leaves anything behind shows only once it has been read.
-    position.remembers = not epoch.finished and (bool(history) or epoch.number == 0)
-    return position
-
-
-def _epoch_fields(own: Mapping[str, Any]) -> tuple[int, int | None, list[int], int, bool, int, bool]:
-    return (
+def _position(own: Mapping[str, Any], inner: Mapping[str, Any], history: list[Any]) -> Position:
+    epoch = Epoch(
         own["epoch"],
         own["epoch_seed"],
         list(own["epoch_generator"]),
@@ -207,16 +252,10 @@ def _epoch_fields(own: Mapping[str, Any]) -> tuple[int, int | None, list[int], i
         own["epoch_seeds_stages"],
         own["delivered"],
         own["finished"],
+        DrawnSeeds(list(own["epoch_draws"]), inner["drawn_by"]),
+        **inner["epoch"],
     )
-
-
-def _history(own: Mapping[str, Any]) -> Any:
-    return json.loads(zlib.decompress(own["history"])) if own["history"] else []
-
-
-def _loaded(
-    own: Mapping[str, Any], epoch: Epoch, history: list[Epoch], own_generator: int | None
-) -> Position:
+    epoch.exhausted &= epoch.finished
     started = epoch.number >= 0
     return Position(
         seed=own["seed"],
@@ -224,9 +263,12 @@ def _loaded(
         generator=list(own["generator"]),
         epoch=epoch if started else None,
         label=own["epoch_label"],
-        history=history,
+        history=[Epoch(**past | {"draws": DrawnSeeds(**past["draws"])}) for past in history],
         carried=own["carried"],
-        entropy=Entropy(own["torch_generator"], own_generator),
+        entropy=Entropy(own["torch_generator"], inner["own_generator"]),
+        progress=inner["progress"],
+        remembers=inner["remembers"],
+        streams=inner["streams"] and Streams(**inner["streams"]),
         phase=Phase.RESUMING if started and not epoch.finished else Phase.BETWEEN,
         loaded=True,
     )
@@ -234,9 +276,9 @@ def _loaded(
 
 def _setup(own: Mapping[str, Any], inner: Mapping[str, Any]) -> Setup:
     return Setup(
-        Fingerprint(inner["digest"], inner["shape"], tuple(inner["stages"])),
+        Fingerprint(inner["digest"], inner["shape"], inner["fixed"], tuple(inner["stages"])),
         rank=inner["rank"],
-        job_size=inner.get("job_size", own["world_size"]),
+        job_size=inner["job_size"],
         # Only DistributedReadingService compares the ranks' pipelines.
         ranks_alike=inner["ranks_alike"] and own["distributed"],
         **{name: own[name] for name in ("adapted", "workers", "world_size", "distributed", "lockstep")},
@@ -251,7 +293,8 @@ def _upstream_position(state: Mapping[str, Any]) -> Position:
         return Position()
     try:
         seed, pending, *pickles = state[RANDOMNESS_KEY]
-        now, at_start = (randomness.to_numbers(pickle.loads(each)) for each in pickles)
+        now, at_start = map(randomness.unpickled, pickles)
+        seed, pending = None if seed is None else operator.index(seed), bool(pending)
     except Exception as error:
         raise StateError(
             f"The state's {RANDOMNESS_KEY!r} is damaged ({type(error).__name__}: {error})."

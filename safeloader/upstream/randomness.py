@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import operator
 import pickle
 from collections.abc import Sequence
 from typing import Any
 
 from safeloader.upstream.api import SeedGenerator
+from safeloader.upstream.states import loads_with
 
 from torchdata.dataloader2.random import seed_generator
 from torchdata.dataloader2.random._philox import PhiloxEngine
@@ -39,6 +41,14 @@ def numbers_for(seed: int) -> list[int]:
 
 def pickled(numbers: Sequence[int]) -> bytes:
     return pickle.dumps(from_numbers(numbers))
+
+
+def unpickled(data: bytes) -> list[int]:
+    """The numbers of a pickled generator. No code in `data` is run."""
+    numbers = list(map(operator.index, to_numbers(loads_with(data, SeedGenerator, PhiloxEngine))))
+    if len(numbers) != NUMBERS:
+        raise ValueError(f"a seed generator has {NUMBERS} numbers, not {len(numbers)}")
+    return numbers
 
 
 def for_epoch(numbers: Sequence[int], repeat: int) -> SeedGenerator:

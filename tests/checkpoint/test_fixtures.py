@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from safeloader import LoaderWarning, SafeDataLoader2, StateError
-from safeloader.resume.fields import VERSION
 
 from tests.pipelines import EPOCH_LIMIT, PIPELINES
 from tests.support import DI, IP, MP, SEQ, on_ranks
 
 FIXTURES = Path(__file__).parent / "fixtures"
+RELEASED_FORMATS = (1, 2)
 pytestmark = pytest.mark.filterwarnings("ignore::safeloader.LoaderWarning")
 
 
@@ -80,8 +80,8 @@ def test_a_state_in_format_1_resumes_only_on_its_own_topology():
             SafeDataLoader2.from_state(torch.load(FIXTURES / "v1" / f"{case}.pt"), strictness="off")
 
 
-@pytest.mark.parametrize("version", range(1, VERSION + 1))
-def test_each_case_has_a_state_in_each_format(version):
+@pytest.mark.parametrize("version", RELEASED_FORMATS)
+def test_each_case_has_a_state_in_each_released_format(version):
     paths = list(FIXTURES.glob(f"v{version}/*.pt"))
     assert {path.stem for path in paths} == set(CASES)
     assert {torch.load(path)["safeloader"]["version"] for path in paths} == {version}

@@ -101,7 +101,7 @@ def edited(**changes):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (edited(version=3), "version 3.*up to version 2"),
+        (edited(version=4), "version 4.*up to version 3"),
         (edited(version="1"), "version is '1'"),
         (edited(delivered=-1), "'delivered' is -1"),
         (edited(delivered="3"), "'delivered' is '3'"),
@@ -161,7 +161,7 @@ def test_a_state_loaded_before_the_process_group_is_checked_at_the_first_iter():
 
 
 @pytest.mark.parametrize("rewind", [False, True])
-@pytest.mark.parametrize("own_pipe", [None, W(1)])
+@pytest.mark.parametrize("own_pipe", [None, W(12).shuffle()])
 def test_a_state_that_upstream_wrote_behaves_as_it_did_there(own_pipe, rewind):
     theirs = DataLoader2(W(12).shuffle(), add_one, IP())
     theirs.seed(4)
@@ -169,7 +169,7 @@ def test_a_state_that_upstream_wrote_behaves_as_it_did_there(own_pipe, rewind):
     state = theirs.state_dict()
     theirs, ours = DataLoader2.from_state(state, IP()), SafeDataLoader2(own_pipe, add_one, IP())
     ours.load_state_dict(state)
-    assert ours.state_dict() == state
+    assert (ours.state_dict() == state) == (own_pipe is None)
     if rewind:
         theirs._restore_checkpoint_beginning_of_epoch()
         ours._restore_checkpoint_beginning_of_epoch()
