@@ -1,21 +1,63 @@
-"""What Lightning and upstream's own classes call on a loader, as opposed to what scripts call."""
+"""What frameworks and upstream's own classes call on a loader, as opposed to what scripts call."""
 
 from __future__ import annotations
 
+import sys
 from functools import partial
-from types import SimpleNamespace
-from typing import Any, TypeVar
+from types import FrameType, SimpleNamespace
+from typing import Any, NoReturn, TypeVar
 
 from safeloader.driver import Driver
 from safeloader.upstream.api import DataLoader2
 
 T_co = TypeVar("T_co", covariant=True)
 
+_NOT_A_DATASET = (
+    "A SafeDataLoader2 is not a dataset, so it cannot be indexed or given to a DataLoader. Loop over it in "
+    "the DataLoader's place. With Transformers, use `from safeloader.integrations.transformers import "
+    "Trainer`, which takes a loader as its dataset."
+)
+_NOT_A_DATALOADER = (
+    "A SafeDataLoader2 has no `{}`, because it is not a torch DataLoader: its pipe makes the batches, and "
+    "len(loader) counts them. With Accelerate, leave out prepare_data_loader and skip_first_batches, and "
+    "resume with safeloader.integrations.LoaderState. With Transformers, use "
+    "safeloader.integrations.transformers.Trainer."
+)
+
+
+class _UsageError(AttributeError, TypeError):
+    """Both errors that Python raises for what an object lacks, so that code that probes for it goes on."""
+
+
+class _Absent:
+    """An attribute that `hasattr` does not find, and whose error says what to do instead."""
+
+    def __init__(self, message: str) -> None:
+        self._message = message
+
+    def __get__(self, instance: object, owner: type | None = None) -> NoReturn:
+        raise _UsageError(self._message)
+
+
+def refuse_as_dataset(caller: FrameType) -> None:
+    """A sampler asks for the length before a DataLoader indexes, so a loader without one fails there."""
+    if caller.f_globals.get("__name__") in ("torch.utils.data.sampler", "torch.utils.data.distributed"):
+        raise _UsageError(_NOT_A_DATASET)
+
 
 class LoaderHooks(DataLoader2[T_co]):  # type: ignore[misc]
     """The base of `SafeDataLoader2`. It passes those calls to the driver."""
 
     _driver: Driver
+
+    __getitem__ = _Absent(_NOT_A_DATASET)
+    dataset: Any = _Absent(_NOT_A_DATALOADER.format("dataset"))
+    batch_size: Any = _Absent(_NOT_A_DATALOADER.format("batch_size"))
+
+    def __init__(self, datapipe: None) -> None:
+        super().__init__(datapipe)
+        if entry_point := sys.modules.get("_safeloader_lightning"):
+            entry_point.serve_waiting_trainers()
 
     @property
     def sampler(self) -> Any:

@@ -1,10 +1,20 @@
-"""Exact resumes under PyTorch Lightning."""
+"""Exact resumes under PyTorch Lightning.
+
+Lightning saves a loader's state in every checkpoint. But it counts batches that were read and not trained on,
+loads the state only in some cases, and begins to read before the script's hooks have run. The callback mends
+each checkpoint as it is written, and takes over the loading and the first `iter()`.
+"""
 
 from __future__ import annotations
 
-from collections import deque
+import contextlib
+import copy
+import inspect
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
+
+from torch.utils._pytree import tree_leaves
 
 from safeloader.errors import StateError, warn_user
 from safeloader.integrations.position import KEY, LoaderState, ranks_of, resumed_length
@@ -20,192 +30,208 @@ else:
 
 __all__ = ["ExactResume"]
 
+_NOTES = "lightning"  # The key, in each loader's state, of what the callback knew of the epoch.
 _NOT_UNDERSTOOD = (AttributeError, KeyError, TypeError)
 
 
 class ExactResume(pl.Callback):  # type: ignore[misc]
     """Makes `trainer.fit(ckpt_path=...)` go on with the batch after the last one that was trained on.
 
-        trainer = Trainer(callbacks=[ExactResume()])
-
-    It serves every `SafeDataLoader2` among the training loaders, and finds them itself. Passing them, as
-    to the callback that this one replaces, is allowed and changes nothing.
+    Every `Trainer` gets this callback by itself. It finds each `SafeDataLoader2` among the training loaders,
+    so its arguments are ignored, and it does nothing if there is none.
     """
 
     def __init__(self, *loaders: object) -> None:
         self._tracked: list[_Tracked] = []
-        self._states: deque[Mapping[str, Any]] = deque()  # For loaders that Lightning has yet to ask for.
-        self._saved: Mapping[str, Any] = {}  # What this callback added to the loaded checkpoint.
-        self._loaded_epoch: int | None = None  # Until Lightning has restored its own counters.
-        self._reads_ahead = False
+        self._unstarted = False  # The loaders were set up, and their first epoch has not begun.
+        self._cycled: list[bool] = []  # From the checkpoint.
         self._length: int | None = None  # Of an epoch that was resumed on other ranks.
         self._usual: tuple[Any, Any] | None = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if stage != "fit":
+        if stage != "fit" or self not in trainer.callbacks:
             return
-        self._tracked, self._saved, self._loaded_epoch = [], {}, None
-        self._states.clear()
-        strategy = trainer.strategy
-        inner = getattr(strategy.process_dataloader, "inner", strategy.process_dataloader)
-        strategy.process_dataloader = _Processor(inner, self, trainer)
-
-    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if isinstance(vars(trainer.strategy).get("process_dataloader"), _Processor):
-            trainer.strategy.process_dataloader = trainer.strategy.process_dataloader.inner
-
-    def track(self, trainer: Any, loader: SafeDataLoader2[Any]) -> _Tracked:
-        """Lightning is about to read `loader` for training."""
-        if any(each.was_iterated for each in self._tracked):  # It is reloading its loaders.
-            self._tracked = []
-        tracked = _Tracked(loader, lambda: self._epoch(trainer), repeats=trainer.overfit_batches > 0)
-        self._tracked.append(tracked)
-        if self._states:
-            tracked.restore(self._states.popleft())
-        return tracked
+        # One such callback is enough, and it has the last word on a checkpoint.
+        trainer.callbacks = [*(each for each in trainer.callbacks if not isinstance(each, ExactResume)), self]
+        self._tracked, self._unstarted, self._length, self._usual = [], False, None, None
+        # Lightning has no public hooks at these three points.
+        loop = trainer.fit_loop
+        loop.setup_data = partial(self._set_up_data, trainer)
+        loop._load_combined_loader_states = partial(self._track, trainer)
+        loop.epoch_loop.on_run_start = partial(self._begin_epoch, trainer)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        saved, self._saved, self._loaded_epoch = self._saved, {}, None
-        if self._states:
-            raise StateError(
-                f"The checkpoint has states for {len(self._tracked) + len(self._states)} SafeDataLoader2 "
-                f"loaders, and this run trains on {len(self._tracked)}. Pass the same training loaders."
-            )
+        loop = trainer.fit_loop
+        if any(isinstance(each, SafeDataLoader2) for each in _flattened(trainer)):
+            self._track(trainer)  # The data was set up before this callback was.
+            for tracked in self._tracked if _reads_ahead(trainer) else ():
+                tracked.restore(tracked.state_before(1))
+        self._mute(False)
         if not self._tracked:
-            warn_user("ExactResume has nothing to do: none of the training loaders is a SafeDataLoader2.")
             return
-        try:
-            self._note_reading_ahead(trainer)
-            if saved and not saved["over"]:
-                self._continue_epoch(trainer, saved)
-        except _NOT_UNDERSTOOD as error:
-            raise StateError(_not_understood("training loop", error)) from error
-
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        self._note_reading_ahead(trainer)
-
-    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        self._length = None
+        states = _ours(_loaded_states(trainer))
+        if not states:
+            if trainer.ckpt_path and trainer.global_step:
+                warn_user("The checkpoint has no state of a SafeDataLoader2, so the data starts afresh.")
+            return
+        if len(states) != len(self._tracked):
+            raise StateError(
+                f"The checkpoint has states for {len(states)} SafeDataLoader2 loaders, and this run trains "
+                f"on {len(self._tracked)}. Pass the same training loaders."
+            )
+        notes = states[0].get(_NOTES, {})
+        if notes.get("over"):  # The script may seed the next epoch in `on_train_epoch_start`.
+            self._restore(trainer, reloads=notes.get("reloads", False))
+        elif notes:
+            self._resize_epoch(trainer, notes)
+        if "set_up_in" in notes and not notes["reloads"]:
+            loop._last_train_dl_reload_epoch = notes["set_up_in"]
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._usual:
             (trainer.fit_loop.max_batches, trainer.val_check_batch), self._usual = self._usual, None
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        try:
-            self._complete(trainer, checkpoint)
-        except _NOT_UNDERSTOOD as error:  # The weights are still worth saving.
-            warn_user(f"{_not_understood('checkpoint', error)} A resume from this one may not be exact.")
-
-    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if trainer.state.fn != "fit":
-            return
-        try:
-            loop = checkpoint["loops"]["fit_loop"]
-            self._states = deque(_states_in(loop))
-            self._loaded_epoch = loop["epoch_progress"]["current"]["processed"]
-            has_trained = loop["epoch_loop.batch_progress"]["total"]["processed"] > 0
-        except _NOT_UNDERSTOOD as error:
-            raise StateError(_not_understood("checkpoint", error)) from error
-        self._saved = checkpoint.get(KEY, {})
-        if has_trained and not self._states:
-            warn_user(
-                "The checkpoint has no state of a SafeDataLoader2, so the data starts from its beginning."
-            )
-        if self._saved.get("over") and trainer.reload_dataloaders_every_n_epochs:
-            warn_user(
-                "With reload_dataloaders_every_n_epochs, ExactResume cannot tell whether the next epoch has "
-                "a new loader. It continues the saved one, so that epoch's order may differ from an unbroken "
-                "run's."
-            )
-        if self._tracked and self._states:  # The strategy loads checkpoints only after it has set up.
-            for tracked in self._tracked[: len(self._states)]:
-                tracked.restore(self._states.popleft())
-            iter(trainer.fit_loop._data_fetcher)
-
-    def _epoch(self, trainer: Any) -> int:
-        return int(trainer.current_epoch) if self._loaded_epoch is None else self._loaded_epoch
-
-    def _note_reading_ahead(self, trainer: Any) -> None:
-        """Without a length, Lightning reads one batch ahead to learn which is the last."""
-        fetcher = trainer.fit_loop._data_fetcher
-        self._reads_ahead = fetcher.length is None and hasattr(fetcher, "batches")
-
-    def _complete(self, trainer: Any, checkpoint: dict[str, Any]) -> None:
-        """Make the loaders' positions and Lightning's counters agree, inside an epoch or cleanly after it."""
-        loop = checkpoint["loops"]["fit_loop"]
-        batches = loop["epoch_loop.batch_progress"]
-        fetched, trained = batches["current"]["ready"], batches["current"]["processed"]
-        epochs = [(counts, counts["started"]) for counts in loop["epoch_progress"].values()]
         if not self._tracked or trainer.state.fn not in ("fit", None):
             return
-        states = _states_in(loop)
+        try:
+            self._mend(trainer, checkpoint["loops"]["fit_loop"])
+        except _NOT_UNDERSTOOD as error:  # The weights are still worth saving.
+            warn_user(f"{_not_understood(error)} A resume from this one may not be exact.")
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        loop = checkpoint.get("loops", {}).get("fit_loop")
+        if trainer.state.fn != "fit" or loop is None:
+            return
+        try:
+            _upgrade(loop, checkpoint.get(KEY))
+        except _NOT_UNDERSTOOD as error:
+            raise StateError(_not_understood(error)) from error
+
+    def _set_up_data(self, trainer: Any) -> None:
+        loop = trainer.fit_loop
+        for tracked in self._tracked:  # A reload calls `iter()` on a loader before it is tracked again.
+            tracked.announce_epoch()
+        type(loop).setup_data(loop)
+        self._mute(False)
+
+    def _track(self, trainer: Any) -> None:
+        """Lightning has its training loaders, and is about to read from them before any hook has run."""
+        loop = trainer.fit_loop
+        loaders = [each.loader if isinstance(each, _Tracked) else each for each in _flattened(trainer)]
+        loaders = [_Tracked(each, trainer) if isinstance(each, SafeDataLoader2) else each for each in loaders]
+        self._tracked = [each for each in loaders if isinstance(each, _Tracked)]
+        self._unstarted = bool(self._tracked)
+        if self._tracked:
+            loop._combined_loader.flattened = loaders
+            self._mute(True)
+        else:
+            type(loop)._load_combined_loader_states(loop)
+
+    def _mute(self, muted: bool) -> None:
+        for tracked in self._tracked:
+            tracked.muted = muted
+
+    def _begin_epoch(self, trainer: Any, fetcher: Any) -> None:
+        """The epoch's hooks have run. Lightning calls `iter()` here, except in the first epoch of a `fit`."""
+        epoch_loop, first = trainer.fit_loop.epoch_loop, self._unstarted
+        self._mute(first)
+        type(epoch_loop).on_run_start(epoch_loop, fetcher)
+        self._mute(False)
+        if first:
+            self._restore(trainer)
+            iter(fetcher)
+            fetcher.fetched += epoch_loop.batch_progress.current.ready
+            cycled = _cycled(trainer)
+            for index, had_ended in enumerate(self._cycled[: len(cycled)]):
+                cycled[index] |= had_ended
+        self._unstarted, self._cycled = False, []
+        self._length = trainer.fit_loop.max_batches if self._usual else None
+        if self._usual:
+            fetcher.length = self._length
+
+    def _restore(self, trainer: Any, *, reloads: bool = False) -> None:
+        """Load the checkpoint's states. `reloads` says that the unbroken run asked for its loaders here."""
+        loop, states = trainer.fit_loop, _ours(_loaded_states(trainer))
+        if not states:
+            return
+        type(loop)._load_combined_loader_states(loop)  # For loaders of other kinds.
+        loop._combined_loader_states_to_load = []
+        if not reloads:
+            for tracked, state in zip(self._tracked, states, strict=True):
+                tracked.restore(state)
+            return
+        # A loader goes on from its state only if the script keeps it, which asking again shows.
+        again = loop._data_source.dataloader()
+        kept = tree_leaves(getattr(again, "flattened", again))
+        for tracked, state in zip(self._tracked, states, strict=True):
+            if any(each is tracked or each is tracked.loader for each in kept):
+                with contextlib.suppress(StateError):  # The script keeps another loader for this epoch.
+                    tracked.restore(state)
+
+    def _resize_epoch(self, trainer: Any, notes: Mapping[str, Any]) -> None:
+        """On another number of ranks, the rest of the epoch has another number of steps."""
+        self._cycled = notes["cycled"]
+        loop, limit = trainer.fit_loop, trainer.limit_train_batches
+        if notes["length"] is None or loop.max_batches == float("inf"):
+            return
+        ranks = max(tracked.ranks for tracked in self._tracked)
+        length = resumed_length(notes["trained"], notes["length"], notes["ranks"], ranks)
+        if isinstance(limit, int):
+            length = limit if notes["length"] == limit else min(length, limit)
+        if length != loop.max_batches:
+            self._usual = loop.max_batches, trainer.val_check_batch
+            if trainer.val_check_batch == loop.max_batches:
+                trainer.val_check_batch = max(length, 1)
+            loop.max_batches = length
+
+    def _mend(self, trainer: Any, saved: dict[str, Any]) -> None:
+        """Put the loaders' states and Lightning's counters just after the last optimizer step."""
+        loop = trainer.fit_loop
+        if _ours(_loaded_states(trainer)):  # Nothing has been read since the resume.
+            saved["state_dict"]["combined_loader"] = _loaded_states(trainer)
+            return
+        states = _ours(saved["state_dict"]["combined_loader"])
         if len(states) != len(self._tracked):
             raise KeyError("combined_loader")
+        batches = saved["epoch_loop.batch_progress"] = loop.epoch_loop.batch_progress.state_dict()
+        fetched, done = batches["current"]["ready"], batches["current"]["processed"]
         length = trainer.num_training_batches if self._length is None else self._length
-        over = fetched == trained and (batches["is_last_batch"] or trained == length)
-        for tracked, state in zip(self._tracked, states, strict=True):
-            tracked.step_back(state, 0 if over else fetched - trained + self._reads_ahead)
-            state[KEY]["finished"] = over
-        for counts, started in epochs:
-            ended = started if over else max(started - 1, 0)
-            counts.update(ready=started, processed=ended, completed=ended)
-        batches["is_last_batch"] = False
-        if over:
-            batches["current"] = dict.fromkeys(batches["current"], 0)
-            batches["total"]["completed"] = batches["total"]["processed"]
-        checkpoint[KEY] = {
+        over = self._unstarted or (fetched == done and (batches["is_last_batch"] or done == length))
+        # Gradients are not saved, so batches that only added to them have to come again.
+        trained = done if over else done - done % trainer.accumulate_grad_batches
+        _settle_counters(saved, over=over, repeated=done - trained)
+
+        set_up_in, period = loop._last_train_dl_reload_epoch, trainer.reload_dataloaders_every_n_epochs
+        notes = {
             "over": over,
             "trained": trained,
             "length": None if length == float("inf") else int(length),
             "ranks": max(tracked.ranks for tracked in self._tracked),
             "cycled": list(_cycled(trainer)),
+            "set_up_in": set_up_in,
+            "reloads": over and 0 < period <= loop.epoch_progress.current.started - set_up_in,
         }
-
-    def _continue_epoch(self, trainer: Any, saved: Mapping[str, Any]) -> None:
-        cycled = _cycled(trainer)
-        for index, had_ended in enumerate(saved["cycled"][: len(cycled)]):
-            cycled[index] |= had_ended
-        loop, limit = trainer.fit_loop, trainer.limit_train_batches
-        if saved["length"] is None or loop.max_batches == float("inf"):
-            return
-        ranks = max(tracked.ranks for tracked in self._tracked)
-        length = resumed_length(saved["trained"], saved["length"], saved["ranks"], ranks)
-        if isinstance(limit, int):
-            length = limit if saved["length"] == limit else min(length, limit)
-        if length != loop.max_batches:
-            self._length, self._usual = length, (loop.max_batches, trainer.val_check_batch)
-            if trainer.val_check_batch == loop.max_batches:
-                trainer.val_check_batch = max(length, 1)
-            loop.max_batches = loop._data_fetcher.length = length
-
-
-class _Processor:
-    """The strategy's `process_dataloader`, the one hook between a loader's arrival and its first batch."""
-
-    def __init__(self, inner: Any, callback: ExactResume, trainer: Any) -> None:
-        self.inner, self._callback, self._trainer = inner, callback, trainer
-
-    def __call__(self, dataloader: Any) -> Any:
-        loader = dataloader.loader if isinstance(dataloader, _Tracked) else dataloader
-        if isinstance(loader, SafeDataLoader2) and self._trainer.training:
-            dataloader = self._callback.track(self._trainer, loader)
-        return self.inner(dataloader)
+        for tracked, state in zip(self._tracked, states, strict=True):
+            state.update(tracked.state_before(0 if over else fetched - trained + _reads_ahead(trainer)))
+            if not self._unstarted:
+                state[KEY]["finished"] = over
+            state[_NOTES] = notes
 
 
 class _Tracked(LoaderState):
-    """What Lightning reads in the place of a training loader. It notes how the last reads ended."""
+    """What Lightning reads in the place of a training loader. It can give the state of a few reads ago."""
 
     sampler = None  # The epoch is passed on in `__iter__`, since Lightning may iterate before it says it.
 
-    def __init__(self, loader: SafeDataLoader2[Any], epoch: Any, *, repeats: bool) -> None:
+    def __init__(self, loader: SafeDataLoader2[Any], trainer: Any) -> None:
         super().__init__(loader)
         self.ranks = ranks_of(loader)
-        self.was_iterated = False
-        self._epoch_of_trainer = epoch
-        self._seed = (self.state_dict()[KEY]["seed"] or 0) if repeats else None
-        self._restored = False
-        self._gave: deque[bool] = deque(maxlen=2)
+        self.muted = False  # While Lightning makes an iterator that will be replaced.
+        self._trainer = trainer
+        self._overfit_seed = (self.state_dict()[KEY]["seed"] or 0) if trainer.overfit_batches else None
+        self.empty_reads = 0  # Since the loader ran out.
+        self._earlier_passes: list[dict[str, Any]] = []  # Their last states, for a loader that is cycled.
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "loader":
@@ -216,52 +242,105 @@ class _Tracked(LoaderState):
         return len(self.loader)
 
     def __iter__(self) -> Iterator[Any]:
-        self.was_iterated = True
-        if self._gave and not self._gave[-1]:  # A loader that is cycled is read twice for one batch.
-            self._gave.pop()
-        if self._seed is not None:
-            self.loader.seed(self._seed)
-        self.loader.sampler.set_epoch(self._epoch_of_trainer() if self._seed is None else 0)
-        return _Reading(iter(self.loader), self._gave)
+        if self.muted:
+            return iter(())
+        if self.empty_reads:
+            recent = self._earlier_passes[-self._trainer.accumulate_grad_batches :]
+            self._earlier_passes, self.empty_reads = [*recent, self.state_dict()], 0
+        if self._overfit_seed is not None:
+            self.loader.seed(self._overfit_seed)
+        self.announce_epoch()
+        return _Reading(self, iter(self.loader))
 
-    def restore(self, state: Mapping[str, Any]) -> None:
-        self._restored = True
-        if self._seed is None or not state[KEY]["finished"]:
-            self.loader.load_state_dict(state)
+    def announce_epoch(self) -> None:
+        self.loader.sampler.set_epoch(self._trainer.current_epoch if self._overfit_seed is None else 0)
+
+    def state_dict(self, include_datapipe: bool = False) -> dict[str, Any]:
+        return self.loader.state_dict(include_datapipe)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Lightning calls this for some checkpoints only, so `restore` has been called for all."""
-        if not self._restored:
-            self.restore(state_dict)
+        """Lightning calls this for some checkpoints only, so the callback calls `restore` for all."""
 
-    def step_back(self, state: dict[str, Any], reads: int) -> None:
-        untrained = sum(list(self._gave)[-reads:]) if reads else 0
-        if untrained > state[KEY]["delivered"]:
-            warn_user(
-                "This checkpoint is from inside a step. A resume from it misses one batch of a cycled loader."
-            )
-        state[KEY]["delivered"] = max(state[KEY]["delivered"] - untrained, 0)
+    def restore(self, state: Mapping[str, Any]) -> None:
+        if self._overfit_seed is None or not state[KEY]["finished"]:
+            self.loader.load_state_dict({key: value for key, value in state.items() if key != _NOTES})
+
+    def state_before(self, reads: int) -> dict[str, Any]:
+        items = max(reads - self.empty_reads, 0)
+        state, earlier = self.state_dict(), list(self._earlier_passes)
+        while items > state[KEY]["delivered"] and earlier:
+            items -= state[KEY]["delivered"]
+            state = copy.deepcopy(earlier.pop())
+        state[KEY]["delivered"] = max(state[KEY]["delivered"] - items, 0)
+        return state
 
 
 class _Reading:
-    def __init__(self, items: Iterator[Any], gave: deque[bool]) -> None:
-        self._items, self._gave = items, gave
+    """Not a generator, because Lightning may read on after the end, and those reads count."""
+
+    def __init__(self, tracked: _Tracked, items: Iterator[Any]) -> None:
+        self._tracked, self._items = tracked, items
 
     def __iter__(self) -> _Reading:
         return self
 
     def __next__(self) -> Any:
         try:
-            item = next(self._items)
+            return next(self._items)
         except StopIteration:
-            self._gave.append(False)
+            self._tracked.empty_reads += 1
             raise
-        self._gave.append(True)
-        return item
 
 
-def _states_in(loop: Mapping[str, Any]) -> list[dict[str, Any]]:
-    return [each for each in loop["state_dict"].get("combined_loader", []) if KEY in each]
+def _settle_counters(loop: dict[str, Any], *, over: bool, repeated: int = 0) -> None:
+    """Leave a checkpoint's counters inside an epoch or cleanly after it, `repeated` batches back."""
+    for counts in loop["epoch_progress"].values():
+        ended = counts["started"] if over else max(counts["started"] - 1, 0)
+        counts.update(ready=counts["started"], processed=ended, completed=ended)
+    batches = loop["epoch_loop.batch_progress"]
+    batches["is_last_batch"] = False
+    if over:
+        batches["current"] = dict.fromkeys(batches["current"], 0)
+        batches["total"]["completed"] = batches["total"]["processed"]
+    elif repeated:
+        for scope in ("current", "total"):
+            batches[scope] = dict.fromkeys(batches[scope], batches[scope]["processed"] - repeated)
+
+
+def _upgrade(loop: dict[str, Any], notes: Mapping[str, Any] | None) -> None:
+    """Mend a checkpoint that has its notes at the top, as 0.2.0 wrote them, or that no callback has seen."""
+    states = _ours(loop["state_dict"].get("combined_loader", []))
+    if not states or _NOTES in states[0]:
+        return
+    batches = loop["epoch_loop.batch_progress"]
+    trained = batches["current"]["processed"]
+    if batches["is_last_batch"] and batches["current"]["ready"] == trained:
+        _settle_counters(loop, over=True)
+        notes = {"over": True}
+        for state in states:
+            state[KEY]["finished"] = True
+    elif notes is None and len(states) == 1 and states[0][KEY]["delivered"] == trained + 1:
+        states[0][KEY]["delivered"] = trained  # Lightning had read one batch ahead.
+    states[0][_NOTES] = notes or {}
+
+
+def _ours(states: list[Any]) -> list[dict[str, Any]]:
+    return [each for each in states if isinstance(each, dict) and KEY in each]
+
+
+def _loaded_states(trainer: Any) -> list[Any]:
+    """The states that a checkpoint has brought and that no loader has been given yet."""
+    return getattr(trainer.fit_loop, "_combined_loader_states_to_load", [])
+
+
+def _flattened(trainer: Any) -> list[Any]:
+    return list(trainer.fit_loop._combined_loader.flattened)
+
+
+def _reads_ahead(trainer: Any) -> bool:
+    """Without a length, Lightning reads one batch ahead to learn which is the last."""
+    reads_itself = "dataloader_iter" in inspect.signature(trainer.lightning_module.training_step).parameters
+    return trainer.num_training_batches == float("inf") and not reads_itself
 
 
 def _cycled(trainer: Any) -> list[bool]:
@@ -269,8 +348,8 @@ def _cycled(trainer: Any) -> list[bool]:
     return getattr(trainer.fit_loop._combined_loader._iterator, "_consumed", [])
 
 
-def _not_understood(what: str, error: Exception) -> str:
+def _not_understood(error: Exception) -> str:
     return (
-        f"ExactResume does not understand the {what} of Lightning {pl.__version__} "
+        f"ExactResume does not understand the checkpoint of Lightning {pl.__version__} "
         f"({type(error).__name__}: {error}). It is tested with Lightning 2.6."
     )

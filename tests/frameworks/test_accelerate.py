@@ -14,6 +14,17 @@ STEPS_AFTER = [2, 4, 5, 7, 9, 10]  # Each epoch's fifth batch is a group of its 
 RECIPES = {"current": recipe("Accelerate"), "released": released}
 
 
+def test_what_needs_a_torch_dataloader_names_the_way_to_resume():
+    def function():
+        accelerator, loader = accelerate.Accelerator(cpu=True), SafeDataLoader2(W(4))
+        for method in (accelerator.prepare_data_loader, accelerator.skip_first_batches):
+            with pytest.raises(AttributeError, match="LoaderState"):
+                method(loader)
+        return "refused"
+
+    assert in_processes(function) == ["refused"]
+
+
 def train(folder, ranks, version, killed_after):
     """The batches, how many of them had been seen at each optimizer step, and the final weight."""
     accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=GROUP)

@@ -1,6 +1,7 @@
 import importlib
 import itertools
 import json
+import warnings
 from dataclasses import dataclass
 
 import pytest
@@ -14,6 +15,8 @@ from tests.support import IP, MP, RANK_SERVICES, Crashed, W, in_processes, on_ra
 L = pytest.importorskip("lightning")
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 docs = recipe("Lightning")
+integration = importlib.import_module("safeloader.integrations.lightning")
+ExactResume = integration.ExactResume
 released = importlib.import_module("tests.frameworks.released_lightning")
 SOAK = pytest.mark.soak
 
@@ -56,7 +59,7 @@ class SaveEverywhere(L.Callback):
 
     def save(self, trainer, hook):
         if trainer.current_epoch < EPOCHS - 1:
-            path = str(self.folder / f"{hook}-{trainer.global_step}.ckpt")
+            path = str(self.folder / f"{len(self.checkpoints)}.ckpt")
             trainer.save_checkpoint(path)
             self.checkpoints.append(Checkpoint(hook, trainer.global_step, path))
 
@@ -92,7 +95,19 @@ def make_trainer(callbacks, ranks=1, **options):
     )
 
 
-def fit(saver=None, resume=None, *, exact=docs, sized=True, seeded=True, service=IP, ranks=1, **options):
+def fit(
+    saver=None,
+    resume=None,
+    *,
+    exact=None,
+    served=True,
+    sized=True,
+    seeded=True,
+    service=IP,
+    ranks=1,
+    **options,
+):
+    """`exact` has a callback that the script passes. Unless it is `served`, it gets none from us."""
     torch.manual_seed(2 if resume else 1)  # An unseeded loader must not depend on this being restored.
     samples = W(ranks * BATCHES * 8).shuffle().sharding_filter()
     pipe = (samples if sized else samples.filter(keep_all)).batch(8).collate()
@@ -101,6 +116,8 @@ def fit(saver=None, resume=None, *, exact=docs, sized=True, seeded=True, service
         if seeded:
             loader.seed(3)
         trainer = make_trainer([exact and exact.ExactResume(loader), saver], ranks, **options)
+        if not served:
+            trainer.callbacks = [each for each in trainer.callbacks if not isinstance(each, ExactResume)]
         trainer.fit(module, loader, [0] if "val_check_interval" in options else None, ckpt_path=resume)
     return module
 
@@ -135,12 +152,13 @@ OPTIONS = {
     "limit_train_batches": {"limit_train_batches": 3},
     "max_steps": {"max_steps": EPOCHS * BATCHES},
 }
-CALLBACKS = {"current": docs, "released": released}
+CALLBACKS = {"current": None, "passed": integration, "released": released}
+RECIPES = {"current": docs, "released": released}
 QUICK = [
     ("current", True, "validation"),
     ("current", False, "unseeded"),
     ("current", False, "limit_train_batches"),
-    ("current", True, "max_steps"),
+    ("passed", True, "max_steps"),
     ("released", False, "validation"),
 ]
 
@@ -170,22 +188,13 @@ def test_every_rank_resumes_from_the_checkpoint_of_rank_0(tmp_path, version, siz
         assert sorted(samples_of(first + second, epoch)) == list(range(2 * BATCHES * 8))
 
 
-@pytest.mark.parametrize("seeded", [True, pytest.param(False, marks=SOAK)], ids=["seeded", "unseeded"])
-def test_a_loader_with_a_length_needs_no_callback_within_an_epoch(tmp_path, seeded):
-    service = IP if seeded else two_workers  # The recipe's tests have seeded workers.
-    options = {"exact": False, "seeded": seeded, "service": service, "val_check_interval": 0.5}
-    trained = assert_resumes_exactly(tmp_path, {"batch", "validation"}, **options)
+def test_an_unseeded_loader_with_workers_resumes_from_validation(tmp_path):
+    options = {"seeded": False, "service": two_workers, "val_check_interval": 0.5}
+    trained = assert_resumes_exactly(tmp_path, {"validation", "epoch end"}, **options)
     assert sorted(samples_of(trained, 1)) == list(range(BATCHES * 8))
 
 
-@SOAK
-def test_ranks_with_a_length_need_no_callback_within_an_epoch(tmp_path):
-    options = {"exact": False, "service": RANK_SERVICES["DI"], "ranks": 2}
-    first, second = on_ranks(as_launched(lambda: assert_resumes_exactly(tmp_path, {"batch"}, **options)))
-    assert sorted(samples_of(first + second, 1)) == list(range(2 * BATCHES * 8))
-
-
-@pytest.mark.parametrize("exact", [docs, released, None], ids=["callback", "released", "no callback"])
+@pytest.mark.parametrize("exact", [None, released], ids=["current", "released"])
 @pytest.mark.parametrize("steps", [2, BATCHES + 1])
 def test_a_run_that_max_steps_stopped_goes_on_with_the_next_batch(tmp_path, exact, steps):
     saver = SaveEverywhere(tmp_path)
@@ -201,20 +210,241 @@ def test_lightnings_own_calls_of_iter_do_not_use_up_an_epoch():
         assert fit().model.seen == [batch.tolist() for _ in range(EPOCHS) for batch in loader]
 
 
-def test_without_the_callback_a_loader_with_no_length_loses_one_batch(tmp_path):
-    seen = fit(SaveEverywhere(tmp_path), exact=False, sized=False).model.seen
-    assert fit(resume=tmp_path / "batch-1.ckpt", exact=False, sized=False).model.seen == seen[2:]
+@pytest.mark.parametrize("sized", [True, False])
+def test_the_default_checkpoint_of_a_plain_trainer_resumes_with_the_next_order(tmp_path, sized):
+    def run(epochs, resume=None):
+        module, loader = Module(), seeded_loader(sized)
+        trainer = L.Trainer(accelerator="cpu", max_epochs=epochs, default_root_dir=tmp_path, logger=False)
+        trainer.fit(module, loader, ckpt_path=resume)
+        return module.trained, trainer.checkpoint_callback.best_model_path
+
+    first, path = run(1)
+    assert first + run(EPOCHS, path)[0] == fit(sized=sized).trained
 
 
-def test_without_the_callback_an_epochs_end_starts_the_orders_again(tmp_path):
-    seen = fit(SaveEverywhere(tmp_path), exact=False).model.seen
-    assert fit(resume=tmp_path / "epoch end-4.ckpt", exact=False).model.seen == seen[: 2 * BATCHES]
+class Data(L.LightningDataModule):
+    def __init__(self, make_loader):
+        super().__init__()
+        self.make_loader = make_loader
+
+    def train_dataloader(self):
+        return self.make_loader(self.trainer.current_epoch)
 
 
-def test_without_the_callback_a_limited_epoch_is_read_on(tmp_path):
-    fit(SaveEverywhere(tmp_path), exact=False, limit_train_batches=2)
-    resumed = fit(resume=tmp_path / "batch-2.ckpt", exact=False, limit_train_batches=2)
-    assert samples_of(resumed.trained, 1) == samples_of(fit().trained, 0)[2 * 8 :]
+def seeded_loader(sized=True, seed=3, size=8):
+    pipe = batches(BATCHES * 8, size)
+    loader = SafeDataLoader2(pipe if sized else pipe.filter(keep_all), reading_service=IP())
+    loader.seed(seed)
+    return loader
+
+
+def assert_script_resumes_exactly(folder, script, **options):
+    """`script()` gives a module and its data. Each run is also resumed from its own first checkpoint."""
+
+    def run(name, resume=None):
+        saver, (module, data) = SaveEverywhere(folder / name), script()
+        make_trainer([saver], **options).fit(module, data, ckpt_path=resume)
+        return module.trained, saver.checkpoints
+
+    unbroken, checkpoints = run("unbroken")
+    for checkpoint in checkpoints:
+        trained, later = run("resumed", checkpoint.path)
+        assert trained == unbroken[checkpoint.steps :], checkpoint
+        if later and checkpoint.hook == "epoch end":
+            assert run("again", later[0].path)[0] == unbroken[later[0].steps :], later[0]
+    return unbroken
+
+
+@pytest.mark.parametrize(
+    ("hook", "sized", "reloads"),
+    quick_or_soak(
+        [("configure_optimizers", True, 0), ("data setup", False, 0), ("setup", True, 1)],
+        ["data setup", "setup", "configure_optimizers", "on_train_start"],
+        [True, False],
+        [0, 1],
+    ),
+)
+def test_reading_estimated_stepping_batches_keeps_the_position(tmp_path, hook, sized, reloads):
+    def script():
+        loader = seeded_loader(sized)
+        module, data = Module(), Data(lambda epoch: loader)
+        owner, name = (data, "setup") if hook == "data setup" else (module, hook)
+        original = getattr(owner, name)
+        setattr(owner, name, lambda **given: module.trainer.estimated_stepping_batches and original(**given))
+        return module, data
+
+    trained = assert_script_resumes_exactly(tmp_path, script, reload_dataloaders_every_n_epochs=reloads)
+    assert all(sorted(samples_of(trained, epoch)) == list(range(BATCHES * 8)) for epoch in range(EPOCHS))
+
+
+@pytest.mark.parametrize(
+    ("kind", "sized"),
+    quick_or_soak(
+        [("new", False), ("one of several", True)], ["new", "alike", "one of several"], [True, False]
+    ),
+)
+def test_reloaded_loaders_resume_exactly(tmp_path, kind, sized):
+    def script():
+        several = [seeded_loader(sized, size=size) for size in (8, 16, 32)]
+        makers = {
+            "new": lambda epoch: seeded_loader(sized, epoch, size=8 * (epoch + 1)),
+            "alike": lambda epoch: seeded_loader(sized),
+            "one of several": several.__getitem__,
+        }
+        return Module(), Data(makers[kind])
+
+    assert_script_resumes_exactly(tmp_path, script, reload_dataloaders_every_n_epochs=1)
+
+
+class SeedsEachEpoch(Module):
+    def on_train_epoch_start(self):
+        self.trainer.train_dataloader.seed(self.current_epoch)
+
+
+@pytest.mark.parametrize("sized", [True, False])
+def test_a_seed_from_on_train_epoch_start_counts_for_that_epoch(tmp_path, sized):
+    trained = assert_script_resumes_exactly(tmp_path, lambda: (SeedsEachEpoch(), seeded_loader(sized)))
+    for epoch in range(EPOCHS):
+        assert samples_of(trained, epoch) == torch.cat(list(seeded_loader(sized, epoch))).tolist()
+
+
+@pytest.mark.parametrize(("sized", "service"), quick_or_soak([(False, IP)], [True, False], [IP, two_workers]))
+def test_batches_whose_gradients_were_only_accumulated_come_again(tmp_path, sized, service):
+    options = {"sized": sized, "service": service, "accumulate_grad_batches": 3, "val_check_interval": 2}
+    saver = SaveEverywhere(tmp_path)
+    unbroken = fit(saver, **options)
+    for checkpoint in saver.checkpoints:
+        resumed = fit(resume=checkpoint.path, **options)
+        assert resumed.trained == unbroken.trained[[0, 3, 4, 7, 8][checkpoint.steps] :], checkpoint
+        assert resumed.model.weight.item() == unbroken.model.weight.item(), checkpoint
+
+
+def test_a_stateful_loader_of_another_kind_resumes_beside_ours(tmp_path):
+    class Counter:
+        start = count = 0
+
+        def __iter__(self):
+            self.count, self.start = self.start, 0
+            return self
+
+        def __next__(self):
+            self.count += 1
+            return torch.tensor([self.count])
+
+        def __len__(self):
+            return BATCHES
+
+        def state_dict(self):
+            return {"count": self.count % BATCHES}
+
+        def load_state_dict(self, state):
+            self.start = state["count"]
+
+    saver, unbroken, resumed = SaveEverywhere(tmp_path), Several(), Several()
+    make_trainer([saver]).fit(unbroken, [Counter(), seeded_loader()])
+    make_trainer([]).fit(resumed, [Counter(), seeded_loader()], ckpt_path=saver.checkpoints[2].path)
+    assert resumed.trained == unbroken.trained[2:]
+
+
+def test_the_callback_is_there_once_however_it_is_passed():
+    class Configures(Module):
+        def configure_callbacks(self):
+            return ExactResume()
+
+    def count():
+        return sum(isinstance(each, ExactResume) for each in trainer.callbacks)
+
+    expected = fit().trained
+    for passed, appended, module in [(1, 0, Module()), (0, 1, Module()), (0, 0, Configures())]:
+        trainer = make_trainer([passed and ExactResume()])
+        assert count() == 1
+        trainer.callbacks += [ExactResume()] * appended
+        trainer.fit(module, seeded_loader())
+        assert (count(), module.trained) == (1, expected)
+
+
+def test_a_fit_on_torchs_dataloader_is_left_alone(tmp_path):
+    def run(served):
+        trainer, module = make_trainer([], max_epochs=1), Module()
+        trainer.callbacks = trainer.callbacks if served else []
+        trainer.fit(module, torch.utils.data.DataLoader(range(8), batch_size=2))
+        trainer.save_checkpoint(tmp_path / "last.ckpt")
+        checkpoint = torch.load(tmp_path / "last.ckpt")
+        return module.trained, checkpoint["loops"], list(checkpoint)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", LoaderWarning)
+        assert run(served=True) == run(served=False)
+
+
+LATE_IMPORT = """
+import sys, torch, {package} as L
+
+class Module(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.seen = torch.nn.Parameter(torch.zeros(())), []
+
+    def train_dataloader(self):
+        from safeloader import SafeDataLoader2, from_dataset
+
+        loader = SafeDataLoader2(from_dataset(range(12), shuffle=True).batch(3).filter(bool).collate())
+        loader.seed(0)
+        return loader
+
+    def training_step(self, batch):
+        self.seen.append(batch.tolist())
+        if self.global_step == 6:
+            self.trainer.save_checkpoint("inside.ckpt")
+        return self.weight * batch.sum()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+options = dict(accelerator="cpu", logger=False, enable_checkpointing=False, enable_progress_bar=False)
+trainer, module = L.Trainer(max_epochs=3, enable_model_summary=False, **options), Module()
+assert trainer.callbacks == [] and not {{"safeloader", "torchdata"}} & set(sys.modules)
+trainer.fit(module, ckpt_path=sys.argv[1] or None)
+print(module.seen)
+"""
+
+
+@SOAK
+@pytest.mark.parametrize("package", ["lightning", "pytorch_lightning"])
+def test_a_script_gets_the_callback_only_once_it_uses_safeloader(tmp_path, package):
+    def run(resume):
+        result = run_script(tmp_path, LATE_IMPORT.format(package=package), resume)
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout)
+
+    unbroken = run("")
+    assert run("inside.ckpt") == unbroken[6:]
+    assert len(unbroken) == 12
+
+
+def test_the_learning_rate_finder_leaves_whole_epochs(tmp_path):
+    module, trainer = Module(), make_trainer([], default_root_dir=tmp_path)
+    module.lr, loader = 0.1, seeded_loader(sized=False)
+    L.pytorch.tuner.Tuner(trainer).lr_find(module, loader, num_training=6)
+    module.trained.clear()
+    trainer.fit(module, loader)
+    assert len(module.trained) == EPOCHS * BATCHES
+    assert all(sorted(samples_of(module.trained, n)) == list(range(BATCHES * 8)) for n in range(EPOCHS))
+
+
+def test_other_data_is_refused_unless_the_script_drops_the_saved_state(tmp_path):
+    class NewData(Module):
+        def on_load_checkpoint(self, checkpoint):
+            del checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"]
+
+    saver, module = SaveEverywhere(tmp_path), NewData()
+    fit(saver)
+    path = saver.checkpoints[-1].path
+    with pytest.raises(StateError):
+        make_trainer([]).fit(Module(), seeded_loader(size=4), ckpt_path=path)
+    with pytest.warns(LoaderWarning, match="starts afresh"):
+        make_trainer([]).fit(module, seeded_loader(size=4), ckpt_path=path)
+    assert sorted(samples_of(module.trained, EPOCHS - 1)) == list(range(BATCHES * 8))
 
 
 class Several(Module):
@@ -226,24 +456,27 @@ class Several(Module):
 
 
 @pytest.mark.parametrize(
-    ("mode", "sized"),
-    quick_or_soak([("max_size_cycle", False)], ["max_size_cycle", "max_size", "min_size"], [True, False]),
+    ("mode", "sized", "group"),
+    quick_or_soak(
+        [("max_size_cycle", False, 4)], ["max_size_cycle", "max_size", "min_size"], [True, False], [1, 4]
+    ),
 )
-def test_several_training_loaders_resume_exactly(tmp_path, mode, sized):
+def test_several_training_loaders_resume_exactly(tmp_path, mode, sized, group):
     def run(saver=None, resume=None):
         pipes = [batches(count, 2) if sized else batches(count, 2).filter(keep_all) for count in (4, 10)]
         loaders = [SafeDataLoader2(pipe) for pipe in pipes]
         for loader in loaders:
             loader.seed(3)
         module, combined = Several(), L.pytorch.utilities.CombinedLoader(loaders, mode)
-        make_trainer([docs.ExactResume(), saver]).fit(module, combined, ckpt_path=resume)
+        make_trainer([saver], accumulate_grad_batches=group).fit(module, combined, ckpt_path=resume)
         return module.trained
 
     saver = SaveEverywhere(tmp_path)
     unbroken = run(saver)
     assert len(unbroken) == EPOCHS * (2 if mode == "min_size" else 5)
+    step_starts = [count for count, (_, index, _) in enumerate(unbroken) if index % group == 0]
     for checkpoint in saver.checkpoints:
-        assert run(resume=checkpoint.path) == unbroken[checkpoint.steps :], checkpoint
+        assert run(resume=checkpoint.path) == unbroken[step_starts[checkpoint.steps] :], checkpoint
 
 
 class FromHooks(Module):
@@ -261,7 +494,7 @@ class FromHooks(Module):
 def test_a_checkpoint_from_a_failed_step_repeats_that_batch(tmp_path, interrupt_after):
     def run(module, resume=None):
         torch.manual_seed(0)
-        trainer = make_trainer([docs.ExactResume()])
+        trainer = make_trainer([])
         try:
             trainer.fit(module, ckpt_path=resume)
         except Interrupted:
@@ -283,7 +516,7 @@ def test_the_pipe_is_neither_saved_nor_pickled(tmp_path):
         def __reduce__(self):
             raise AssertionError
 
-    trainer = make_trainer([docs.ExactResume()], max_steps=1)
+    trainer = make_trainer([], max_steps=1)
     trainer.fit(Module(), SafeDataLoader2(batches(8, 2).map(Unpicklable())))
     trainer.save_checkpoint(tmp_path / "small.ckpt")
     loop = torch.load(tmp_path / "small.ckpt", weights_only=True)["loops"]["fit_loop"]
@@ -298,7 +531,7 @@ def test_overfit_batches_gets_the_same_batches_in_each_epoch(seeded):
 
 def test_a_checkpoint_of_another_layout_is_reported():
     trainer = fit(max_steps=1).trainer
-    callback, checkpoint = trainer.callbacks[0], {"loops": {"fit_loop": {"progress": 1}}}
+    callback, checkpoint = trainer.callbacks[-1], {"loops": {"fit_loop": {"progress": 1}}}
     with pytest.warns(LoaderWarning, match="does not understand the checkpoint of Lightning"):
         callback.on_save_checkpoint(trainer, None, checkpoint)
     with pytest.raises(StateError, match="does not understand the checkpoint of Lightning"):
@@ -306,9 +539,41 @@ def test_a_checkpoint_of_another_layout_is_reported():
 
 
 def test_a_checkpoint_of_the_released_callback_resumes_with_this_one(tmp_path):
-    unbroken = fit(SaveEverywhere(tmp_path), exact=released, sized=False).trained
-    for name, steps in ("batch-2", 2), ("epoch end-4", 4):
-        assert fit(resume=tmp_path / f"{name}.ckpt", sized=False).trained == unbroken[steps:]
+    saver = SaveEverywhere(tmp_path)
+    unbroken = fit(saver, exact=released, served=False, sized=False).trained
+    for checkpoint in saver.checkpoints:
+        assert fit(resume=checkpoint.path, sized=False).trained == unbroken[checkpoint.steps :], checkpoint
+
+
+@pytest.mark.parametrize(
+    ("sized", "limit"), quick_or_soak([(False, None), (True, 3)], [True, False], [None, 3])
+)
+def test_a_checkpoint_that_no_callback_saw_resumes_exactly(tmp_path, sized, limit):
+    saver, options = SaveEverywhere(tmp_path), {"sized": sized, "limit_train_batches": limit}
+    unbroken = fit(saver, served=False, **options).trained
+    for checkpoint in saver.checkpoints:
+        assert fit(resume=checkpoint.path, **options).trained == unbroken[checkpoint.steps :], checkpoint
+
+
+class Validates(Module):
+    def validation_step(self, batch, index):
+        self.log("by step", batch.double().mean(), sync_dist=True, batch_size=len(batch))
+        self.validated_after += batch.tolist()
+
+    def on_validation_epoch_end(self):
+        mean = sum(self.validated_after) / len(self.validated_after)
+        self.log("by rank", mean, sync_dist=True)
+        self.log("weighted", mean, sync_dist=True, batch_size=len(self.validated_after))
+
+
+def test_what_keep_does_to_a_metric_that_is_averaged_over_ranks():
+    def validate():
+        pipe = W(5).map([0, 0, 8, 8, 2].__getitem__).batch(2).sharding_filter().collate()
+        with SafeDataLoader2(pipe, reading_service=RANK_SERVICES["DI"](), uneven_ranks="keep") as loader:
+            return make_trainer([], ranks=2).validate(Validates(), loader, verbose=False)[0]
+
+    expected = {"by step": 18 / 5, "by rank": (2 / 3 + 8) / 2, "weighted": 18 / 5}
+    assert on_ranks(as_launched(validate)) == [pytest.approx(expected)] * 2
 
 
 def run_recipe(folder, devices, killed_after=None, version=docs):
@@ -322,7 +587,7 @@ def run_recipe(folder, devices, killed_after=None, version=docs):
 
 
 @pytest.mark.parametrize(
-    ("version", "devices"), quick_or_soak([("current", 2), ("released", 1)], CALLBACKS, [1, 2])
+    ("version", "devices"), quick_or_soak([("current", 2), ("released", 1)], RECIPES, [1, 2])
 )
 @pytest.mark.one_in(2)
 def test_the_recipe_validates_twice_an_epoch_and_resumes_after_a_kill(
@@ -330,7 +595,7 @@ def test_the_recipe_validates_twice_an_epoch_and_resumes_after_a_kill(
 ):
     def run(name, killed_after=None):
         def function():
-            return run_recipe(tmp_path / name, devices, killed_after, CALLBACKS[version])
+            return run_recipe(tmp_path / name, devices, killed_after, RECIPES[version])
 
         return on_ranks(as_launched(function)) if devices > 1 else in_processes(function)
 
@@ -387,7 +652,7 @@ def test_a_resume_on_other_devices_finishes_the_epoch_and_validates(tmp_path, be
             module, service = Module(), RANK_SERVICES["DI"]() if ranks > 1 else IP()
             with SafeDataLoader2(pipe, reading_service=service) as loader:
                 loader.seed(0)
-                trainer = make_trainer([docs.ExactResume(), saver], ranks, max_epochs=2)
+                trainer = make_trainer([saver], ranks, max_epochs=2)
                 trainer.fit(module, loader, [0], ckpt_path=resume)
             return module.trained, len(module.validated_after)
 
