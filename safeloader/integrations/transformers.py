@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import transformers
 from accelerate.utils import find_batch_size, gather_object, recursively_apply
+from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
 from safeloader.errors import ConfigError, StateError
 from safeloader.integrations.position import KEY, LoaderState, ranks_of, resumed_length
@@ -24,6 +25,7 @@ _EXTENDED = (
     "_run_epoch",
     "_load_rng_state",
     "_save_rng_state",
+    "get_batch_samples",
     "get_resumed_dataloader",
 )
 
@@ -49,6 +51,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     _resumed: _Progress | None = None
     _checkpoint: str | None = None
     _restored_rng = False
+    _step_began = (-1, 0)  # The optimizer step whose batches were fetched last, and the batches before them.
     _evaluated: _EvaluationBatches | None = None
 
     def get_train_dataloader(self) -> Any:
@@ -108,6 +111,10 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if not isinstance(dataloader, _Batches):
             return values
         self._batches, self._ranks = dataloader, ranks_of(dataloader.loader)
+        self.callback_handler.callbacks = [
+            _JitCheckpointAfterStep(each) if type(each) is JITCheckpointCallback else each
+            for each in self.callback_handler.callbacks
+        ]
         if self._checkpoint is None or args.ignore_data_skip:
             if args.data_seed is not None:
                 dataloader.loader.seed(args.data_seed)
@@ -138,7 +145,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             else:
                 steps = math.ceil(progress.length / self.args.gradient_accumulation_steps)
                 options.update(steps_in_epoch=progress.length, num_update_steps_per_epoch=steps)
-            self._batches.progress = progress
+            self._batches.progress, self._step_began = progress, (-1, 0)
         return super()._run_epoch(**options)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
@@ -149,6 +156,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self._restored_rng = True
         return dataloader
 
+    def get_batch_samples(self, *arguments: Any, **options: Any) -> Any:
+        if self._batches is not None:
+            self._step_began = self.state.global_step, self._batches.progress.batches
+        return super().get_batch_samples(*arguments, **options)
+
     def _load_rng_state(self, checkpoint: str | None) -> None:
         if not self._restored_rng:
             super()._load_rng_state(checkpoint)
@@ -158,6 +170,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if self._batches is None:
             return
         state, progress = LoaderState(self._batches.loader).state_dict(), self._batches.progress
+        step, trained = self._step_began
+        if step == self.state.global_step and progress.batches > trained:
+            # A callback saves inside a step. Gradients are not saved, so its batches have to come again.
+            state[KEY]["delivered"] -= progress.batches - trained
+            state[KEY]["finished"], progress = False, replace(progress, batches=trained)
         if state[KEY]["finished"] or progress.batches == progress.length or self.control.should_epoch_stop:
             state[KEY]["finished"], progress = True, _Progress(progress.epoch + 1)
         if self.args.should_save:
@@ -178,6 +195,27 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if progress.length is not None:
             progress.length = resumed_length(progress.batches, progress.length, content["ranks"], self._ranks)
         return progress
+
+
+class _JitCheckpointAfterStep(JITCheckpointCallback):  # type: ignore[misc]
+    """Writes the checkpoint that SIGTERM asks for after a whole optimizer step, the same on every rank."""
+
+    def __init__(self, stock: JITCheckpointCallback) -> None:
+        self.trainer, self.jit_manager = stock.trainer, stock.jit_manager
+
+    def on_step_begin(self, *arguments: Any, **options: Any) -> None:
+        """The stock callback also saves here and before the optimizer's step, when the step is half done."""
+
+    on_pre_optimizer_step = on_step_begin
+
+    def on_step_end(self, *arguments: Any, **options: Any) -> None:
+        manager, accelerator = self.jit_manager, self.trainer.accelerator
+        requested = torch.tensor([int(manager.is_checkpoint_requested)], device=accelerator.device)
+        if accelerator.gather(requested).any():  # The signal reaches each rank at another moment.
+            manager.is_checkpoint_requested = True
+            super().on_step_end(*arguments, **options)
+
+    on_epoch_end = on_step_end
 
 
 class _Batches:

@@ -1,5 +1,7 @@
 import os
 import random
+import signal
+import time
 
 import pytest
 import torch
@@ -43,7 +45,9 @@ def evaluated_numbers(prediction):
     return {"numbers": sorted(prediction.predictions.tolist())}
 
 
-def train(folder, *, ranks=1, sized=True, workers=0, killed_after=None, evaluated=9, **arguments):
+def train(
+    folder, *, ranks=1, sized=True, workers=0, killed_after=None, evaluated=9, callbacks=None, **arguments
+):
     """This rank's batches, the weight, and the metrics."""
 
     def service():
@@ -72,7 +76,9 @@ def train(folder, *, ranks=1, sized=True, workers=0, killed_after=None, evaluate
         SafeDataLoader2(pipe, reading_service=service()) as loader,
         SafeDataLoader2(held_out, reading_service=service(), uneven_ranks="keep") as eval_loader,
     ):
-        metrics = docs.train(model, arguments, loader, eval_loader, compute_metrics=evaluated_numbers)
+        metrics = docs.train(
+            model, arguments, loader, eval_loader, compute_metrics=evaluated_numbers, callbacks=callbacks
+        )
     return model.seen, model.weight.item(), metrics
 
 
@@ -114,6 +120,51 @@ def test_a_killed_run_resumes_with_the_same_batches_and_weights(tmp_path, ranks,
             assert (rest, weight) == (seen[saved_after:], expected)
 
 
+class Terminates(transformers.TrainerCallback):
+    """Sends SIGTERM to the last rank in one hook of the third step, and waits until the Trainer knows."""
+
+    def __init__(self, hook):
+        setattr(self, hook, self.terminate)
+
+    def terminate(self, args, state, control, **_):
+        if state.global_step == 2 and args.process_index == args.world_size - 1:
+            manager = signal.getsignal(signal.SIGTERM).__self__
+            manager.kill_wait = 0
+            os.kill(os.getpid(), signal.SIGTERM)
+            while not manager.is_checkpoint_requested:
+                time.sleep(0.01)
+
+
+@pytest.mark.parametrize(
+    ("hook", "ranks", "sized"),
+    [("on_substep_end", 1, True), ("on_substep_end", 2, False), ("on_step_end", 1, False)],
+)
+@pytest.mark.one_in(2)
+def test_a_checkpoint_on_sigterm_loses_no_step(tmp_path, hook, ranks, sized):
+    options = {"ranks": ranks, "sized": sized, "enable_jit_checkpoint": True, "save_strategy": "no"}
+    unbroken = run(tmp_path / "unbroken", **options)
+    stopped = run(tmp_path / "broken", callbacks=[Terminates(hook)], **options)
+    resumed = run(tmp_path / "broken", **options)
+    for (first, *_), (rest, weight, _), (seen, expected, _) in zip(stopped, resumed, unbroken, strict=True):
+        assert first
+        assert rest
+        assert (first + rest, weight) == (seen, expected)
+
+
+class StopsInsideAStep(transformers.TrainerCallback):
+    def on_substep_end(self, args, state, control, **_):
+        control.should_training_stop = state.global_step == 6
+
+
+@pytest.mark.parametrize("sized", [True, False])
+def test_a_checkpoint_from_inside_a_step_repeats_its_batches(tmp_path, sized):
+    options = {"sized": sized, "save_strategy": "epoch"}
+    ((unbroken, *_),) = run(tmp_path / "unbroken", **options)
+    run(tmp_path / "broken", callbacks=[StopsInsideAStep()], **options)
+    ((resumed, *_),) = run(tmp_path / "broken", **options)
+    assert resumed == unbroken[6 * GROUP :]
+
+
 @pytest.mark.parametrize("evaluated", [9, 1])
 def test_evaluation_counts_every_sample_once_on_uneven_ranks(tmp_path, evaluated):
     for _, weight, metrics in run(tmp_path, 2, evaluated=evaluated, max_steps=1):
@@ -133,6 +184,21 @@ def test_the_checkpoint_leaves_the_pipe_out_and_is_needed_for_a_resume(tmp_path)
         return len(train(tmp_path, max_steps=2, ignore_data_skip=True)[0])
 
     assert in_processes(function) == [GROUP]
+
+
+@pytest.mark.parametrize("sized", [True, False])
+def test_the_stock_trainer_names_ours(tmp_path, sized):
+    def function():
+        arguments = transformers.TrainingArguments(str(tmp_path), use_cpu=True, report_to=[], max_steps=1)
+        pipe = from_dataset(range(4)).map(sample).batch(2)
+        loader = SafeDataLoader2(pipe if sized else pipe.filter(bool))
+        trainer = transformers.Trainer(Model(), arguments, train_dataset=loader, eval_dataset=loader)
+        for method in (trainer.train, trainer.evaluate):
+            with pytest.raises(TypeError, match=r"safeloader\.integrations\.transformers import Trainer"):
+                method()
+        return "refused"
+
+    assert in_processes(function) == ["refused"]
 
 
 def test_batches_that_are_no_dicts_are_refused(tmp_path):
