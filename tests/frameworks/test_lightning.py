@@ -556,14 +556,19 @@ def test_a_checkpoint_that_no_callback_saw_resumes_exactly(tmp_path, sized, limi
 
 
 class Validates(Module):
+    def __init__(self):
+        super().__init__()
+        self.metric = importlib.import_module("torchmetrics").MeanMetric()
+
     def validation_step(self, batch, index):
         self.log("by step", batch.double().mean(), sync_dist=True, batch_size=len(batch))
+        self.metric.update(batch.double().mean(), weight=len(batch))
+        self.log("metric", self.metric, batch_size=len(batch))
         self.validated_after += batch.tolist()
 
     def on_validation_epoch_end(self):
         mean = sum(self.validated_after) / len(self.validated_after)
         self.log("by rank", mean, sync_dist=True)
-        self.log("weighted", mean, sync_dist=True, batch_size=len(self.validated_after))
 
 
 def test_what_keep_does_to_a_metric_that_is_averaged_over_ranks():
@@ -572,7 +577,7 @@ def test_what_keep_does_to_a_metric_that_is_averaged_over_ranks():
         with SafeDataLoader2(pipe, reading_service=RANK_SERVICES["DI"](), uneven_ranks="keep") as loader:
             return make_trainer([], ranks=2).validate(Validates(), loader, verbose=False)[0]
 
-    expected = {"by step": 18 / 5, "by rank": (2 / 3 + 8) / 2, "weighted": 18 / 5}
+    expected = {"metric": 18 / 5, "by step": 18 / 4, "by rank": (2 / 3 + 8) / 2}
     assert on_ranks(as_launched(validate)) == [pytest.approx(expected)] * 2
 
 
