@@ -140,7 +140,7 @@ def state_of(pipe, count):
 
 
 def resumed(pipe, state):
-    with loader_of(pipe) as loader:
+    with SafeDataLoader2(pipe) as loader:
         loader.load_state_dict(state)
         return list(loader)
 
@@ -218,7 +218,7 @@ def test_a_changed_setting_seed_or_middle_of_a_list_is_refused(make):
 @pytest.mark.parametrize(
     "make", [numpy.array, torch.tensor, lambda items: torch.tensor([items, items], dtype=torch.bfloat16).T]
 )
-def test_a_changed_middle_of_an_array_is_warned_of(make):
+def test_a_changed_middle_of_an_array_is_refused(make):
     def pipe(value):
         return IterableWrapper(make([*range(250), value, *range(250)])).map(str)
 
@@ -226,7 +226,7 @@ def test_a_changed_middle_of_an_array_is_warned_of(make):
     with warnings.catch_warnings():
         warnings.simplefilter("error", LoaderWarning)
         assert len(resumed(pipe(2), state)) == 441
-    with pytest.warns(LoaderWarning, match="holds other values"):
+    with pytest.raises(StateError, match="holds other values"):
         resumed(pipe(3), state)
 
 
