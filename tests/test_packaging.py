@@ -31,4 +31,4 @@ def test_the_wheel_holds_the_whole_package_and_nothing_else(tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         packed = {name for name in archive.namelist() if ".dist-info/" not in name}
     sources = {str(path.relative_to(ROOT)) for path in (ROOT / "safeloader").rglob("*.py")}
-    assert packed == sources | {"safeloader/py.typed"}
+    assert packed == sources | {"safeloader/py.typed", "_safeloader_lightning.py"}
