@@ -1,4 +1,4 @@
-"""Tell whether an open file is still the one that a saved position points into."""
+"""Tell whether a file has changed, since a state was saved or while it was open."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ import zlib
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
+from torch.utils.data.datapipes.utils.common import StreamWrapper
+
 from safeloader.interruptions import raise_if_from_handler
 from safeloader.storage.remote import Buffered, HttpBody, describe_fsspec
 from safeloader.storage.streams import unwrapped
@@ -18,9 +20,10 @@ _BLOCKS = 16
 
 
 class Identity(NamedTuple):
-    """A copy elsewhere has the same `size` and `content`. The `version` holds only at one `place`.
+    """What is known of a file. `content` is a checksum, so a copy elsewhere has the same.
 
-    For a local file that is too large to read whole, those two are its time of change and its inode.
+    Versions are compared only at the same `place`. For a remote file, those are checksums of its ETag and
+    URL. For a local file that is too large to read whole, they are its mtime and a checksum of its inode.
     """
 
     size: int | None = None
@@ -50,7 +53,7 @@ def identify_path(path: str | PurePath) -> Identity | None:
 
 
 def identify(name: str, stream: Any, *, content: bool = True) -> Identity:
-    """Without moving the stream. A local file over 256 KiB is sampled, so that the cost stays flat."""
+    """The stream does not move. Of a large local file, only samples of 256 KiB in all are read."""
     file = unwrapped(stream)
     if isinstance(file, io.TextIOWrapper):
         file = file.buffer
@@ -59,11 +62,71 @@ def identify(name: str, stream: Any, *, content: bool = True) -> Identity:
         size, version = first.size, first.version
     elif isinstance(file, io.BytesIO):
         return Identity(len(file.getvalue()), zlib.crc32(file.getvalue()[: _BLOCK * _BLOCKS]))
-    elif isinstance(local := getattr(getattr(file, "f", file), "raw", None), io.FileIO):  # `f` is fsspec's.
-        return _of_descriptor(name, local.fileno(), content)
+    elif (descriptor := _descriptor(file)) is not None:
+        return _of_descriptor(name, descriptor, content)
     else:
         size, version = describe_fsspec(file)
     return Identity(size, None, _checksum(name), None if version is None else _checksum(version))
+
+
+def watch(name: str, stream: Any, identity: Identity) -> None:
+    """Let `check_unchanged` tell if this local file, which has just been opened, is written to."""
+    descriptor = _descriptor(unwrapped(stream))
+    if type(stream) is StreamWrapper and descriptor is not None:
+        if identity.content is None:
+            identity = _of_descriptor(name, descriptor, content=True)
+        stream.__class__ = _WatchedFile  # A second wrapper would hide the `file_obj` that users know.
+        vars(stream)["_opened_as"] = name, identity, _stamp(descriptor)
+
+
+def check_unchanged(stream: Any) -> None:
+    """Raise, once, if the watched file that `stream` comes from was written to while it was open."""
+    while isinstance(stream, StreamWrapper):
+        if isinstance(stream, _WatchedFile):
+            stream.check()
+        stream = getattr(stream, "parent_stream", None)
+
+
+class _WatchedFile(StreamWrapper):
+    """`close` only notes a change, because it often runs in `__del__`, where an error would be lost."""
+
+    _opened_as: tuple[str, Identity, tuple[int, int, int]] | None = None
+    _error: OSError | None = None
+
+    def close(self, *args: Any, **kwargs: Any) -> None:
+        self._compare()
+        super().close(*args, **kwargs)
+
+    def check(self) -> None:
+        self._compare()
+        error, self._error = self._error, None
+        if error:
+            raise error
+
+    def _compare(self) -> None:
+        if self._opened_as is None or (descriptor := _descriptor(self.file_obj)) is None:
+            return
+        name, identity, stamp = self._opened_as
+        # The stamp is cheap, but also changes when the file is only renamed or its permissions are set.
+        if _stamp(descriptor) != stamp and _of_descriptor(name, descriptor, content=True) != identity:
+            self._opened_as = None
+            self._error = OSError(
+                f"{name} changed while it was being read, so its samples may mix two versions. To update a "
+                "file that is in use, write a new one and rename it."
+            )
+
+
+def _descriptor(file: Any) -> int | None:
+    """None unless `file` is an open local file."""
+    if isinstance(file, io.TextIOWrapper):
+        file = file.buffer
+    raw = getattr(getattr(file, "f", file), "raw", None)  # fsspec keeps a local file in `f`.
+    return raw.fileno() if isinstance(raw, io.FileIO) and not raw.closed else None
+
+
+def _stamp(descriptor: int) -> tuple[int, int, int]:
+    status = os.fstat(descriptor)
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _of_descriptor(name: str, descriptor: int, content: bool) -> Identity:

@@ -1,4 +1,4 @@
-"""A folder's list of files, kept small, and a summary of it that can say what has changed."""
+"""Hold a folder's list of files in little memory, and summarise it so that a resume can name what changed."""
 
 from __future__ import annotations
 

@@ -1,22 +1,26 @@
-"""A remote file that outlives its connections: a read that fails continues from the same byte."""
+"""Open HTTP and fsspec files so that a read that fails continues from the same byte of the same file."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import gzip
 import io
 import re
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import urllib3
 
-from safeloader.storage.notes import explain
+from safeloader.errors import explain
 from safeloader.storage.retries import attempt
 
 _CHUNK = 1 << 20
+# What names a file's version. A date is weak, because the file may change twice within its precision.
+_STRONG_KEYS = ("ETag", "etag", "generation", "md5Hash")
+_WEAK_KEYS = ("LastModified", "Last-Modified", "mtime")
 
 
 @dataclass(frozen=True)
@@ -27,25 +31,37 @@ class Connection:
     close: Callable[[], object]
     start: int
     size: int | None
-    version: str | None
+    details: Mapping[str, Any]  # The response's headers, or what fsspec knows of the file.
     seek: Callable[[int], object] | None = None
 
+    @property
+    def version(self) -> str | None:
+        return _version(self.details)
 
-class ResumingReader(io.BufferedIOBase):
+    @property
+    def strong_version(self) -> str | None:
+        """A version that changes whenever a byte does."""
+        version = _version(self.details, _STRONG_KEYS)
+        return None if version is None or version.startswith("W/") else version
+
+
+class ResumingReader(io.RawIOBase):
     """Reads the file at `name` through `connect(offset)`, with `retries` more attempts at each stall.
 
-    It refuses to join two versions of a file, and never takes a cut connection for the file's end.
+    A new connection continues in mid-file only if it has the same strong version as the first (RFC 9110,
+    section 15.3.7.3). Otherwise the bytes that were already read are fetched again and compared.
     """
 
     def __init__(self, name: str, connect: Callable[[int], Connection], retries: int) -> None:
         self.name = name
+        self.jumps = False  # Whether to count as seekable even if each seek takes a new connection.
         self._connect = connect
         self._retries = retries
         self._first: Connection | None = None
         self._connection: Connection | None = None
         self._offset = 0
-        # Of all the bytes so far, to recognise a file without a version when it is sent again.
-        self._checksum: int | None = 0 if retries else None
+        self._checked_from = 0  # Where the last jump went.
+        self._checksum = 0  # Of the bytes read since then, if there may be retries.
         self._failure: Exception | None = None
 
     def opened(self) -> Connection:
@@ -59,7 +75,7 @@ class ResumingReader(io.BufferedIOBase):
         return True
 
     def seekable(self) -> bool:
-        return self.opened().seek is not None
+        return self.jumps or self.opened().seek is not None
 
     def tell(self) -> int:
         return self._offset
@@ -81,7 +97,7 @@ class ResumingReader(io.BufferedIOBase):
                 self._connection.seek(offset)
             else:
                 self._disconnect()
-            self._offset, self._checksum = offset, None
+            self._offset, self._checked_from, self._checksum = offset, offset, 0
 
     def read(self, size: int | None = -1) -> bytes:
         if size is None or size < 0:
@@ -91,6 +107,14 @@ class ResumingReader(io.BufferedIOBase):
             parts.append(part)
             size -= len(part)
         return b"".join(parts)
+
+    def readall(self) -> bytes:
+        return self.read()
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read1(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
 
     def read1(self, size: int | None = -1) -> bytes:
         if self.closed:
@@ -102,7 +126,7 @@ class ResumingReader(io.BufferedIOBase):
             return attempt(functools.partial(self._read, size), self._retries, self.name) if size else b""
         except Exception as error:
             explain(error, f"at byte {self._offset} of {self.name}")
-            self._failure = error  # An attempt of the caller's own would miss the bytes it had been given.
+            self._failure = error  # `read` has dropped some bytes by now, so reading on would leave a gap.
             raise
 
     def close(self) -> None:
@@ -121,32 +145,45 @@ class ResumingReader(io.BufferedIOBase):
             self._disconnect()
             raise
         self._offset += len(data)
-        if self._checksum is not None:
+        if self._retries:
             self._checksum = zlib.crc32(data, self._checksum)
         return data
 
     def _reconnect(self) -> Connection:
-        self._connection = connection = self._connect(self._offset)
-        self._first = first = self._first or connection
+        version = self._first and self._first.strong_version
         try:
-            for before, now in (first.size, connection.size), (first.version, connection.version):
-                if before is not None and now is not None and before != now:
-                    raise self._changed()
-            if connection.start != self._offset:
-                self._read_again(connection)
+            if version:
+                connection = self._open_at(self._offset)
+                if connection.start == self._offset and connection.strong_version == version:
+                    return connection
+            if not version or connection.start > self._checked_from:
+                connection = self._open_at(self._checked_from)
+            self._checksum_of(connection, self._checked_from - connection.start)
+            checksum = self._checksum_of(connection, self._offset - self._checked_from)
+            if self._retries and checksum != self._checksum:
+                raise self._changed()
         except BaseException:
             self._disconnect()
             raise
         return connection
 
-    def _read_again(self, connection: Connection) -> None:
-        checksum, left = 0, self._offset
-        while left:
-            if not (data := connection.read(min(left, _CHUNK))):
-                raise ConnectionError(f"The server sent only {self._offset - left} bytes this time")
-            checksum, left = zlib.crc32(data, checksum), left - len(data)
-        if self._checksum not in (None, checksum):
-            raise self._changed()
+    def _open_at(self, offset: int) -> Connection:
+        self._disconnect()
+        self._connection = connection = self._connect(offset)
+        self._first = first = self._first or connection
+        for before, now in (first.size, connection.size), (first.version, connection.version):
+            if before is not None and now is not None and before != now:
+                raise self._changed()
+        return connection
+
+    def _checksum_of(self, connection: Connection, count: int) -> int:
+        """Read the next `count` bytes."""
+        checksum = 0
+        while count:
+            if not (data := connection.read(min(count, _CHUNK))):
+                raise ConnectionError(f"The server sent fewer than {self._offset} bytes this time")
+            checksum, count = zlib.crc32(data, checksum), count - len(data)
+        return checksum
 
     def _changed(self) -> OSError:
         return OSError(f"{self.name} changed while it was being read, so the read cannot continue")
@@ -159,13 +196,10 @@ class ResumingReader(io.BufferedIOBase):
 
 
 class Buffered(io.BufferedReader):
-    """A `ResumingReader` with fast lines, and the attributes of the file that it stands for.
+    """A `ResumingReader` with fast lines, and with the attributes of the `original` that it replaces."""
 
-    With `jumps` it is seekable even where each seek takes a new connection.
-    """
-
-    def __init__(self, reader: ResumingReader, original: Any, *, jumps: bool = False) -> None:
-        super().__init__(_Raw(reader, jumps), 1 << 16)
+    def __init__(self, reader: ResumingReader, original: Any) -> None:
+        super().__init__(reader, 1 << 16)
         self.reader = reader
         self.original = original
 
@@ -173,43 +207,6 @@ class Buffered(io.BufferedReader):
         if name == "original":
             raise AttributeError(name)
         return getattr(self.original, name)
-
-
-class _Raw(io.RawIOBase):
-    def __init__(self, reader: ResumingReader, jumps: bool) -> None:
-        self._reader = reader
-        self._jumps = jumps
-        self.name = reader.name
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return self._jumps or self._reader.seekable()
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        if self._jumps and whence == io.SEEK_SET:
-            self._reader.jump(offset)
-            return offset
-        return self._reader.seek(offset, whence)
-
-    def tell(self) -> int:
-        return self._reader.tell()
-
-    def readall(self) -> bytes:
-        return self._reader.read()
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._reader.read1(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
-
-    def close(self) -> None:
-        self._reader.close()
-        super().close()
-
-
-_VERSION_KEYS = ("ETag", "etag", "generation", "md5Hash", "LastModified", "Last-Modified", "mtime")
 
 
 class HttpBody(urllib3.HTTPResponse):
@@ -224,14 +221,14 @@ class HttpBody(urllib3.HTTPResponse):
             reason=first.reason,
             preload_content=False,
             decode_content=False,
-            enforce_content_length=False,  # The reader does, with urllib3 1 as well.
+            enforce_content_length=False,  # The reader checks the length, which urllib3 1 would not.
             request_url=reader.name,
         )
         self.reader = reader
 
     @property
     def is_encoded(self) -> bool:
-        """Then iterating gives the decoded lines, while `read` gives the bytes as they were sent."""
+        """Whether the server compressed it. Iterating then gives decoded lines, and `read` the raw bytes."""
         return _is_encoded(self.headers)
 
     def tell(self) -> int:
@@ -240,7 +237,7 @@ class HttpBody(urllib3.HTTPResponse):
     def stream(self, amt: int | None = 1 << 16, decode_content: bool | None = None) -> Any:
         if self.is_encoded and decode_content:
             yield from super().stream(amt, decode_content)
-        elif not self.closed:  # Whatever has arrived is given before a failure is raised.
+        elif not self.closed:  # Deliver the bytes that have arrived before raising an error.
             yield from iter(functools.partial(self.reader.read1, amt), b"")
             self.close()
 
@@ -255,7 +252,11 @@ def open_http(url: str, timeout: float | None, arguments: Mapping[str, Any], ret
 
     def get(headers: Mapping[str, str]) -> Any:
         with requests.Session() as session:
-            settings = {**arguments, "headers": {**own_headers, **headers}}
+            # Offer only the encodings whose end `_EncodedBody` can check.
+            settings = {
+                **arguments,
+                "headers": {"Accept-Encoding": "gzip, deflate", **own_headers, **headers},
+            }
             return session.get(url, timeout=timeout, stream=True, **settings)
 
     def connect(offset: int) -> Connection:
@@ -279,61 +280,111 @@ def open_http(url: str, timeout: float | None, arguments: Mapping[str, Any], ret
         if not answers:
             answers.append(raw)
         read = getattr(raw, "read1", raw.read)  # `read` loses what came before a reset.
-        return Connection(read, response.close, start, size, _version(response.headers))
+        encoding = response.headers.get("Content-Encoding", "").lower()
+        if encoding in ("gzip", "x-gzip", "deflate") and response.status_code == 200:
+            read = _EncodedBody(read, encoding, size).read
+        return Connection(read, response.close, start, size, response.headers)
 
     reader = ResumingReader(url, connect, retries)
     reader.opened()
     return HttpBody(reader, answers[0])
 
 
+class _EncodedBody:
+    """Passes a compressed body on unchanged, and raises if it is cut, which urllib3 does not notice."""
+
+    def __init__(self, read: Callable[[int], bytes], encoding: str, size: int | None) -> None:
+        self._read, self._encoding, self._size = read, encoding, size
+        self._count = 0
+        self._decoder: Any = None  # Set while a compressed stream is unfinished.
+        self._is_mislabelled = False
+
+    def read(self, size: int) -> bytes:
+        data = self._read(size)
+        if data and not self._count:
+            self._is_mislabelled = self._encoding != "deflate" and data[0] != 0x1F
+        self._count += len(data)
+        if not self._is_mislabelled:
+            self._decode(data)
+        if (not data or self._count == self._size) and (self._decoder or not self._count):
+            raise ConnectionError(f"The server's {self._encoding} stream was cut after {self._count} bytes")
+        return data
+
+    def _decode(self, data: bytes) -> None:
+        while data:
+            if not self._decoder:
+                # Some servers send "deflate" without zlib's header. 47 accepts that header and gzip's.
+                is_raw = self._encoding == "deflate" and data[0] & 0x0F != zlib.DEFLATED
+                self._decoder = zlib.decompressobj(-15 if is_raw else 47)
+            # The limit bounds memory. At the limit, output may be pending although no input is left.
+            while len(self._decoder.decompress(data, _CHUNK)) == _CHUNK and not self._decoder.eof:
+                data = self._decoder.unconsumed_tail
+            data = b""
+            if self._decoder.eof:
+                data, self._decoder = self._decoder.unused_data, None
+
+
 def open_fsspec(
     url: str, mode: str, for_connection: Mapping[str, Any], for_open: Mapping[str, Any], retries: int
 ) -> Any:
-    """Without `retries` this is fsspec's own file."""
+    """Open a file for reading. The two mappings are the arguments of `url_to_fs` and of `open`."""
     import fsspec
 
-    def locate() -> Any:
-        return fsspec.core.url_to_fs(url, **for_connection)
-
-    if not retries or mode not in ("r", "rt", "rb"):
-        filesystem, path = locate()
-        return filesystem.open(path, mode, **for_open)
     settings = dict(for_open)
     names = () if "b" in mode else ("encoding", "errors", "newline")
     for_text = {name: settings.pop(name) for name in names if name in settings}
     files: list[Any] = []
 
     def connect(offset: int) -> Connection:
-        filesystem, path = locate()
+        filesystem, path = fsspec.core.url_to_fs(url, **for_connection)
         if files:
             filesystem.invalidate_cache(path)
         file = filesystem.open(path, "rb", **settings)
         files[:] = files or [file]
-        size, version = describe_fsspec(file) if not settings.get("compression") else (None, None)
-        if size is not None and version is None and "http" in filesystem.protocol:
-            version = _version(filesystem.info(path))  # The file keeps only the size.
+        if is_gzipped_response(file):  # aiohttp would not notice a cut, so we ask for the raw bytes.
+            file.close()
+            file = filesystem.open(path, "rb", **settings, auto_decompress=False)
+            return Connection(_EncodedBody(file.read, "gzip", None).read, file.close, 0, None, {})
+        size, details = (None, {}) if settings.get("compression") else (_size(file), _details(file))
+        if size is not None and not _version(details) and "http" in filesystem.protocol:
+            details = filesystem.info(path)  # The file keeps only the size.
         # fsspec's streaming HTTP file claims to be seekable, and has no size.
         if not file.seekable() or (size is None and hasattr(file, "details")):
-            return Connection(file.read, file.close, 0, size, version)
+            return Connection(file.read, file.close, 0, size, details)
         file.seek(offset)
-        return Connection(file.read, file.close, offset, size, version, file.seek)
+        return Connection(file.read, file.close, offset, size, details, file.seek)
 
     reader = ResumingReader(url, connect, retries)
     reader.opened()
-    binary = Buffered(reader, files[0])
+    binary: Any = Buffered(reader, files[0])
+    if is_gzipped_response(files[0]):
+        binary = gzip.GzipFile(fileobj=binary)
     return binary if "b" in mode else io.TextIOWrapper(binary, **for_text)
+
+
+def is_gzipped_response(file: Any) -> bool:
+    """Whether fsspec streams this file over HTTP, and the server compresses it."""
+    response = getattr(getattr(file, "buffer", file), "r", None)
+    return bool(getattr(response, "headers", {}).get("Content-Encoding", "").lower() == "gzip")
 
 
 def describe_fsspec(file: Any) -> tuple[int | None, str | None]:
     """The size and version of an open file, as far as its file system tells them."""
-    details = getattr(file, "details", None)
+    return _size(file), _version(_details(file))
+
+
+def _size(file: Any) -> int | None:
     size = getattr(file, "size", None)
-    return size if isinstance(size, int) else None, _version(details) if isinstance(details, dict) else None
+    return size if isinstance(size, int) else None
 
 
-def _version(details: Mapping[str, Any]) -> str | None:
-    values: Iterator[Any] = (details.get(key) for key in _VERSION_KEYS)
-    return next((str(value) for value in values if value), None)
+def _details(file: Any) -> Mapping[str, Any]:
+    details = getattr(file, "details", None)
+    return details if isinstance(details, dict) else {}
+
+
+def _version(details: Mapping[str, Any], keys: tuple[str, ...] = _STRONG_KEYS + _WEAK_KEYS) -> str | None:
+    return next((str(details[key]) for key in keys if details.get(key)), None)
 
 
 def _is_encoded(headers: Mapping[str, str]) -> bool:

@@ -1,10 +1,12 @@
-"""Try again after an I/O error that may pass, with backoff. tenacity runs the policy."""
+"""Retry I/O errors that may pass, with backoff, and give each attempt the same random draws.
+
+Errors are recognised by their names and attributes, so that no HTTP or cloud library has to be imported.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import errno
-import functools
 import io
 import itertools
 import logging
@@ -12,16 +14,14 @@ import random
 import socket
 import ssl
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 from urllib3.exceptions import InvalidHeader
 from urllib3.util import Retry
 
-from safeloader.errors import warn_user
+from safeloader.errors import explain, warn_user
 from safeloader.isolation.generators import (
     ON_CPU,
     GlobalStates,
@@ -29,9 +29,10 @@ from safeloader.isolation.generators import (
     moved_since,
     restore_global_states,
 )
-from safeloader.storage.notes import explain
 
 T = TypeVar("T")
+# Pauses the threads that share the random generators until the stack closes. Returns False if it cannot.
+PauseThreads = Callable[[contextlib.ExitStack], bool]
 
 FIRST_WAIT = 0.1
 LONGEST_WAIT = 30
@@ -41,16 +42,39 @@ _logger = logging.getLogger("safeloader")
 _jitter = random.SystemRandom()  # The global generator belongs to the user's augmentations.
 _GAVE_UP = "_safeloader_gave_up"
 _END = object()
+_WATCHED_CALLS = 32
+
+_ERRNOS = frozenset(
+    getattr(errno, name)
+    for name in "EAGAIN EBUSY EHOSTDOWN EHOSTUNREACH EIO ENETDOWN ENETRESET ENETUNREACH ESTALE".split()  # noqa: SIM905
+)
+# Classes of errors that may pass, by the library that defines them.
+_CLASSES = {
+    "aiohttp": {"ClientConnectionError", "ClientPayloadError"},
+    "asyncio": {"TimeoutError"},
+    "azure": {"ServiceRequestError", "ServiceResponseError", "IncompleteReadError"},
+    "botocore": {"ConnectionError", "HTTPClientError", "IncompleteReadError"},
+    "builtins": {"ConnectionError", "TimeoutError"},
+    "concurrent": {"TimeoutError"},
+    "http": {"IncompleteRead"},
+    "httpx": {"TimeoutException", "NetworkError", "RemoteProtocolError"},
+    "requests": {"ConnectionError", "Timeout", "ChunkedEncodingError"},
+    "ssl": {"SSLEOFError", "SSLZeroReturnError"},
+    "urllib": {"ContentTooShortError"},
+    "urllib3": {"ProtocolError", "TimeoutError", "ResponseError"},
+}
+_S3_CODES = ("RequestTimeout", "SlowDown", "Throttling", "ThrottlingException")
 
 
 def attempt(call: Callable[[], T], retries: int, url: str | None = None) -> T:
+    """The result of `call`, which is repeated up to `retries` times."""
     try:
         return call()
     except Exception as error:
-        return again(call, error, retries, url)
+        return _again(call, error, retries, url)
 
 
-def again(call: Callable[[], T], error: Exception, retries: int, url: str | None = None) -> T:
+def _again(call: Callable[[], T], error: Exception, retries: int, url: str | None = None) -> T:
     """Go on from a first attempt at `call` that raised `error`. The last failure is raised as it is."""
     if not retries or not _is_worth_retrying(error):
         raise error
@@ -62,7 +86,7 @@ def again(call: Callable[[], T], error: Exception, retries: int, url: str | None
         failure = state.outcome.exception()
         asked = min(retry_after(failure), LONGEST_RETRY_AFTER)
         seconds = max(backoff(state) * _jitter.uniform(1, 1.5), asked)
-        _logger.info("Attempt %d for %s failed: %r", state.attempt_number, url or url_of(failure), failure)
+        _logger.info("Attempt %d for %s failed: %r", state.attempt_number, url or _url_of(failure), failure)
         return seconds
 
     attempts = 0
@@ -84,89 +108,117 @@ def again(call: Callable[[], T], error: Exception, retries: int, url: str | None
         return policy(counted)
     except Exception as last:
         if _is_worth_retrying(last):
-            url = url or url_of(last)
+            url = url or _url_of(last)
             _give_up(last, f"gave up{f' on {url}' if url else ''} after {attempts} attempts")
         raise
 
 
-def retrying(function: Callable[..., T], retries: int, company: Company | None = None) -> Callable[..., T]:
-    """`function`, called up to `retries` more times. Each attempt gets the same random draws."""
+def retrying(function: Callable[..., T], retries: int, pause: PauseThreads | None = None) -> Callable[..., T]:
+    """`function` with retries. Before each one, the global generators that it uses are set back.
+
+    Saving all generators would slow a quick function, so the first calls show which ones it uses. If other
+    threads draw too, only the very first call is watched, while they wait: their draws must not be undone.
+    """
     if not retries:
         return function
-    seen = Draws()
+    saved = set(global_states(ON_CPU))
+    drawn: set[str] = set()
+    watched = 0
 
     def call(*args: Any) -> T:
-        before = global_states(seen.names) if seen.names else None
+        before = global_states(saved) if saved else {}
         try:
-            if before is None or not seen.is_learning:
-                return function(*args)
-            result: T = seen.watch(functools.partial(function, *args), before)
-            return result
+            return function(*args)
         except Exception as error:
             if not _is_worth_retrying(error):
                 raise
             first = error
-        is_alone = company is None and threading.current_thread() is threading.main_thread()
-        states = global_states(ON_CPU) | (before or {})
-        result = _call_again(function, args, first, retries, states if is_alone else before or {})
-        missed = moved_since(states) - seen.names
-        if missed and (is_alone or (company and company.names_random and not seen.names)):
-            seen.names |= missed if is_alone else set()
-            warn_user(
-                f"{getattr(function, '__qualname__', function)} was retried, and drew random numbers that "
-                "could not be taken back. If the failed attempt drew too, later draws differ from those of a "
-                "run without the failure. Put the I/O and the random part in separate map() calls."
-            )
+        if pause or not _is_main_thread():
+            return _call_again(function, args, first, retries, before)
+        states = global_states(ON_CPU) | before
+        result = _call_again(function, args, first, retries, states)
+        if missed := moved_since(states) - saved:
+            saved.update(missed)
+            _warn_of_draws(function)
         return result
 
-    def call_in_company(*args: Any) -> T:
-        """Only a call that has the generators to itself shows which of them it uses."""
-        if seen.is_learning:
-            with contextlib.ExitStack() as stack:
-                if company and not seen.has_watched and company.hold(stack):
-                    return call(*args)
-            seen.stop_learning()
-        return call(*args)
+    def watching(*args: Any) -> T:
+        nonlocal watched
+        if watched >= _WATCHED_CALLS:
+            return call(*args)
+        with contextlib.ExitStack() as stack:
+            if pause and not pause(stack):
+                watched = _WATCHED_CALLS
+                saved.clear()
+            before = global_states(saved)
+            result = call(*args)
+            drawn.update(moved_since(before))
+        watched += 1 if _is_main_thread() and not pause else _WATCHED_CALLS
+        if watched >= _WATCHED_CALLS:
+            saved.intersection_update(drawn)
+        return result
 
-    return call_in_company if company else call
+    return watching
 
 
-def retrying_items(
-    function: Callable[..., Iterable[T]], retries: int, company: Company | None = None
-) -> Callable[..., Iterable[T]]:
-    """`retrying` for a function that gives many items, and may fail between two of them.
+def retrying_in_pool(function: Callable[..., T], retries: int) -> Callable[..., T]:
+    """`function` with retries, for threads that call it at once, so that no draw can be undone.
 
-    It is then called again, and the items that it already gave are left out.
+    A retry warns of that, until some call has been seen to leave the generators alone.
     """
     if not retries:
         return function
-    start = retrying(function, retries, company)
-    step = retrying(_Reading.advance, retries, company)
+    may_draw = True
 
-    def rest(reading: _Reading) -> Iterator[T]:
-        while (item := step(reading, reading.args)) is not _END:
-            yield item
-
-    def call(*args: Any) -> Iterable[T]:
-        items = start(*args)
-        return (
-            items
-            if isinstance(items, list | tuple)
-            else rest(_Reading(function, args, items, company is None))
-        )
+    def call(*args: Any) -> T:
+        nonlocal may_draw
+        before = global_states(ON_CPU) if may_draw else {}
+        try:
+            result, was_retried = function(*args), False
+        except Exception as error:
+            result, was_retried = _call_again(function, args, error, retries, {}), True
+        if not moved_since(before):
+            may_draw = False
+        if was_retried and may_draw:
+            _warn_of_draws(function)
+        return result
 
     return call
 
 
-class _Reading:
-    """An iterator that starts over after a failure."""
+def retrying_items(
+    function: Callable[..., Iterable[T]], retries: int, pause: PauseThreads | None = None
+) -> Callable[..., Iterable[T]]:
+    """`retrying` for a function that returns an iterator, which may fail between two items.
 
-    def __init__(self, function: Any, args: tuple[Any, ...], items: Iterable[Any], rewind: bool) -> None:
-        self.args = args
+    The function is then called again, and the items that it already gave are left out.
+    """
+    if not retries:
+        return function
+    start = retrying(function, retries, pause)
+    step = retrying(_Restartable.advance, retries, pause)
+
+    def rest(items: _Restartable, args: tuple[Any, ...]) -> Iterator[T]:
+        while (item := step(items, args)) is not _END:
+            yield item
+
+    def call(*args: Any) -> Iterable[T]:
+        items = start(*args)
+        if isinstance(items, list | tuple):
+            return items
+        return rest(_Restartable(function, items, is_alone=pause is None), args)
+
+    return call
+
+
+class _Restartable:
+    """A function's iterator, which is made again after it has failed."""
+
+    def __init__(self, function: Any, items: Iterable[Any], is_alone: bool) -> None:
         self._function = function
         self._items: Iterator[Any] | None = iter(items)
         self._count = 0
-        self._rewind = rewind
+        self._is_alone = is_alone  # No other thread draws random numbers.
 
     def advance(self, args: tuple[Any, ...]) -> Any:
         items, self._items = self._items, None
@@ -178,23 +230,30 @@ class _Reading:
         return item
 
     def _start_over(self, args: tuple[Any, ...]) -> Iterator[Any]:
-        states = (
-            global_states(ON_CPU)
-            if self._rewind and threading.current_thread() is threading.main_thread()
-            else {}
-        )
+        states = global_states(ON_CPU) if self._is_alone and _is_main_thread() else {}
         items: Iterator[Any] = iter(self._function(*args))
         given = sum(1 for _ in itertools.islice(items, self._count))
         if given < self._count:
             raise RuntimeError(f"The function gave {self._count} items and failed, and then only {given}.")
-        if moved_since(states):
-            warn_user(
-                f"{getattr(self._function, '__qualname__', self._function)} draws random numbers, and was "
-                f"called again after it had given {given} items. If the draws decide which items it gives, "
-                "some may be repeated or lost. Make it return a list, which is retried as a whole."
+        if given and moved_since(states):
+            raise RuntimeError(
+                f"The function had an I/O error after {given} items. It draws random numbers, so a new call "
+                "could repeat or lose some. Make it return a list, which is retried as a whole."
             )
-            restore_global_states(states)
+        restore_global_states(states)
         return items
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _warn_of_draws(function: Any) -> None:
+    warn_user(
+        f"{getattr(function, '__qualname__', function)} was retried, and drew random numbers that could not "
+        "be taken back. If the failed attempt drew too, later draws differ from those of a run without the "
+        "failure. Put the I/O and the random part in separate map() calls."
+    )
 
 
 def _call_again(
@@ -213,7 +272,7 @@ def _call_again(
             raise
 
     check(error)
-    return again(once_more, error, retries)
+    return _again(once_more, error, retries)
 
 
 def _holds_used_stream(value: Any, depth: int = 4) -> bool:
@@ -233,85 +292,15 @@ def _holds_used_stream(value: Any, depth: int = 4) -> bool:
 
 
 def _is_worth_retrying(error: BaseException) -> bool:
-    if not isinstance(error, Exception) or any(_GAVE_UP in vars(cause) for cause in causes_of(error)):
+    if not isinstance(error, Exception) or any(_GAVE_UP in vars(cause) for cause in _causes_of(error)):
         return False
     return may_pass(error)
 
 
 def _give_up(error: BaseException, reason: str) -> None:
-    """Also keeps a function that reads one of our streams from multiplying the stream's attempts."""
+    """Mark the error, so that an outer retry does not multiply the attempts of an inner one."""
     vars(error)[_GAVE_UP] = True
     explain(error, reason)
-
-
-_WATCHED_CALLS = 32
-_SLOW_SECONDS = 0.0005  # Saving every generator costs a few percent of this.
-
-
-class Company(NamedTuple):
-    """Other threads that share the generators with a function. Taking back their draws would repeat them."""
-
-    hold: Callable[[ExitStack], bool]  # Keeps them still until the stack closes. False if it cannot.
-    names_random: bool  # The function's code does, so a draw while they run may be its own.
-
-
-class Draws:
-    """Learns from a function's first calls which generators to save before each later one.
-
-    A quick function that has never drawn is not worth the cost, and `names` is then empty.
-    """
-
-    def __init__(self) -> None:
-        self.names = set(global_states(ON_CPU))
-        self._drawn: set[str] = set()
-        self._calls = 0
-        self._seconds = 0.0
-
-    @property
-    def has_watched(self) -> bool:
-        return self._calls > 0
-
-    @property
-    def is_learning(self) -> bool:
-        return self._calls < _WATCHED_CALLS
-
-    def stop_learning(self) -> None:
-        self._calls, self.names = _WATCHED_CALLS, self._drawn
-
-    def watch(self, call: Callable[[], Any], before: GlobalStates) -> Any:
-        start = time.perf_counter()
-        result = call()
-        self._seconds += time.perf_counter() - start
-        self._drawn |= moved_since(before)
-        self._calls += 1
-        if threading.current_thread() is not threading.main_thread():
-            # From the second item on, the thread that takes the items may be the one that draws.
-            self.stop_learning()
-        elif not self.is_learning and self._seconds < _SLOW_SECONDS * self._calls:
-            self.names = self._drawn
-        return result
-
-
-_ERRNOS = frozenset(
-    getattr(errno, name)
-    for name in "EAGAIN EBUSY EHOSTDOWN EHOSTUNREACH EIO ENETDOWN ENETRESET ENETUNREACH ESTALE".split()  # noqa: SIM905
-)
-# By the library that defines the class or one of its bases.
-_CLASSES = {
-    "aiohttp": {"ClientConnectionError", "ClientPayloadError"},
-    "asyncio": {"TimeoutError"},
-    "azure": {"ServiceRequestError", "ServiceResponseError", "IncompleteReadError"},
-    "botocore": {"ConnectionError", "HTTPClientError", "IncompleteReadError"},
-    "builtins": {"ConnectionError", "TimeoutError"},
-    "concurrent": {"TimeoutError"},
-    "http": {"IncompleteRead"},
-    "httpx": {"TimeoutException", "NetworkError", "RemoteProtocolError"},
-    "requests": {"ConnectionError", "Timeout", "ChunkedEncodingError"},
-    "ssl": {"SSLEOFError", "SSLZeroReturnError"},
-    "urllib": {"ContentTooShortError"},
-    "urllib3": {"ProtocolError", "TimeoutError", "ResponseError"},
-}
-_S3_CODES = ("RequestTimeout", "SlowDown", "Throttling", "ThrottlingException")
 
 
 def may_pass(error: BaseException) -> bool:
@@ -319,7 +308,7 @@ def may_pass(error: BaseException) -> bool:
 
     The causes count too, since fsspec reports a 503 as a `FileNotFoundError` from the server's answer.
     """
-    causes = list(causes_of(error))
+    causes = list(_causes_of(error))
     if any(isinstance(cause, ssl.SSLCertVerificationError) for cause in causes):
         return False
     for cause in causes:
@@ -332,7 +321,7 @@ def may_pass(error: BaseException) -> bool:
 
 def retry_after(error: BaseException) -> float:
     """The seconds that the server asked us to wait, or 0."""
-    for cause in causes_of(error):
+    for cause in _causes_of(error):
         own: list[Any] = [_attribute(holder, "headers") for holder in (cause, _attribute(cause, "response"))]
         for headers in (*own, _boto(cause, "ResponseMetadata").get("HTTPHeaders", {})):
             if hasattr(headers, "get") and (
@@ -343,16 +332,16 @@ def retry_after(error: BaseException) -> float:
     return 0
 
 
-def url_of(error: BaseException) -> str | None:
-    for cause in causes_of(error):
+def _url_of(error: BaseException) -> str | None:
+    for cause in _causes_of(error):
         for holder in (_attribute(cause, "request"), _attribute(cause, "request_info"), cause):
             if "://" in (url := str(_attribute(holder, "url"))):
                 return url
     return None
 
 
-def causes_of(error: BaseException) -> Iterator[BaseException]:
-    """The error and those that it wraps. One that merely came up while another was handled wraps nothing."""
+def _causes_of(error: BaseException) -> Iterator[BaseException]:
+    """The error and those that it wraps. `__context__` is left out, since it may be unrelated."""
     found = [error]
     for cause in found:
         yield cause

@@ -1,4 +1,4 @@
-"""Read a stream by offset, whether it is a local file, a seekable stream or one that only goes forward."""
+"""Read any stream at an offset (`Window`), or save a position in it and return there (`Cursor`)."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from safeloader.storage.remote import Buffered, HttpBody
 
 CHUNK = 1 << 17
 _DECOMPRESSORS = ("gzip", "bz2", "lzma", "compression")
+_EXACT_TELL = (io.BufferedReader, io.BytesIO, io.StringIO, io.TextIOWrapper, Buffered)
 
 
 def unwrapped(stream: Any) -> Any:
@@ -23,11 +24,11 @@ def unwrapped(stream: Any) -> Any:
     return stream
 
 
-def is_decompressor(file: Any) -> bool:
+def _is_decompressor(file: Any) -> bool:
     return type(file).__module__.partition(".")[0] in _DECOMPRESSORS
 
 
-def is_local(file: Any) -> bool:
+def _is_local(file: Any) -> bool:
     """Whether `file` is a plain binary file that the system can read at any offset."""
     return type(file) is io.BufferedReader and type(file.raw) is io.FileIO and file.seekable()
 
@@ -38,24 +39,23 @@ class Window:
     def __init__(self, stream: Any, may_seek: bool = True) -> None:
         file = unwrapped(stream)
         self._file = file = file.reader if isinstance(file, HttpBody) else file
-        may_seek &= (
-            getattr(file, "size", 0) is not None
-        )  # fsspec's streaming file only claims to be seekable.
+        # fsspec's streaming file has no size, and only claims to be seekable.
+        may_seek &= getattr(file, "size", 0) is not None
         self.is_seekable = may_seek and hasattr(file, "seekable") and file.seekable()
-        self._is_local = is_local(file)
+        self._is_local = _is_local(file)
         # Whether bytes that were passed can be read later at no extra cost.
         self.is_random_access = self._is_local or isinstance(file, io.BytesIO)
         self._jump = getattr(file, "jump", None)
         self._origin = file.tell() if self.is_seekable or self._jump else 0
-        # `read1` gives what came before a failure, which `read` loses.
-        partial = self._jump or isinstance(file, Buffered) or is_decompressor(file)
+        # `read` would lose the bytes that arrived before an error, and `read1` does not.
+        partial = self._jump or isinstance(file, Buffered) or _is_decompressor(file)
         self._read = file.read1 if partial else file.read
         self._buffer = b""
         self._start = 0
         self._lock = threading.Lock()
 
     def enter(self, offset: int) -> None:
-        """Say that nothing before `offset` will be read, which a remote file then need not send."""
+        """Start at `offset`, so that a remote file need not send the bytes before it."""
         if self._jump and offset > self._start + len(self._buffer):
             self._jump(self._origin + offset)
             self._buffer, self._start = b"", offset
@@ -77,12 +77,6 @@ class Window:
         with self._lock:
             self._fill(offset, count, 0)
             return self._buffer[offset - self._start : offset - self._start + count]
-
-    def reaches(self, offset: int) -> bool:
-        """After a read at `offset` gave nothing: whether the stream ends there, and not earlier."""
-        return (
-            bool(self.read(offset - 1, 1)) if self.is_seekable else self._start + len(self._buffer) >= offset
-        )
 
     def _fill(self, offset: int, count: int, ahead: int) -> None:
         end = self._start + len(self._buffer)
@@ -142,22 +136,16 @@ class View(io.RawIOBase):
 
 
 class Cursor:
-    """`file` gives what `stream` would. The caller still closes `stream`."""
+    """A position in `stream`. Read from `file` or `lines()`, and close `stream` afterwards."""
 
     def __init__(self, stream: Any) -> None:
         file = unwrapped(stream)
         if isinstance(file, HttpBody) and not file.is_encoded:
-            file = Buffered(file.reader, file, jumps=True)
+            file.reader.jumps = True
+            file = Buffered(file.reader, file)
         self.file = file
         # Another class may keep lines in a buffer that its `tell` does not count.
-        self._is_known = type(file) in (
-            io.BufferedReader,
-            io.BytesIO,
-            io.StringIO,
-            io.TextIOWrapper,
-            Buffered,
-        )
-        self._is_known |= is_decompressor(file) or _is_sized_fsspec_file(file)
+        self._is_known = type(file) in _EXACT_TELL or _is_decompressor(file) or _is_sized_fsspec_file(file)
 
     def lines(self) -> Iterator[Any]:
         if type(self.file) is io.TextIOWrapper:
@@ -166,14 +154,14 @@ class Cursor:
         return lines
 
     def tell(self) -> str | None:
-        """As text, because a text file's place can take more than 64 bits."""
+        """The position, or None if unknown. It is text because a text file's can exceed 64 bits."""
         try:
             return str(self.file.tell()) if self._is_known and self.file.seekable() else None
         except (OSError, ValueError):
             return None
 
     def seek(self, place: str | None) -> bool:
-        """Whether it went there."""
+        """Go to a position from `tell`. Returns False if the stream cannot."""
         if place is None or self.tell() is None:
             return False
         self.file.seek(int(place))
@@ -181,6 +169,5 @@ class Cursor:
 
 
 def _is_sized_fsspec_file(file: Any) -> bool:
-    """Its streaming HTTP file has no size, and only claims to be seekable."""
     is_fsspec = any(cls.__module__.startswith("fsspec.") for cls in type(file).__mro__)
     return is_fsspec and getattr(file, "size", None) is not None

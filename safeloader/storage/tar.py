@@ -1,4 +1,7 @@
-"""Read the files in a tar archive quickly, from any member on, and never take damage for the end."""
+"""Read a tar archive quickly, starting at any member, and raise where `tarfile` would silently stop.
+
+Common headers (ustar, GNU long names, pax paths and sizes) are parsed here. `tarfile` parses the others.
+"""
 
 from __future__ import annotations
 
@@ -11,28 +14,46 @@ import re
 import struct
 import tarfile
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 from zlib import adler32
 
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
-from safeloader.errors import warn_user
-from safeloader.storage.compression import compression_of, decompressed
+from safeloader.storage.compression import TrailingDataError, compression_of, decompressed
 from safeloader.storage.streams import CHUNK, View, Window
 from safeloader.upstream.borrowing import Overlay
 
+BLOCK = 512
+_ENCODING, _ERRORS = tarfile.ENCODING or "utf-8", "surrogateescape"
 _LONGEST_HEADER = 1 << 20
 _NO_DATA = (b"1", b"2", b"3", b"4", b"5", b"6")  # Links, devices, folders and pipes.
+_MEMO_SIZE = 8192
+
+# Members up to these sizes are read with their header, and larger ones when the user reads them. Reading
+# later is cheap in a local file, slow in a compressed one, and impossible in a stream that has moved on.
+_SMALL_IN_A_FILE = 1 << 16
+_SMALL_IN_A_STREAM = 1 << 23
+
+# A header's name, size, checksum, type, and the first byte of its name's prefix.
+_unpack = struct.Struct("100s24x12s12x8sc188xB").unpack_from
+
+# Pax records that change neither a member's name nor where its data is.
+_HARMLESS = ("atime", "comment", "ctime", "gid", "gname", "linkpath", "mtime", "uid", "uname")
+_HARMLESS_PREFIXES = tuple(key.encode() for key in (*_HARMLESS, "SCHILY.", "LIBARCHIVE."))
+
+# An archive ends with two blocks of zeros, and is then padded to whole records. Their size is not stored,
+# and if any size were accepted, a zeroed second half would pass as padding. These are the sizes in use.
+_END_MARKER = 2 * BLOCK
+_RECORD_SIZES = (126 * BLOCK, *(BLOCK << power for power in range(5, 16)))
 
 
 class TarReader:
     """The `(path, stream)` pairs that `load_from_tar` gives for one archive.
 
-    The last member's path is put in `tracker.origin`, and a new reader can begin at `offset`, where the next
-    one starts. After a failure, `failed_at` is the path of the member that could not be read, if its header
-    tells.
+    `offset` is where the next member starts, and a new reader can begin there. `tracker.origin` is set to
+    the path of each member. After an error, `failed_at` is the path of the damaged member, if it is known.
     """
 
     def __init__(
@@ -42,18 +63,16 @@ class TarReader:
         mode: str = "r:*",
         offset: int = 0,
         file: Any = None,
-        warn: Callable[[str], object] = warn_user,
         tracker: Any = None,
     ) -> None:
-        """`stream` is the members' parent, and is what is read unless there is a `file`."""
+        """`stream` becomes the members' parent. The bytes come from `file` if given, else from `stream`."""
         self._tracker = tracker or types.SimpleNamespace()
-        self._warn = warn
         self.offset = offset
         self.failed_at: str | None = None
         self._archive = path
         self._stream = stream
         self._path_of = path_maker(path)
-        self._window = _open(stream if file is None else file, mode)
+        self._window = open_window(stream if file is None else file, mode)
         self._globals: dict[str, str] = {}
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
@@ -63,34 +82,34 @@ class TarReader:
         return self._members_after(-self.offset)
 
     def _members_after(self, offset: int) -> Iterator[tuple[str, Any]]:
-        """A global header may change later members, so an offset after one is negative and is read up to."""
+        """Offsets after a global pax header are negative: it affects later members, so we start at 0."""
         return (member for member in self._members(0) if abs(self.offset) > offset)
 
     def _members(self, base: int) -> Iterator[tuple[str, Any]]:
         window, archive, path_of = self._window, self._stream, self._path_of
-        unpack, sums = _unpack, SUMS
-        small = SMALL_IN_A_FILE if window.is_random_access else SMALL_IN_A_STREAM
+        unpack, sums = _unpack, _SUMS
+        small = _SMALL_IN_A_FILE if window.is_random_access else _SMALL_IN_A_STREAM
         prefix = path_of("x")[:-1]
         # `buffer` starts at the offset `base`, and the next member `start` bytes after that.
         buffer, start, ahead = b"", 0, CHUNK
-        new, new_file, sizes, tracker = object.__new__, io.BytesIO, SIZES, self._tracker
+        new, new_file, sizes, tracker = object.__new__, io.BytesIO, _SIZES, self._tracker
         while True:
-            # Most members are small files with one plain header, and lie in the buffer. They come first.
+            # The fast path: a small file with one plain header, in the buffer, and followed by a header.
             end = 0 if self._globals else len(buffer)
             while (data := start + BLOCK) <= end:
                 field, digits, checksum, kind, has_prefix = unpack(header := buffer[start:data])
                 if kind != b"0" or has_prefix or adler32(header) & 0xFFFF != sums[checksum]:
                     break
                 length, padded = sizes[digits]
-                text = field.partition(b"\0")[0].decode(ENCODING, ERRORS)
-                if data + length > end:
+                text = field.partition(b"\0")[0].decode(_ENCODING, _ERRORS)
+                if (after := data + padded) >= end or not buffer[after]:
                     break
                 tracker.origin = path = path_of(text) if "/" in text or text in ".." else prefix + text
                 stream: Any = new(SmallMember)  # What its constructor does, in half the time.
                 stream.file_obj = new_file(buffer[data : data + length])
                 stream.name = path
                 stream.parent_stream = archive
-                start = data + padded
+                start = after
                 self.offset = base + start
                 yield path, stream
             at, name, size = start, None, None
@@ -101,20 +120,20 @@ class TarReader:
                         base, at, data, start = base + start, at - start, data - start, 0
                         buffer = window.at_least(base, data, ahead)
                     if data > len(buffer) or self._globals:
-                        raise Unusual
+                        raise _Unusual
                     field, digits, checksum, kind, has_prefix = unpack(buffer, at)
                     if adler32(buffer[at:data]) & 0xFFFF != sums[checksum]:
-                        raise Unusual
+                        raise _Unusual
                     try:
                         length = int(digits.rstrip(b"\0 "), 8)
                     except ValueError:
-                        raise Unusual from None
+                        raise _Unusual from None
                     if length < 0:
-                        raise Unusual
+                        raise _Unusual
                     if kind == b"0" or kind in _NO_DATA:
                         break
                     if kind not in (b"x", b"L") or at != start or length > _LONGEST_HEADER:
-                        raise Unusual
+                        raise _Unusual
                     at = data + (length + 511 & -512)
                     if at > len(buffer):
                         base, at, data, start = base + start, at - start, data - start, 0
@@ -122,21 +141,23 @@ class TarReader:
                     if kind == b"L":
                         name = _text(buffer[data:at])
                     else:
-                        name, size = pax_overrides(buffer[data : data + length])
-            except Unusual:
-                member, after = self._by_tarfile(base + start, small)
-                if after is None:
+                        name, size = _pax_overrides(buffer[data : data + length])
+            except _Unusual:
+                kind = None  # Handled below, to keep this exception out of the user's traceback.
+            if kind is None:
+                member, following = self._by_tarfile(base + start, small)
+                if following is None:
                     return
-                start = after - base
+                start = following - base
                 if member:
-                    self.offset, tracker.origin = -after if self._globals else after, member[0]
+                    self.offset, tracker.origin = -following if self._globals else following, member[0]
                     yield member
                 continue
             if kind != b"0":
                 start = data
                 continue
             if name is None:
-                name = field.partition(b"\0")[0].decode(ENCODING, ERRORS)
+                name = field.partition(b"\0")[0].decode(_ENCODING, _ERRORS)
                 if has_prefix:
                     name = f"{_text(buffer[at + 345 : at + 500])}/{name}"
             path = path_of(name) if "/" in name or name in ("", ".", "..") else prefix + name
@@ -147,13 +168,26 @@ class TarReader:
                     base, data = base + data, 0
                     buffer = self._data(path, base, size)
                 stream = SmallMember(buffer[data : data + size], path, archive)
-                ahead = CHUNK
+                last_byte, ahead = buffer[data + size - 1 : data + size], CHUNK
             else:
                 stream = self._large(path, base + data, size, None)
+                last_byte = window.read(base + data + size - 1, 1) if window.is_random_access else b""
                 ahead = 8 * BLOCK
             start = data + (size + 511 & -512)
+            is_last = size and last_byte == b"\0" and self._ends_at(base + start, path)
             self.offset, tracker.origin = base + start, path
             yield path, stream
+            if is_last:
+                return
+
+    def _ends_at(self, offset: int, path: str) -> bool:
+        """Check the end before delivering a member that ends in zeros, which damage may have put there."""
+        if (block := self._window.read(offset, BLOCK)) != bytes(BLOCK):
+            return False
+        self.failed_at = path
+        check_end(self._archive, offset, block, View(self._window, offset + BLOCK))
+        self.failed_at = None
+        return True
 
     def _data(self, path: str, offset: int, size: int, ahead: int = CHUNK) -> bytes:
         self.failed_at = path
@@ -175,7 +209,7 @@ class TarReader:
         """The member at `offset` if it is a file, and where the next one starts unless the archive ends."""
         block = self._window.read(offset, BLOCK)
         if not any(block):
-            self._check_end(offset, len(block))
+            check_end(self._archive, offset, block, View(self._window, offset + BLOCK))
             return None, None
         if len(block) < BLOCK:
             if not self._globals and len(block) > 345 and not block[345] and block[156:157] == b"0":
@@ -188,7 +222,7 @@ class TarReader:
             raise self._damaged(f"{error} at byte {offset}") from None
         if info is None or info.size < 0 or archive.offset <= offset:
             raise self._damaged(f"invalid header at byte {offset}")
-        self._globals = {k: v for k, v in archive.pax_headers.items() if k not in HARMLESS}
+        self._globals = {k: v for k, v in archive.pax_headers.items() if k not in _HARMLESS}
         if not info.isfile():
             return None, archive.offset
         path = self._path_of(info.name)
@@ -199,18 +233,12 @@ class TarReader:
         self.failed_at = None
         return (path, SmallMember(data, path, self._stream)), archive.offset
 
-    def _check_end(self, offset: int, zeros: int) -> None:
-        window = self._window
-        if offset and not zeros and not window.reaches(offset):
-            raise self._damaged("unexpected end of data")
-        rest = iter(partial(View(window, offset + BLOCK).read, CHUNK), b"")
-        check_end(self._archive, offset, zeros, rest, self._warn)
-
     def _damaged(self, what: str) -> tarfile.ReadError:
         return damaged(self._archive, what)
 
 
-def _open(stream: Any, mode: str) -> Window:
+def open_window(stream: Any, mode: str) -> Window:
+    """The archive's bytes, decompressed as `tarfile.open(mode=mode)` would."""
     if not (match := re.fullmatch(r"r?([:|])(.*)|r", mode)):
         raise ValueError(f"load_from_tar needs a mode for reading, such as 'r:*', and was given {mode!r}")
     window = Window(stream)
@@ -227,30 +255,12 @@ def _open(stream: Any, mode: str) -> Window:
     return Window(file, window.is_seekable)  # GzipFile calls itself seekable on any stream.
 
 
-BLOCK = 512
-ENCODING = tarfile.ENCODING or "utf-8"
-ERRORS = "surrogateescape"
-_MEMO_SIZE = 8192
-
-# Larger members are read only when the user reads them. That is cheap in a local file, slow in a
-# compressed or remote one, and impossible in a stream that has gone past them.
-SMALL_IN_A_FILE = 1 << 16
-SMALL_IN_A_STREAM = 1 << 23
-
-# The name, size, checksum, type, and first byte of the prefix.
-_unpack = struct.Struct("100s24x12s12x8sc188xB").unpack_from
-
-# Records that change neither a member's name nor where its data is.
-HARMLESS = ("atime", "comment", "ctime", "gid", "gname", "linkpath", "mtime", "uid", "uname")
-_HARMLESS = tuple(key.encode() for key in (*HARMLESS, "SCHILY.", "LIBARCHIVE."))
-
-
-class Unusual(Exception):
+class _Unusual(Exception):
     """A header that is left to `tarfile`, which may find it damaged."""
 
 
 class _Memo(dict[bytes, Any]):
-    """A function's results, looked up in half the time that `lru_cache` takes."""
+    """Caches a function's results. A look-up takes half as long as with `lru_cache`."""
 
     def __init__(self, function: Callable[[bytes], Any]) -> None:
         self._function = function
@@ -261,11 +271,11 @@ class _Memo(dict[bytes, Any]):
         return self.setdefault(field, self._function(field))
 
 
-def _small_size(field: bytes) -> tuple[float, int]:
-    """A size and the bytes that it takes in the archive. It is infinite unless it is plain and small."""
+def _small_size(field: bytes) -> tuple[int, float]:
+    """A member's size, and its padded size, which is infinite if the fast path must not take it."""
     digits = field.rstrip(b"\0 ")
-    size = int(digits, 8) if digits and not digits.strip(b"01234567") else math.inf
-    return (size, int(size) + 511 & -512) if size <= SMALL_IN_A_FILE else (math.inf, 0)
+    size = int(digits, 8) if digits and not digits.strip(b"01234567") else -1
+    return size, size + 511 & -512 if 0 <= size <= _SMALL_IN_A_FILE else math.inf
 
 
 def _expected_sum(field: bytes) -> int:
@@ -279,18 +289,18 @@ def _expected_sum(field: bytes) -> int:
         return -1
 
 
-SUMS, SIZES = _Memo(_expected_sum), _Memo(_small_size)
+_SUMS, _SIZES = _Memo(_expected_sum), _Memo(_small_size)
 
 
 def is_header(block: bytes) -> bool:
-    return len(block) == BLOCK and adler32(block) & 0xFFFF == SUMS[block[148:156]]
+    return len(block) == BLOCK and adler32(block) & 0xFFFF == _SUMS[block[148:156]]
 
 
 def _text(field: bytes) -> str:
-    return field.partition(b"\0")[0].decode(ENCODING, ERRORS)
+    return field.partition(b"\0")[0].decode(_ENCODING, _ERRORS)
 
 
-def pax_overrides(records: bytes) -> tuple[str | None, int | None]:
+def _pax_overrides(records: bytes) -> tuple[str | None, int | None]:
     """The path and the size that a pax header gives to the member after it."""
     path = size = None
     start = 0
@@ -299,25 +309,25 @@ def pax_overrides(records: bytes) -> tuple[str | None, int | None]:
             space = records.index(b" ", start)
             end = start + int(records[start:space])
             if end <= space or records[end - 1] != ord("\n"):
-                raise Unusual
-            if not records.startswith(_HARMLESS, space + 1):
+                raise _Unusual
+            if not records.startswith(_HARMLESS_PREFIXES, space + 1):
                 key, _, value = records[space + 1 : end - 1].partition(b"=")
                 if key == b"path":
                     path = value.decode().rstrip("/")
                 elif key == b"size" and value.isdigit():
                     size = int(value)
                 else:
-                    raise Unusual
+                    raise _Unusual
             start = end
     except (ValueError, IndexError):
-        raise Unusual from None
+        raise _Unusual from None
     return path, size
 
 
 class SmallMember(StreamWrapper):
     """A member that was read with its header. It stays readable after its archive is closed."""
 
-    # Defaults on the class, and no finaliser in Python, make it several times cheaper than its base.
+    # Class-level defaults and no Python `__del__` make it several times cheaper than a StreamWrapper.
     child_counter = 0
     close_on_last_child = False
     closed = False
@@ -344,7 +354,7 @@ class SmallMember(StreamWrapper):
 
 
 def path_maker(archive: str) -> Callable[[str], str]:
-    """`normpath(join(archive, name))` for each name, worked out once for each run of names in a folder."""
+    """A fast `normpath(join(archive, name))`, which reuses the result for the last name's folder."""
     last_folder: str | None = None
     prefix = ""
 
@@ -361,50 +371,74 @@ def path_maker(archive: str) -> Callable[[str], str]:
     return path_of
 
 
-_LONGEST_PADDING = (1 << 20) + 2 * BLOCK
-
-
 def damaged(path: str, what: str) -> tarfile.ReadError:
     return tarfile.ReadError(f"{what}: the archive {path} is damaged")
 
 
-def check_end(
-    path: str, offset: int, zeros: int, rest: Iterable[bytes], warn: Callable[[str], object]
-) -> None:
-    """A header was due at `offset`, where there are only so many `zeros`, at most a block, before `rest`."""
-    if zeros < BLOCK:
-        if not offset:
-            raise damaged(path, "truncated header at byte 0" if zeros else "empty file")
-        warn(f"{path} has no end-of-archive marker. It may have been cut after a member.")
+def check_end(path: str, offset: int, block: bytes, rest: Any) -> None:
+    """Raise unless the archive properly ends at `offset`, where `block` is zeros or empty, not a header.
+
+    `rest` is a file with what follows. Reading it all also makes a decompressor verify its checksum.
+    """
+    if len(block) < BLOCK:
+        what = f"unexpected end of data, with no end-of-archive marker at byte {offset}"
+        raise damaged(path, what if offset or block else "empty file")
+    blocks = _blocks(rest)
+    zeros = BLOCK
+    for block in blocks:
+        if block.count(0) < len(block):
+            break
+        zeros += len(block)
+    else:
+        if not _is_padding(offset, zeros):
+            raise tarfile.ReadError(
+                f"{zeros} zeros in place of a header at byte {offset}: the archive {path} is damaged, as a "
+                "stopped download leaves it. If `tar -b` padded it, write it again without that option."
+            )
         return
-    length, has_more = BLOCK, False
+    if zeros >= _END_MARKER and _is_padding(offset, zeros):
+        if is_header(block):
+            # Reading on is not safe, since a stretch of zeros in one archive looks the same.
+            raise tarfile.ReadError(
+                f"{path} is several archives concatenated, as by `cat a.tar b.tar`: another one follows the "
+                f"end-of-archive marker at byte {offset}. Pass them separately, or join them with `tar -A`."
+            )
+        # Other data may follow, such as a signature. A header or a second marker shows lost members.
+        if not any(is_header(each) or each == bytes(BLOCK) for each in blocks):
+            return
+    raise damaged(path, f"zeros in place of a header at byte {offset}, with more after them")
+
+
+def _is_padding(offset: int, zeros: int) -> bool:
+    if zeros < _END_MARKER + tarfile.RECORDSIZE:
+        return True
+    fits = ((offset + zeros) % size == 0 and zeros < _END_MARKER + size for size in _RECORD_SIZES)
+    return offset > 0 and any(fits)
+
+
+def _blocks(file: Any) -> Iterator[bytes]:
+    """Bytes after the last compressed stream are ignored, as they are after a plain archive."""
     try:
-        for chunk in rest:  # Reading on also makes a decompressor verify its checksum.
-            if chunk.count(0) < len(chunk):
-                blocks = (chunk[at : at + BLOCK] for at in range(0, len(chunk), BLOCK))
-                if any(map(is_header, blocks)) or (length == BLOCK and any(chunk[:BLOCK])):
-                    raise damaged(path, f"zeros in place of a header at byte {offset}, with more after them")
-                has_more = True
-            length += len(chunk)
-    except gzip.BadGzipFile as error:
-        if not str(error).startswith("Not a gzipped file"):
+        for chunk in iter(partial(file.read, tarfile.RECORDSIZE), b""):
+            yield from (chunk[at : at + BLOCK] for at in range(0, len(chunk), BLOCK))
+    except (gzip.BadGzipFile, TrailingDataError) as error:
+        if isinstance(error, gzip.BadGzipFile) and not str(error).startswith("Not a gzipped file"):
             raise
-        has_more = True
-    if has_more or length > _LONGEST_PADDING:
-        warn(f"{path} goes on after its end marker at byte {offset}. It may be damaged.")
 
 
-def make_strict(archive: tarfile.TarFile, path: str, warn: Callable[[str], object]) -> None:
-    """Have an open archive raise for damage in its further headers, unless it was told to pass over that."""
+def make_strict(archive: tarfile.TarFile, path: str) -> None:
+    """Make an open `TarFile` raise for damage in its remaining headers, unless it has `ignore_zeros`."""
     if archive.ignore_zeros:
         return
+    if not archive.offset:  # It took its first block for the end.
+        check_end(path, 0, bytes(BLOCK), archive.fileobj)
     plain = archive.tarinfo
 
     def read_header(archive: Any) -> Any:
         file, offset = archive.fileobj, archive.offset
         block = file.read(BLOCK)
         if not any(block):
-            check_end(path, offset, len(block), iter(partial(file.read, CHUNK), b""), warn)
+            check_end(path, offset, block, file)
             return None
         unread = [block]
         archive.fileobj = Overlay(file, read=lambda size: unread.pop() if unread else file.read(size))

@@ -25,6 +25,10 @@ class Server(http.server.ThreadingHTTPServer):
         self.ranges = self.etags = True
         self.chunked = self.compresses = False
         self.retry_after = None
+        self.tells_length = True  # Otherwise the body ends where the connection does.
+        self.headers = {}  # Sent with every file.
+        self.encode = lambda data: gzip.compress(data, mtime=0)
+        self.replacements = {}  # What a file becomes after a fault in its body.
         self.stopping = threading.Event()
 
     def url(self, name):
@@ -68,6 +72,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             return
         body = self._begin(name)
         how, count = fault or (None, len(body))
+        if how and name in server.replacements:
+            server.files[name] = server.replacements.pop(name)
         if server.chunked:
             self.wfile.write(b"%x\r\n%s\r\n" % (len(body[:count]), body[:count]))
             self.wfile.write(b"" if how else b"0\r\n\r\n")
@@ -95,7 +101,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if name not in server.files:
             self._refuse(404)
             return b""
-        whole = gzip.compress(server.files[name], mtime=0) if server.compresses else server.files[name]
+        whole = server.encode(server.files[name]) if server.compresses else server.files[name]
         start, end = self._range()
         body = whole[start:end]
         self.send_response(206 if start or end else 200)
@@ -103,11 +109,13 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             self.send_header("Content-Range", f"bytes {start}-{start + len(body) - 1}/{len(whole)}")
         if server.etags:
             self.send_header("ETag", f'"{zlib.crc32(whole)}"')
-        if server.compresses:
-            self.send_header("Content-Encoding", "gzip")
-        self.send_header(
-            *(("Transfer-Encoding", "chunked") if server.chunked else ("Content-Length", len(body)))
-        )
+        encoding = {"Content-Encoding": "gzip"} if server.compresses else {}
+        for header, value in (encoding | server.headers).items():
+            self.send_header(header, value)
+        if server.chunked:
+            self.send_header("Transfer-Encoding", "chunked")
+        elif server.tells_length:
+            self.send_header("Content-Length", len(body))
         self.send_header("Connection", "close")
         self.end_headers()
         return body

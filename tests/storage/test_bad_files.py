@@ -4,6 +4,7 @@ import bz2
 import gzip
 import io
 import lzma
+import os
 import random
 import re
 import tarfile
@@ -13,6 +14,7 @@ import zipfile
 import pytest
 import rarfile
 import requests
+from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from safeloader import LoaderWarning, SafeDataLoader2, audit
 
@@ -29,6 +31,12 @@ LINES = b"".join(b"%d\n" % number for number in range(5000))
 
 def cut(path, size):
     path.write_bytes(path.read_bytes()[:size])
+
+
+def stop_at(path, size, zeroed):
+    """As a stopped download leaves a file, which may have been given its full size first."""
+    data = path.read_bytes()
+    path.write_bytes(data[:size].ljust(len(data) * zeroed, b"\0"))
 
 
 def second_damaged(stream):
@@ -67,11 +75,71 @@ def test_damage_is_found_in_a_tar_that_no_opener_gave(stream, damage, optimize):
 
 @pytest.mark.parametrize("optimize", [True, False])
 @pytest.mark.parametrize("workers", [0, 2])
-def test_a_tar_without_its_end_marker_warns(tmp_path, workers, optimize):
-    cut(write_shards(tmp_path) / "1.tar", 10 * 2048)
-    with pytest.warns(LoaderWarning, match=r"1\.tar has no end-of-archive marker"):
-        items = epoch(keys(opened(tmp_path)), MP(workers, "fork"), optimize=optimize)
-    assert sorted(items) == list(range(40))
+@pytest.mark.parametrize("size", [0, 9 * 1024])
+@pytest.mark.parametrize("zeroed", [False, True])
+def test_a_tar_that_stops_after_a_member_raises(tmp_path, workers, optimize, size, zeroed):
+    stop_at(write_shards(tmp_path) / "1.tar", size, zeroed)
+    with pytest.raises(tarfile.ReadError, match=r"1\.tar (is damaged|after member 0)"):
+        epoch(keys(opened(tmp_path)), MP(workers, "fork"), optimize=optimize)
+
+
+@pytest.mark.parametrize("zeroed", [False, True])
+@pytest.mark.parametrize(("size", "whole"), [(8 * 1024, 3), (9 * 1024, 4), (9 * 1024 + 514, 4)])
+def test_a_tar_that_stops_is_skipped_without_half_a_sample(tmp_path, zeroed, size, whole):
+    stop_at(write_shards(tmp_path) / "1.tar", size, zeroed)
+    items, skipped = with_skips(keys(opened(tmp_path)))
+    assert (items, len(skipped)) == ([*range(10 + whole), *range(20, 40)], 1)
+
+
+@pytest.mark.parametrize("optimize", [True, False])
+@pytest.mark.parametrize("stream", [io.BytesIO, Forward])
+@pytest.mark.parametrize("padding", [4, 20_000])
+def test_xz_streams_may_be_padded(optimize, stream, padding):
+    def source(name, data):
+        padded = b"".join(lzma.compress(part) + bytes(padding) for part in (data[:3000], data[3000:]))
+        return IterableWrapper([padded]).map(lambda data: (name, StreamWrapper(stream(data))))
+
+    shard = source("a.tar.xz", tar_bytes(samples(range(9))))
+    assert epoch(keys(shard), optimize=optimize) == list(range(9))
+    lines = source("a.xz", LINES).decompress().readlines(return_path=False)
+    assert epoch(lines, optimize=optimize) == LINES.split()
+
+
+def closing_reader(pair):
+    yield from pair[1]
+    pair[1].close()
+
+
+BIG_TAR = tar_bytes(samples(range(300)))
+READERS = {
+    "tar": (BIG_TAR, keys),
+    "buffered tar": (BIG_TAR, lambda files: keys(files.prefetch(2))),
+    "lines": (LINES, lambda files: files.readlines()),
+    "buffered chunks": (LINES, lambda files: files.prefetch(2).read_from_stream(100)),
+    "own code": (LINES, lambda files: files.flatmap(lambda pair: pair[1])),
+    "own code that closes": (LINES, lambda files: files.flatmap(closing_reader)),
+}
+
+
+@pytest.mark.parametrize(("data", "stages"), READERS.values(), ids=READERS)
+def test_a_file_that_is_overwritten_while_open_raises_and_a_replaced_one_does_not(tmp_path, data, stages):
+    (folder := tmp_path / "data").mkdir()
+    path, other = folder / "a", data.replace(b"txt2", b"txt3").replace(b"499", b"994")
+
+    def run(change):
+        path.write_bytes(data)
+        os.utime(path, (1, 1))  # A coarse clock might not move before the change.
+        with SafeDataLoader2(stages(opened(folder)), strictness="off") as loader:
+            items = iter(loader)
+            first = next(items)
+            change()
+            return [first, *items]
+
+    whole = run(lambda: None)
+    (tmp_path / "new").write_bytes(other)
+    assert run(lambda: (tmp_path / "new").replace(path)) == run(lambda: path.chmod(0o600)) == whole
+    with pytest.raises(OSError, match=f"{path} changed while it was being read"):
+        run(lambda: path.write_bytes(other))
 
 
 @pytest.mark.parametrize(
@@ -97,6 +165,12 @@ def test_a_tar_without_its_end_marker_warns(tmp_path, workers, optimize):
             lambda pipe: pipe.load_from_zip(),
             zipfile.BadZipFile,
         ),
+        (
+            "a.bz2",
+            bz2.compress(LINES) + b"X" + bz2.compress(LINES)[1:],
+            lambda pipe: pipe.decompress().readlines(),
+            EOFError,
+        ),
         ("a.json", b'{"a": ', lambda pipe: pipe.parse_json_files(), ValueError),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -116,17 +190,12 @@ def rar_names(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("optimize", [True, False])
-def test_a_rar_that_is_cut_anywhere_raises_or_warns(tmp_path, rar_names, optimize):
+def test_a_rar_that_is_cut_anywhere_raises(tmp_path, rar_names, optimize):
     members = samples(range(1))
     whole = rar_bytes(members)
-    between_blocks = {7, *(len(rar_bytes(members[:count])) - 7 for count in range(3))}
     for size in range(len(whole)):
         (tmp_path / "a.rar").write_bytes(whole[:size])
-        if size in between_blocks:
-            expected = pytest.warns(LoaderWarning, match=r"a\.rar has no end-of-archive marker")
-        else:
-            expected = pytest.raises(rarfile.Error, match=r"a\.rar" if optimize or size > 7 else None)
-        with expected:
+        with pytest.raises(rarfile.Error, match=r"a\.rar" if optimize or size > 7 else None):
             epoch(rar_names, optimize=optimize)
     (tmp_path / "a.rar").write_bytes(whole)
     with warnings.catch_warnings():
@@ -248,6 +317,19 @@ def test_flaky_storage_changes_neither_samples_nor_draws(server, reader):
         random.seed(0)
         assert list(loader) == steady
     assert not any(server.faults.values())
+
+
+def test_a_cut_gzip_response_is_noticed_through_fsspec(server):
+    pytest.importorskip("aiohttp")
+    server.files, server.compresses, server.tells_length = {"a": LINES}, True, False
+    files = urls(server).open_files_by_fsspec("rb")
+    assert epoch(files.read_from_stream()) == [(server.url("a"), LINES)]
+    server.faults["a"] = [("cut", 3000)] * 4
+    with pytest.raises(ConnectionError, match="was cut"):
+        epoch(files.readlines())
+    server.faults["a"] = [("cut", 3000)] * 4
+    assert epoch(files.readlines(return_path=False), retries=3) == LINES.split()
+    assert not server.faults["a"]
 
 
 def test_the_last_failure_is_an_error_or_a_skip(server):

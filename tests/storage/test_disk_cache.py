@@ -5,7 +5,7 @@ import uuid
 
 import pytest
 
-from safeloader import LoaderWarning
+from safeloader import ConfigError, LoaderWarning
 from safeloader.storage.disk_cache import DiskCache
 
 from tests.support import FORK, Crashed, in_processes
@@ -99,7 +99,47 @@ def test_a_stuck_holder_is_not_waited_for_for_ever(tmp_path):
     assert DiskCache().files(key, stuck) == [key]
 
 
-def test_two_items_for_one_path_are_a_warning(tmp_path):
+def test_two_outputs_for_one_path_are_refused(tmp_path):
     key = str(tmp_path / "one")
-    with pytest.warns(LoaderWarning, match="only the last is kept"):
-        assert DiskCache().files(key, lambda: [(key, b"1"), (key, b"2")]) == [key]
+    with pytest.raises(ConfigError, match="keep only the last"):
+        DiskCache().files(key, lambda: [(key, b"1"), (key, b"2")])
+    assert names_in(tmp_path) == []
+
+
+@pytest.mark.usefixtures("attributes")
+def test_another_item_with_the_same_data_is_compared_once(tmp_path):
+    key = str(tmp_path / "out")
+    paths = DiskCache().files(key, lambda: unpack(tmp_path), "here/a.tar")
+    assert DiskCache().files(key, lambda: unpack(tmp_path), "there/a.tar") == paths
+    assert (
+        DiskCache().files(key, never, "there/a.tar") == DiskCache().files(key, never, "here/a.tar") == paths
+    )
+    with pytest.raises(ConfigError, match=r"short/a\.tar"):
+        DiskCache().files(key, lambda: unpack(tmp_path, 2), "short/a.tar")
+
+
+def test_a_new_signature_is_the_same_item_and_another_query_is_not(tmp_path):
+    key, cache = str(tmp_path / "a"), DiskCache()
+    cache.files(key, lambda: [(key, b"1")], "https://host/a?X-Amz-Date=1&X-Amz-Signature=1")
+    assert cache.files(key, never, "https://host/a?X-Amz-Date=2&X-Amz-Signature=2") == [key]
+    with pytest.raises(ConfigError, match="another item"):
+        cache.files(key, lambda: [(key, b"2")], "https://host/a?page=2")
+
+
+@pytest.mark.parametrize("has_attributes", [True, False])
+def test_entries_may_share_a_file_only_if_they_agree(tmp_path, monkeypatch, has_attributes):
+    if not has_attributes:
+        monkeypatch.delattr(os, "setxattr", raising=False)
+    cache, shared = DiskCache(), tmp_path / "train.txt"
+    for item in "ab":
+        cache.files(str(tmp_path / item), lambda: [(str(shared), b"1")], item)
+    with pytest.raises(ConfigError, match=r"train\.txt for another item"):
+        cache.files(str(tmp_path / "c"), lambda: [(str(shared), b"2")], "c")
+    assert shared.read_bytes() == b"1"
+
+
+def test_a_file_that_fails_its_check_is_replaced_by_a_new_item(tmp_path):
+    key, cache = str(tmp_path / "a"), DiskCache(extra_check=lambda path: os.path.getsize(path) == 3)
+    cache.files(key, lambda: [(key, b"v1")], "v1")
+    cache.files(key, lambda: [(key, b"new")], "v2")
+    assert (tmp_path / "a").read_bytes() == b"new"

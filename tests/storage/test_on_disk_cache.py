@@ -91,6 +91,20 @@ def test_a_resume_is_exact_with_draws_inside_and_after(tmp_path, wiped, resume):
     assert first + resumed(state, pipe("a"), MP(2, "fork"), resume=resume) == epoch(pipe("a"), MP(2, "fork"))
 
 
+@pytest.mark.usefixtures("attributes")
+@pytest.mark.parametrize("workers", [0, 2])
+def test_two_items_with_one_name_are_refused_on_an_empty_and_a_full_cache(tmp_path, workers):
+    todo = IterableWrapper([1, 2]).sharding_filter().on_disk_cache(lambda number: f"{tmp_path}/same")
+    pipe = todo.map(make).end_caching(same_filepath_fn=True)
+    for _ in range(2):
+        with pytest.raises(ConfigError, match=f"{tmp_path}/same for another item"):
+            epoch(pipe, MP(workers, "fork"))
+
+
+def test_an_item_may_come_twice(tmp_path):
+    assert epoch(cached(IterableWrapper([1, 2, 1]), tmp_path).map(content)) == [1, 2, 1]
+
+
 def test_ranks_and_workers_fill_one_cache(tmp_path):
     pipe = unpacked(tmp_path).sharding_filter().map(content)
     parts = on_ranks(lambda rank: epoch(pipe, RANK_SERVICES["DI+MP"]()))

@@ -1,5 +1,7 @@
+import gzip
 import random
 import time
+import zlib
 
 import pytest
 import requests
@@ -82,6 +84,79 @@ def test_two_versions_of_a_file_are_never_joined(server, ranges, etags):
     server.files["a"] = DATA[::-1]
     with pytest.raises(urllib3.exceptions.ProtocolError, match="changed while it was being read"):
         file.read()
+
+
+WEAK = [{}, {"ETag": 'W/"1"'}, {"Last-Modified": "Mon, 01 Jan 2024 00:00:00 GMT"}]
+
+
+@pytest.mark.parametrize("headers", WEAK, ids=str)
+@pytest.mark.parametrize("ranges", [True, False])
+@pytest.mark.parametrize("start", [0, 3000])
+def test_without_a_strong_validator_what_was_read_is_compared(server, headers, ranges, start):
+    def read():
+        file = http(server, 2)
+        file.reader.jump(start)
+        server.faults["a"] = [("cut", 5000)] if start else []
+        return file.read()
+
+    server.etags, server.headers, server.ranges = False, headers, ranges
+    server.faults["a"] = [] if start else [("cut", 5000)]
+    assert read() == DATA[start:]
+    server.faults["a"], server.replacements["a"] = [] if start else [("cut", 5000)], DATA[::-1]
+    with pytest.raises(urllib3.exceptions.ProtocolError, match="changed while it was being read"):
+        read()
+
+
+def test_a_range_that_comes_without_the_validator_is_not_trusted(server):
+    server.faults["a"] = [("cut", 5000)]
+    file = http(server, 2)
+    server.files["a"], server.etags = DATA[::-1], False
+    with pytest.raises(urllib3.exceptions.ProtocolError, match="changed while it was being read"):
+        file.read()
+
+
+@pytest.mark.parametrize("headers", WEAK, ids=str)
+def test_fsspec_does_not_join_two_versions_at_a_retry(server, headers):
+    server.etags, server.headers = False, headers
+    file = by_fsspec(server, 2, block_size=1000)
+    assert file.read(100) == DATA[:100]
+    server.files["a"], server.faults["a"] = DATA[::-1], [503]
+    with pytest.raises(OSError, match="changed while it was being read"):
+        file.read()
+
+
+ENCODINGS = {
+    "gzip": ("gzip", lambda data: gzip.compress(data, mtime=0)),
+    "two members": (
+        "gzip",
+        lambda data: gzip.compress(data[:99], mtime=0) + gzip.compress(data[99:], mtime=0),
+    ),
+    "deflate": ("deflate", zlib.compress),
+    "raw deflate": ("deflate", lambda data: zlib.compress(data)[2:-4]),
+}
+
+
+@pytest.mark.parametrize(("encoding", "encode"), ENCODINGS.values(), ids=ENCODINGS)
+@pytest.mark.parametrize("cut", [0, 9000, -1])
+def test_a_cut_in_a_compressed_body_of_unknown_length(server, encoding, encode, cut):
+    lines = [*(b"%d\n" % number for number in range(20_000)), bytes(3 << 20)]
+    server.files["a"], server.compresses, server.tells_length = b"".join(lines), True, False
+    server.headers, server.encode = {"Content-Encoding": encoding}, encode
+    server.faults["a"] = [("cut", cut)] * 2
+    with pytest.raises(urllib3.exceptions.ProtocolError, match="was cut"):
+        list(http(server, 0))
+    assert list(http(server, 1)) == lines
+
+
+def test_a_cut_body_that_a_proxy_gave_a_length(server):
+    server.compresses, server.encode = True, lambda data: gzip.compress(data, mtime=0)[:5000]
+    with pytest.raises(urllib3.exceptions.ProtocolError, match="was cut"):
+        list(http(server, 0))
+
+
+def test_a_body_that_is_wrongly_labelled_as_gzip_can_be_read(server):
+    server.headers = {"Content-Encoding": "gzip"}
+    assert http(server, 0).read() == DATA
 
 
 def test_lines_that_were_compressed_on_their_way(server):

@@ -132,9 +132,7 @@ def test_a_failed_attempt_leaves_no_trace_in_the_draws(draw):
 
 def flaky_augment(failures, item):
     value = random.random()
-    if item in failures:
-        failures.remove(item)
-        raise TimeoutError
+    flaky(failures, item)
     return value
 
 
@@ -151,10 +149,39 @@ def test_a_retry_after_prefetch_takes_back_only_its_own_draws():
 
 
 def test_a_retry_in_a_thread_pool_warns_if_the_function_draws():
-    pipe = W(9).threadpool_map(partial(flaky_augment, [5]), max_workers=1)
+    failures, draw = [5], random.random
+    pipe = W(9).threadpool_map(lambda item: (draw(), flaky(failures, item)), max_workers=1)
     loader = SafeDataLoader2(pipe, retries=2, strictness="off")
     with loader, pytest.warns(LoaderWarning, match="could not be taken back"):
         assert len(list(loader)) == 9
+
+
+def flaky(failures, item):
+    if item in failures:
+        failures.remove(item)
+        raise TimeoutError
+    return item
+
+
+@pytest.mark.filterwarnings("error::safeloader.LoaderWarning")
+def test_a_retry_in_a_thread_pool_is_not_blamed_for_the_draws_of_others():
+    pipe = W(30).threadpool_map(partial(flaky, [0, 5, 20]), max_workers=2)
+    with SafeDataLoader2(
+        pipe.map(lambda item: (item, random.random())), retries=2, strictness="off"
+    ) as loader:
+        assert [item for item, _ in loader] == list(range(30))
+
+
+def test_a_generator_that_draws_is_not_started_again_in_the_middle():
+    failures = [3]
+
+    def shuffled(count):
+        for place, item in enumerate(random.sample(range(count), count)):
+            flaky(failures, place)
+            yield item
+
+    with pytest.raises(RuntimeError, match="Make it return a list"):
+        list(retrying_items(shuffled, 2)(6))
 
 
 def test_a_draw_that_could_not_be_taken_back_is_a_warning():

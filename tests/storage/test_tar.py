@@ -6,14 +6,12 @@ import subprocess
 import tarfile
 import tempfile
 import tracemalloc
-import warnings
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
-from safeloader import LoaderWarning
 from safeloader.storage.tar import TarReader
 
 from tests.storage.archives import Forward, samples, tar_bytes
@@ -116,12 +114,36 @@ def test_no_cut_is_silent(stream, format):
     whole = reader(data)
     ends = [whole.offset for _ in whole]
     for cut in sorted({*range(0, 4200, 128), *(end + step for end in ends for step in (-1, 0, 1)), 40_000}):
-        if cut in ends or cut > ends[-1]:
-            with pytest.warns(LoaderWarning, match="shard.tar has no end-of-archive marker"):
-                assert len(list(reader(data[:cut], stream))) == sum(end <= cut for end in ends)
-        else:
-            with pytest.raises(tarfile.ReadError, match=r"shard\.tar is damaged"):
-                list(reader(data[:cut], stream))
+        with pytest.raises(tarfile.ReadError, match=r"shard\.tar is damaged"):
+            list(reader(data[:cut], stream))
+
+
+@pytest.mark.parametrize("stream", STREAMS)
+@pytest.mark.parametrize("size", [10, 3000, 70_000])
+def test_a_zeroed_tail_is_damage_and_no_zeroed_member_is_given(stream, size):
+    data = tar_bytes([(f"{number}", b"x" * size) for number in range(2 + 150_000 // (size + 1000))])
+    for start in range(0, len(data) // 2 + 1, len(data) // 46):
+        given = []
+        with pytest.raises(tarfile.ReadError, match=r"shard\.tar is damaged"):
+            given.extend(member.read() for _, member in reader(data[:start].ljust(len(data), b"\0"), stream))
+        assert set(given) <= {b"x" * size}
+
+
+@pytest.mark.parametrize("stream", STREAMS)
+@pytest.mark.parametrize("blocks", [1, 7, 20, 64, 126, 4096])
+def test_padding_to_a_record_is_not_damage(stream, blocks):
+    data = tar_bytes([("a", b"a"), ("b", bytes(512))])[: 2048 + 1024]
+    padded = data + bytes(-len(data) % (blocks * 512))
+    assert contents(reader(padded, stream)) == by_tarfile(data)
+
+
+@pytest.mark.parametrize("stream", STREAMS)
+@pytest.mark.parametrize("mode", ["w", "w:gz", "w:bz2", "w:xz"])
+def test_a_signature_after_the_archive_is_ignored_and_another_archive_is_named(stream, mode):
+    data = tar_bytes(samples(range(3)), mode)
+    assert contents(reader(data + b"signed by someone" * 3, stream)) == by_tarfile(data)
+    with pytest.raises(tarfile.ReadError, match=r"concatenated, as by `cat a\.tar b\.tar`"):
+        list(reader(data + data, stream))
 
 
 @pytest.mark.parametrize("stream", STREAMS)
@@ -142,11 +164,8 @@ def test_the_checksum_of_a_compressed_archive_is_verified(stream):
         list(reader(data.replace(b"txt1", b"txt7"), stream))
 
 
-def test_a_whole_archive_gives_no_warning():
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", LoaderWarning)
-        assert list(reader(tar_bytes([]))) == []
-        assert len(list(reader(tar_bytes(samples([1]))))) == 2
+def test_an_empty_archive_is_whole():
+    assert list(reader(tar_bytes([]))) == []
 
 
 @pytest.mark.parametrize("size", [100, 100_000])

@@ -15,9 +15,8 @@ from safeloader.execution.buffered import Expanding
 from safeloader.execution.node import Busy, Node
 from safeloader.execution.resuming.file_checks import ChecksFiles
 from safeloader.execution.skips import SKIPPED
-from safeloader.plan.callables import names_in, reachable_functions
 from safeloader.storage.identity import identify_path
-from safeloader.storage.retries import Company, retrying, retrying_items
+from safeloader.storage.retries import PauseThreads, retrying, retrying_items
 from safeloader.upstream.api import iter_pipes
 from safeloader.upstream.collating import collate
 from safeloader.upstream.iteration import function_of, is_column, selected_rows
@@ -28,25 +27,22 @@ _W = iter_pipes.IterableWrapper
 def guarded(node: Node, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """`function` under the loader's `retries` and `max_skipped`."""
     executor = node.executor
-    function = retrying(function, executor.options.retries, company_of(node))
+    if retries := executor.options.retries:
+        function = retrying(function, retries, _pausing_threads(node))
     return executor.skips.calling(node, function) if executor.skips.are_possible else function
 
 
-def company_of(node: Node, *, in_pool: bool = False) -> Company | None:
-    """The threads that may draw random numbers while the node's function runs."""
-    executor = node.executor
-    if not executor.options.retries or not (in_pool or executor.threads_before(node)):
-        return None
+def _pausing_threads(node: Node) -> PauseThreads | None:
+    """None if no `prefetch` thread runs beside the node's function."""
 
-    def hold(stack: contextlib.ExitStack) -> bool:
-        with contextlib.suppress(Busy):
-            if not in_pool:
-                stack.enter_context(executor.threads_paused(node))
-                return True
-        return False
+    def pause(stack: contextlib.ExitStack) -> bool:
+        try:
+            stack.enter_context(node.executor.threads_paused(node))
+        except Busy:
+            return False
+        return True
 
-    names = (name for function in reachable_functions(node.pipe) for name in names_in(function))
-    return Company(hold, any("rand" in name.lower() for name in names))
+    return pause if node.executor.threads_before(node) else None
 
 
 def called_on_each(node: Node, function: Callable[[Any], Any], source: Iterable[Any]) -> Iterator[Any]:
@@ -62,7 +58,7 @@ def called_on_each(node: Node, function: Callable[[Any], Any], source: Iterable[
 
 
 class Map(Node):
-    """`map` and `collate`. The built-in `map` would take a function's StopIteration for the end."""
+    """`map` and `collate`. Python's `map` is not used: it would end silently on a StopIteration."""
 
     @staticmethod
     def examples() -> list[Any]:
@@ -78,7 +74,7 @@ class Map(Node):
         self.start()
         function = function_of(self.pipe, "fn")
         function, skipped = guarded(self, collate if function is default_collate else function), SKIPPED
-        # The same loop as `called_on_each`, but one generator fewer for every item.
+        # This repeats `called_on_each`, to save a generator step for every item.
         for item in self.inputs[0].open():
             try:
                 result = function(item)
@@ -123,7 +119,7 @@ def _select(condition: Any, item: Any) -> tuple[bool, Any]:
 
 
 class FlatMap(Expanding, ChecksFiles):
-    """`flatmap`. If its items are the paths of local files, its position lies inside one of them."""
+    """`flatmap`. If its inputs are paths of local files, a resume checks that those have not changed."""
 
     runs_users_code = True
     _reads_files = True  # Until an item shows otherwise.
@@ -134,11 +130,11 @@ class FlatMap(Expanding, ChecksFiles):
 
     def read(self) -> Iterator[Any]:
         retries = self.executor.options.retries
-        self._function = retrying_items(function_of(self.pipe, "fn"), retries, company_of(self))
+        self._function = retrying_items(function_of(self.pipe, "fn"), retries, _pausing_threads(self))
         return super().read()
 
     def may_be_mended(self, name: str) -> bool:
-        """Its items do not say which file they are from, so any skip may have been in this one."""
+        """Its outputs have no origin, so any skipped sample may have come from this file."""
         return self.executor.skips.mention("")
 
     def expand(self, item: Any, offset: Any) -> Iterable[Any]:

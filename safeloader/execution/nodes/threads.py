@@ -9,15 +9,14 @@ from itertools import islice
 from typing import Any
 
 from safeloader.execution.buffered import Buffered
-from safeloader.execution.nodes.maps import company_of
 from safeloader.execution.skips import SKIPPED, Gap, tell_readers
-from safeloader.storage.retries import retrying
+from safeloader.storage.retries import retrying_in_pool
 from safeloader.upstream.api import iter_pipes
 from safeloader.upstream.iteration import function_of
 
 
 class ReadingAhead(Buffered):
-    """It holds the last items that it read, and yields them in order."""
+    """A node that reads its input ahead, and yields the items in the same order."""
 
     given = 0
 
@@ -28,7 +27,7 @@ class ReadingAhead(Buffered):
         self._gaps: deque[tuple[int, Gap]] = deque()
 
     def input_skipped(self, gap: Gap) -> bool:
-        """Later stages hear of it in its place among the items."""
+        """Queue the skip, so that later stages learn of it after the items that came before it."""
         self._gaps.append((self.taken, gap))
         return True
 
@@ -57,7 +56,7 @@ class ThreadPoolMap(ReadingAhead):
         ]
 
     def all_kept(self) -> Any:
-        """A call's number is that of its item, so a checkpoint counts the calls that are under way."""
+        """Count the calls that are still running too, because skips are recorded by the call's number."""
         calls = self.calls + self.taken - self.given if self.is_suspended else self.calls
         return (None, None, None, calls) if self.executor.skips.are_possible else None
 
@@ -66,7 +65,7 @@ class ThreadPoolMap(ReadingAhead):
         self.given = self.taken
         if resumption is None:
             self.checkpoint()
-        function = retrying(function_of(pipe, "fn"), executor.options.retries, company_of(self, in_pool=True))
+        function = retrying_in_pool(function_of(pipe, "fn"), executor.options.retries)
         if probe := executor.options.probe:
             function = probe.timed_in_pool(self, function)
         tasks: deque[tuple[Any, Any, Future[Any]]] = deque()

@@ -1,4 +1,4 @@
-"""Nodes that give the members of archives."""
+"""Nodes that give the members of archives, and `webdataset`, which groups them into samples."""
 
 from __future__ import annotations
 
@@ -16,21 +16,18 @@ from safeloader.execution.node import CannotSeek, describe_origin
 from safeloader.execution.nodes.files.openers import name_of, own_code
 from safeloader.execution.skips import Gap
 from safeloader.storage.compression import open_zip, survey_rar
-from safeloader.storage.streams import unwrapped
-from safeloader.storage.tar import TarReader, make_strict, path_maker
+from safeloader.storage.identity import check_unchanged
+from safeloader.storage.streams import View, unwrapped
+from safeloader.storage.tar import TarReader, make_strict, open_window, path_maker
 from safeloader.upstream.api import iter_pipes
 from safeloader.upstream.files import check_pair, split_suffix
 
 _UNREAD = " after member "
-
-
-def is_member(origin: str) -> bool:
-    """Whether the origin of an archive's failure is the member that could not be read."""
-    return _UNREAD not in origin
+_MOST_SUFFIXES = 64
 
 
 class Archive(Expanding):
-    """Any archive, by the stage's own code. A resume reads the archive's members again."""
+    """Reads an archive with the stage's own code. A resume reads its members again from the start."""
 
     sets_origin = True
     worth_a_checkpoint = 16
@@ -39,7 +36,7 @@ class Archive(Expanding):
         return f"{describe_origin(name_of(item))}{_UNREAD}{self.given}"
 
     def input_skipped(self, gap: Gap) -> bool:
-        """A whole archive is missing, which leaves no sample incomplete."""
+        """A skipped archive leaves no sample incomplete, so later stages need not know."""
         return True
 
     def pass_over(self, item: Any) -> None:
@@ -80,7 +77,7 @@ class Tar(Archive):
             if isinstance(file, tarfile.TarFile):  # From `decompress`, which has read the first header.
                 file, mode = file.fileobj, "r:"
                 file.seek(0)
-            self._reader = TarReader(path, stream, mode, offset or 0, file, self.executor.warn, self)
+            self._reader = TarReader(path, stream, mode, offset or 0, file, self)
         except Exception:
             _release(stream)
             raise
@@ -91,12 +88,12 @@ class Tar(Archive):
         opened = stream
         try:
             if not isinstance(file, tarfile.TarFile):
-                seekable = hasattr(stream, "seekable") and stream.seekable()
-                mode = self.pipe.mode if seekable else self.pipe.mode.replace(":", "|")
-                file = tarfile.open(fileobj=stream, mode=mode)  # noqa: SIM115 (its members outlive this)
+                view: Any = View(open_window(stream, self.pipe.mode))
+                file = tarfile.TarFile(fileobj=view)
                 opened = StreamWrapper(file, stream if isinstance(stream, StreamWrapper) else None, path)
-            make_strict(file, path, self.executor.warn)
+            make_strict(file, path)
             yield from super().expand((path, opened), None)
+            check_unchanged(stream)
         finally:
             _release(stream)
 
@@ -132,27 +129,24 @@ class Rar(Archive):
         check_pair(item)
         path, stream = item
         try:
-            whole, error = survey_rar(stream, path, self.executor.warn)
+            whole, error = survey_rar(stream, path)
             yield from islice(super().expand(item, offset), whole if error else None)
             if error:
                 raise error
+            check_unchanged(stream)
         finally:
             _release(stream)
 
 
 def _is_plain(archive: tarfile.TarFile) -> bool:
-    """Whether it is open as `decompress` opens it."""
+    """Whether it has tarfile's default settings, as from `decompress`, so that `TarReader` gives the same."""
     first = vars(archive).get("firstmember")
-    is_default = (archive.ignore_zeros, archive.encoding, archive.errors) == (
-        False,
-        tarfile.ENCODING,
-        "surrogateescape",
-    )
-    starts_at_zero = first is not None and (first.offset == 0 or bool(archive.pax_headers))
+    settings = archive.ignore_zeros, archive.encoding, archive.errors
     return (
         type(archive) is tarfile.TarFile
-        and is_default
-        and starts_at_zero
+        and settings == (False, tarfile.ENCODING, "surrogateescape")
+        and first is not None
+        and (first.offset == 0 or bool(archive.pax_headers))
         and hasattr(archive.fileobj, "seekable")
     )
 
@@ -160,6 +154,7 @@ def _is_plain(archive: tarfile.TarFile) -> bool:
 def _then_release(members: Iterable[Any], stream: Any) -> Iterator[Any]:
     try:
         yield from members
+        check_unchanged(stream)
     finally:
         _release(stream)
 
@@ -168,9 +163,6 @@ def _release(stream: Any) -> None:
     """Close it once no member needs it."""
     if isinstance(stream, StreamWrapper):
         stream.autoclose()
-
-
-_MOST_SUFFIXES = 64
 
 
 class WebDataset(Buffered):
@@ -185,8 +177,8 @@ class WebDataset(Buffered):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._gathering: Any = None  # The origin of the first member of the sample in hand, or else its path.
-        self._is_broken = False  # The sample in hand.
+        self._gathering: Any = None  # The origin, or else the path, of the current sample's first member.
+        self._is_broken = False  # The current sample has lost a member.
         self._lost: str | None = None  # The key of the last member that was skipped.
         self._has_ended = False
 
@@ -223,9 +215,10 @@ class WebDataset(Buffered):
         has_origins = self.inputs[0].origin_source is not None
         if isinstance(gap.node, Archive):
             is_inside = own and own.startswith(describe_origin(os.path.normpath(name_of(gap.item))) + "/")
-            # The recorded origin decides, so that a resume on which the archive is whole drops the same.
+            # The sample is whole only if the damage is in a member of another one. The recorded origin
+            # decides, so that a resume drops the same sample even if the archive has been repaired.
             failed = gap.recorded_origin
-            may_go_on = not is_member(failed) or _same_name(_key_of(failed), own)
+            may_go_on = _UNREAD in failed or _same_name(_key_of(failed), own)
             self._is_broken |= bool(may_go_on and (is_inside or not has_origins))
         else:
             self._lost = _key_of(gap.origin if has_origins else name_of(gap.item))
@@ -255,8 +248,8 @@ class WebDataset(Buffered):
             if has_ended:
                 return
         origin = _origin_of(current, self._gathering) if source and sample else current
-        suffixes: set[str] = set()  # Plain ones, which can only end a key.
-        is_plain = False  # The key in hand.
+        suffixes: set[str] = set()  # Those seen so far, so that most paths need not be split.
+        is_plain = False  # The current key was split at an ordinary dot.
         for taken, member in enumerate(members, self.taken + 1):
             try:
                 path, data = member
@@ -295,7 +288,7 @@ class WebDataset(Buffered):
 
 
 def _origin_of(key: str, member: Any) -> Any:
-    """A sample's key, with the origin of its first member if a function has renamed that."""
+    """A sample's origin is its key, plus its first member's origin if a function renamed the member."""
     is_same = type(member) is str and (
         member.startswith(key) or describe_origin(member).startswith(describe_origin(key))
     )

@@ -48,7 +48,7 @@ class OnDiskCache(Expanding):
         return self.given
 
     def expand(self, item: Any, offset: Any) -> Iterable[Any]:
-        return self._cache.files(self._parts.key_of(item), lambda: self._make(item))[offset or 0 :]
+        return self._cache.files(self._parts.key_of(item), lambda: self._make(item), item)[offset or 0 :]
 
     @cached_property
     def _inner(self) -> Any:

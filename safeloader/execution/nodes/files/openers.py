@@ -1,9 +1,11 @@
-"""What the file nodes share."""
+"""Nodes that list folders, open files and wrap streams."""
 
 from __future__ import annotations
 
 import contextlib
+import gzip
 import os
+import tarfile
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import cached_property
@@ -18,11 +20,11 @@ from safeloader.execution.nodes.maps import called_on_each
 from safeloader.execution.resuming.file_checks import ChecksFiles
 from safeloader.stages import Role
 from safeloader.storage import listings
-from safeloader.storage.compression import check_decompressor
+from safeloader.storage.compression import read_all_streams
 from safeloader.storage.disk_cache import is_bookkeeping
-from safeloader.storage.identity import identify
+from safeloader.storage.identity import check_unchanged, identify, watch
 from safeloader.storage.listings import Listing
-from safeloader.storage.remote import open_fsspec, open_http
+from safeloader.storage.remote import is_gzipped_response, open_fsspec, open_http
 from safeloader.storage.retries import attempt
 from safeloader.storage.streams import unwrapped
 from safeloader.upstream import iteration
@@ -31,7 +33,7 @@ from safeloader.upstream.files import is_on_google_drive
 
 
 def own_code(node: Node) -> Callable[[Any], Iterator[Any]]:
-    """What the stage's own `__iter__` makes of one item. It runs on a copy whose input is a list."""
+    """A function that runs the stage's own `__iter__` on one item, using a copy of the stage."""
     cls, source = node.pipe.__class__, node.stage.inputs[0].pipe
     iterate = iteration.unwrapped(cls, "__iter__") or cls.__iter__
     attribute = next(name for name, value in vars(node.pipe).items() if value is source)
@@ -46,14 +48,15 @@ def own_code(node: Node) -> Callable[[Any], Iterator[Any]]:
 
 
 def name_of(item: Any) -> Any:
-    """Of a path, or of a `(path, stream)` pair."""
+    """The path in an item, which is a path or a `(path, stream)` pair."""
     return item[0] if isinstance(item, tuple | list) and item else item
 
 
 class Lister(Expanding, ChecksFiles):
     """`FileLister`, and the listers of fsspec, iopath and object stores.
 
-    Folders that are given as a list are all listed as the epoch begins. Others are judged as they come.
+    A resume checks that they list the same files. Folders that are given as a list are all checked as the
+    epoch begins, and others when they are reached.
     """
 
     def __init__(self, *arguments: Any) -> None:
@@ -62,7 +65,7 @@ class Lister(Expanding, ChecksFiles):
         self._unused: dict[str, Listing] = {}
         stages = self.executor.graph.stages
         self._hides_bookkeeping = any(cache_parts(stage.pipe) for stage in stages)
-        # Otherwise another branch may write the files before this one gets its turn.
+        # With other sources, an early listing is not reused: another branch may still write the files.
         self._is_only_source = sum(not stage.inputs for stage in stages) == 1
         source = self.stage.inputs[0]
         roots = vars(source.pipe).get(source.spec.data or "") if not source.spec.opaque else None
@@ -97,7 +100,7 @@ class Lister(Expanding, ChecksFiles):
         found = []
         for root in self._roots or ():
             listing = Listing(root, ())
-            # The pass will meet the same error, in its place.
+            # The epoch lists this folder again when it gets there, and raises or skips then.
             with contextlib.suppress(Exception), warnings.catch_warnings(record=True):
                 listing = self._list(root)
                 if self._is_only_source:
@@ -127,7 +130,7 @@ def _changed(change: str) -> StateError:
 
 
 class Opener(ChecksFiles):
-    """`open_files`, and any opener that runs its own code. It notices if a file changes under a resume."""
+    """`open_files` and other openers. They notice a file that changes before a resume or while open."""
 
     sets_origin = True
 
@@ -136,7 +139,7 @@ class Opener(ChecksFiles):
         self._own_code = own_code(self)
 
     def opened(self, path: Any) -> Iterable[Any]:
-        """The pair for `path`, or none."""
+        """The `(path, stream)` pair in a tuple, which is empty if the stage itself skips the file."""
         return tuple(self._own_code(path))
 
     def items(self) -> Generator[Any, Any, None]:
@@ -151,14 +154,17 @@ class Opener(ChecksFiles):
         for pairs in called_on_each(self, call, self.inputs[0].open()):
             for pair in pairs:
                 if identifies:
-                    self.check_file(str(pair[0]), identify(str(pair[0]), pair[1]))
+                    name, stream = str(pair[0]), pair[1]
+                    self.check_file(name, identity := identify(name, stream))
+                    watch(name, stream, identity)
                 yield pair
+                check_unchanged(pair[1])  # Our own readers have checked by now, but the user's have not.
 
     def origin_of(self, item: Any) -> str:
         return str(item)
 
     def _is_read_in_parts(self) -> bool:
-        """Whether a position can lie inside one of these files."""
+        """Whether a later stage may make several items of one file."""
         graph = self.executor.graph
         return any(
             stage.spec.role in (Role.EXPAND, Role.UNKNOWN) and vars(stage.pipe).get("chunk", 1) is not None
@@ -183,12 +189,15 @@ class HttpOpener(Opener):
 
 
 class FsspecOpener(Opener):
-    """`open_files_by_fsspec`."""
+    """`open_files_by_fsspec`. It gives fsspec's own file unless that has to be retried or checked."""
 
     def opened(self, path: Any) -> Iterable[Any]:
         pipe, retries = self.pipe, self.executor.options.retries
-        if not retries or "r" not in pipe.mode or "+" in pipe.mode:
-            return attempt(lambda: Opener.opened(self, path), retries, path)
+        is_read_only = pipe.mode in ("r", "rt", "rb")
+        if not (retries and is_read_only):
+            ((_, stream),) = attempt(lambda: Opener.opened(self, path), retries, path)
+            if not (is_read_only and is_gzipped_response(stream)):
+                return ((path, stream),)
         file = open_fsspec(path, pipe.mode, pipe.kwargs_for_connection, pipe.kwargs_for_open, retries)
         return ((path, StreamWrapper(file)),)
 
@@ -198,7 +207,14 @@ class EachStream(Node):
 
     def items(self) -> Generator[Any, Any, None]:
         self.start()
-        yield from called_on_each(self, self._function(), self.open_input())
+        run = own_code(self)
+
+        def call(item: Any) -> Any:
+            (result,) = run(item)
+            self.check_result(item, result)
+            return result
+
+        yield from called_on_each(self, call, self.open_input())
 
     def origin_of(self, item: Any) -> str:
         is_named = isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str)
@@ -208,24 +224,17 @@ class EachStream(Node):
             else super().origin_of(item)
         )
 
-    def _function(self) -> Callable[[Any], Any]:
-        run = own_code(self)
-
-        def call(item: Any) -> Any:
-            (result,) = run(item)
-            self.check_result(item, result)
-            return result
-
-        return call
-
     def check_result(self, item: Any, result: Any) -> None:
         pass
 
 
 class Decompress(EachStream):
-    """`decompress` and its like, whose streams take some damage for the end."""
+    """`decompress` and its like. Python's readers would end silently at some kinds of damage."""
 
     is_required = True
 
     def check_result(self, item: Any, result: Any) -> None:
-        check_decompressor(unwrapped(result[1]), result[0], item[1], self.executor.warn)
+        path, file = result[0], unwrapped(result[1])
+        if isinstance(file, gzip.GzipFile) and identify(path, item[1], content=False).size == 0:
+            raise EOFError(f"The compressed file {path} is empty")
+        read_all_streams(file.fileobj if isinstance(file, tarfile.TarFile) else file)

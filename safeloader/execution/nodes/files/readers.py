@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 from safeloader.execution.buffered import Expanding
 from safeloader.execution.node import describe_origin
 from safeloader.execution.nodes.files.openers import name_of, own_code
+from safeloader.storage.identity import check_unchanged
 from safeloader.storage.streams import Cursor
 from safeloader.upstream import files
 from safeloader.upstream.api import iter_pipes
@@ -50,7 +51,7 @@ class _Reader(EachItem):
         return self._file, self.unit, self.number()
 
     def number(self) -> int:
-        """Of the last unit that was read, from 1."""
+        """The number of the last line, chunk or record that was read, counting from 1."""
         return self.given
 
     def origin_of(self, item: Any) -> str:
@@ -60,7 +61,7 @@ class _Reader(EachItem):
         return self._cursor and self._cursor.tell()
 
     def name(self, item: Any) -> None:
-        """`load_from_bz2` and `load_from_xz` shorten the path, and the origin has all of it."""
+        """Note the file's path. `load_from_bz2` and `load_from_xz` shorten it, so the origin is preferred."""
         self._file, self._cursor = describe_origin(name_of(item)), None
         source = self.inputs[0].origin_source
         if source and isinstance(origin := source.origin, str) and origin.startswith(self._file):
@@ -69,7 +70,7 @@ class _Reader(EachItem):
     def enter(self, stream: Any, offset: Any) -> Cursor:
         cursor = self._cursor = Cursor(stream)
         if offset is not None and not cursor.seek(offset):
-            self.given = 0  # Then the earlier items are made again, and dropped.
+            self.given = 0  # The resume then reads the earlier items again, and drops them.
         return cursor
 
 
@@ -115,6 +116,7 @@ class Lines(_Reader):
     def _finished(self, items: Iterator[Any], path: Any, stream: Any) -> Iterator[Any]:
         try:
             yield from zip(repeat(path), items) if self._settings.return_path else items
+            check_unchanged(stream)
         finally:
             stream.close()
 
@@ -123,7 +125,7 @@ class Csv(Lines):
     """`parse_csv` and `parse_csv_as_dict`."""
 
     _rows: Any = None
-    _lines_before = 0  # Those that `_rows` has not counted.
+    _lines_before = 0  # Lines before the one where `_rows` began.
 
     @staticmethod
     def examples() -> list[Any]:
@@ -173,12 +175,16 @@ class Chunks(_Reader):
         path, stream = item
         if self.pipe.chunk is None:  # Often once for each member of an archive, so it has to be cheap.
             self._file = path if type(path) is str and ":/" not in path else describe_origin(path)
-            return _chunks(path, stream, partial(stream.read, None))
+            return _chunks(path, stream, stream.read)  # fsspec's HTTP stream gives nothing for `read(None)`.
         self.name(item)
         cursor = self.enter(stream, offset)
-        return _chunks(
-            path, stream, partial((cursor.file if cursor.tell() else stream).read, self.pipe.chunk)
-        )
+        read = partial((cursor.file if cursor.tell() else stream).read, self.pipe.chunk)
+        return _then_check(_chunks(path, stream, read), stream)
+
+
+def _then_check(items: Iterable[Any], stream: Any) -> Iterator[Any]:
+    yield from items
+    check_unchanged(stream)
 
 
 def _chunks(path: Any, stream: Any, read: Any) -> Iterator[Any]:
@@ -196,8 +202,8 @@ class Records(_Reader):
         self.name(item)
         files.check_pair(item)
         cursor = self.enter(item[1], offset)
-        self._stream = item[1]  # Its wrapper would close the file if it were collected.
-        return super().expand((item[0], cursor.file) if isinstance(cursor.file, io.IOBase) else item, None)
+        pair = (item[0], cursor.file) if isinstance(cursor.file, io.IOBase) else item
+        return _then_check(super().expand(pair, None), item[1])  # This also keeps the stream open.
 
 
 class Parquet(_Reader):
