@@ -324,7 +324,7 @@ def test_a_cut_gzip_response_is_noticed_through_fsspec(server):
     server.files, server.compresses, server.tells_length = {"a": LINES}, True, False
     files = urls(server).open_files_by_fsspec("rb")
     assert epoch(files.read_from_stream()) == [(server.url("a"), LINES)]
-    server.faults["a"] = [("cut", 3000)] * 4
+    server.faults["a"] = [("cut", 3000)] * 9  # fsspec also sends requests only to learn the size.
     with pytest.raises(ConnectionError, match="was cut"):
         epoch(files.readlines())
     server.faults["a"] = [("cut", 3000)] * 4
