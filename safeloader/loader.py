@@ -12,7 +12,7 @@ from typing_extensions import Self
 
 from safeloader.driver import Driver
 from safeloader.execution.skips import Skipped
-from safeloader.hooks import LoaderHooks
+from safeloader.hooks import LoaderHooks, refuse_as_dataset
 from safeloader.isolation.copying import isolate
 from safeloader.isolation.generators import generators_untouched
 from safeloader.linting import Lint, Report
@@ -132,6 +132,7 @@ class SafeDataLoader2(LoaderHooks[T_co]):
         """Exactly how many items this rank gets in a whole epoch; a TypeError if that is not certain."""
         if self.datapipe is None:
             raise TypeError("The loader has no length until it has a pipe.")
+        refuse_as_dataset(sys._getframe(1))
         return self._driver.template(self).length()
 
     def __bool__(self) -> bool:
