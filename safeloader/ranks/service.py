@@ -11,7 +11,7 @@ from safeloader.plan.operations import OPERATIONS
 from safeloader.ranks.group import SEED, Ranks, destroy_group
 from safeloader.ranks.lockstep import Lockstep
 from safeloader.ranks.parallel import StageGenerators
-from safeloader.ranks.sources import compare_datasets, compare_sources
+from safeloader.ranks.sources import compare_datasets
 from safeloader.services.groups import members_of
 from safeloader.services.layer import Layer
 from safeloader.services.topology import overrides
@@ -31,7 +31,6 @@ class Distributed(Layer, DistributedReadingService):  # type: ignore[misc]
         ranks = self.safe_ranks = connect_ranks(
             self, self.safe_options, datapipe, has_workers=self.safe_has_workers
         )
-        compare_sources(datapipe, ranks)
         compare_datasets(datapipe, ranks)
         # A subclass may use the service's group for collectives of its own.
         extended = any(overrides(self, method) for method in ("initialize", "initialize_iteration"))
