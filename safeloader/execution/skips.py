@@ -7,12 +7,11 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
-from safeloader.errors import ConfigError, StateError
+from safeloader.errors import ConfigError, StateError, explain
 from safeloader.execution.node import Node
 from safeloader.execution.state import draws
 from safeloader.interruptions import raise_if_from_handler
 from safeloader.stages import Role
-from safeloader.storage.notes import explain
 
 SKIPPED = object()
 _ERROR_LENGTH = 500
