@@ -57,6 +57,11 @@ def summarise(listings: Sequence[Listing], room: int) -> Summary:
     return count, checksums, names if len(names) <= room else None
 
 
+def names_in(summary: Summary) -> list[str]:
+    """The files under their roots, or nothing if there were too many to keep."""
+    return [name.partition("/")[2] for name in _unpacked(summary[2])] if summary[2] else []
+
+
 def difference(roots: Sequence[str], before: Summary, now: Summary) -> str | None:
     """What has changed, in words that name the files, or else their folders."""
     if before[:2] == now[:2]:
