@@ -195,3 +195,12 @@ def test_a_huge_member_is_not_read_into_memory(stream):
         assert tracemalloc.get_traced_memory()[1] < 2 << 20
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("stream", STREAMS)
+@pytest.mark.parametrize("format", [tarfile.USTAR_FORMAT, tarfile.PAX_FORMAT])
+@pytest.mark.parametrize("mode", ["w", "w:gz"])
+def test_members_that_are_all_zeros_are_data(stream, format, mode):
+    sizes = [1, 512, 5000, 130_560, 65_536, 1536] * 9
+    data = tar_bytes([(f"é{number}", bytes(size)) for number, size in enumerate(sizes)], mode, format)
+    assert contents(reader(data, stream)) == by_tarfile(data)
