@@ -6,17 +6,17 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from safeloader.cli import audit, graph, lint, profile, rule
+from safeloader.cli import audit, graph, index, lint, profile, rule
 from safeloader.errors import ConfigError
 
-_COMMANDS = (lint, audit, profile, graph, rule)
+_COMMANDS = (lint, audit, profile, graph, index, rule)
 _WRONG_CALL = 2
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """0 for a clean pipeline, 1 for a faulty one, 2 for a wrong call, 3 for an audit that could not tell."""
     parser = argparse.ArgumentParser(
-        prog="safeloader", description="Lint, audit, profile and draw pipelines."
+        prog="safeloader", description="Lint, audit, profile and draw pipelines, and index files."
     )
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
     for command in _COMMANDS:

@@ -1,0 +1,1 @@
+"""The stages that safeloader adds to torchdata's."""

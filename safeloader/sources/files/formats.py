@@ -1,0 +1,377 @@
+"""The three formats: how a file is cut into blocks, and how a block becomes samples."""
+
+from __future__ import annotations
+
+import codecs
+import functools
+import gzip
+import io
+import itertools
+import json
+import os
+import re
+import sys
+import tarfile
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from safeloader.errors import ConfigError
+from safeloader.sources.files.access import File, Source, changed, is_remote, public, split
+from safeloader.storage.tar import TarReader
+
+BLOCK_BYTES = 2 << 20
+LARGEST_SAMPLE = 512 << 20
+_LEAST_BLOCKS = 32  # In a small file, so that a few files can still be mixed well.
+_BATCH_BYTES = 256 << 10  # What is taken at a time from a file that is read from its start.
+_KEYS_CHECKED = 100_000
+_SUFFIX = re.compile(r"\.(?:(tar|jsonl|ndjson|json)(?:\.(gz|zst|zstd))?|tgz|parquet)$", re.IGNORECASE)
+
+Columns = tuple[str, ...] | None
+
+
+class Block(NamedTuple):
+    """A run of samples that is read in one piece."""
+
+    start: int  # A byte, or the number of a row group.
+    size: int  # In bytes, not compressed.
+    samples: int
+    first: int  # The number of its first line or row.
+
+
+class Batch(NamedTuple):
+    """Samples as they are held until their turn: lines, members or an Arrow batch."""
+
+    rows: Any
+    labels: Sequence[Any]  # The line, row or key of each.
+
+    def part(self, start: int, stop: int) -> Batch:
+        return Batch(self.rows[start:stop], self.labels[start:stop])
+
+
+class Unusable(ValueError):
+    """A fault after which not even the earlier samples of the file can be trusted."""
+
+
+class Format:
+    """Reads one file."""
+
+    label: ClassVar[str]  # What `Batch.labels` are called.
+
+    def __init__(self, file: File, compression: str | None) -> None:
+        self.file, self.compression, self.name = file, compression, public(file.url)
+
+    @property
+    def has_byte_ranges(self) -> bool:
+        """Whether a block is a range of the file's bytes, so that neighbours can be read together."""
+        return not self.compression
+
+    def blocks(self, source: Source) -> Iterator[Block]:
+        """Those before any damage, which is then raised."""
+        raise NotImplementedError
+
+    def batches(self, source: Source, block: Block, columns: Columns) -> Iterator[Batch]:
+        if self.compression or not self.file.has_ranges:
+            return self._batches(self._from_start(source), block)
+        batches = list(self._batches_in(source.fetch(block.start, block.start + block.size), block))
+        if sum(len(batch.labels) for batch in batches) != block.samples:
+            raise changed(self.file.url)
+        return iter(batches)
+
+    def samples(self, batch: Batch, order: Sequence[int], columns: Columns) -> Iterator[Any]:
+        """Those at the given places. A bad sample is given as its error, so that the others can follow."""
+        raise NotImplementedError
+
+    def _batches(self, stream: Any, block: Block) -> Iterator[Batch]:
+        raise NotImplementedError
+
+    def _batches_in(self, data: bytes, block: Block) -> Iterator[Batch]:
+        raise NotImplementedError
+
+    @property
+    def _block_bytes(self) -> int:
+        return BLOCK_BYTES if self.compression else min(self.file.size // _LEAST_BLOCKS + 1, BLOCK_BYTES)
+
+    def _from_start(self, source: Source) -> Any:
+        stream = io.BufferedReader(source, BLOCK_BYTES if is_remote(self.file.url) else _BATCH_BYTES)
+        if self.compression == "gz":
+            return gzip.GzipFile(fileobj=stream)
+        if self.compression:
+            if sys.version_info >= (3, 14):
+                from compression import zstd
+            else:
+                from backports import zstd
+            # Large dumps are often made with `zstd --long=31`.
+            return zstd.ZstdFile(stream, options={zstd.DecompressionParameter.window_log_max: 31})
+        return stream
+
+    def _picked(self, sample: dict[str, Any], label: Any, columns: tuple[str, ...]) -> Any:
+        try:
+            return {name: sample[name] for name in columns}
+        except KeyError as missing:
+            return self._bad(
+                label, f"has no field {missing}, which columns names. It has {list(sample)[:20]}"
+            )
+
+    def _bad(self, label: Any, what: str) -> ValueError:
+        return ValueError(f"{self.name} {self.label} {label} {what}")
+
+
+def format_of(file: File) -> Format:
+    match = _SUFFIX.search(split(file.url)[1])
+    if match is None:
+        raise ConfigError(
+            f"from_files cannot tell the format of {public(file.url)}. It reads .tar and .jsonl files, also "
+            "with .gz or .zst, and .parquet files. For a folder, give a pattern such as 'folder/*.tar'."
+        )
+    kind, compression = (match[1] or match[0][1:]).lower(), match[2] and match[2].lower()
+    if kind == "tgz":
+        kind, compression = "tar", "gz"
+    return {"tar": Tar, "parquet": Parquet}.get(kind, JsonLines)(file, compression)
+
+
+def _too_large(what: str) -> ValueError:
+    return ValueError(f"{what} is larger than {LARGEST_SAMPLE >> 20} MiB, which is the limit for one sample")
+
+
+class JsonLines(Format):
+    """One JSON object on each line. Only a line feed ends a line."""
+
+    label = "line"
+
+    def blocks(self, source: Source) -> Iterator[Block]:
+        stream, start, line = self._from_start(source), 0, 1
+        beginning = stream.peek(1)[:1024].removeprefix(codecs.BOM_UTF8)
+        if re.match(rb"\s*\[\s*([{\]]|$)", beginning):
+            raise Unusable("it is a JSON array. Write one object on each line: jq -c '.[]' does that")
+        if beginning.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"\x1f\x8b")):
+            raise Unusable("it is UTF-16 or compressed. Save it as UTF-8, or give it the right suffix")
+        for data in _whole_lines(stream, self._block_bytes):
+            yield Block(start, len(data), len(_lines(data, line).labels), line)
+            start, line = start + len(data), line + data.count(b"\n")
+
+    def _batches(self, stream: Any, block: Block) -> Iterator[Batch]:
+        line = 1
+        for data in _whole_lines(stream, _BATCH_BYTES):
+            yield _lines(data, line)
+            line += data.count(b"\n")
+
+    def _batches_in(self, data: bytes, block: Block) -> Iterator[Batch]:
+        yield _lines(data, block.first)
+
+    def samples(self, batch: Batch, order: Sequence[int], columns: Columns) -> Iterator[Any]:
+        (lines, numbers), parse = batch, json.JSONDecoder().raw_decode
+
+        def parsed(index: int) -> Any:
+            try:  # The usual line needs none of the checks that take half the time of `json.loads`.
+                sample, end = parse(text := lines[index].decode())
+                is_plain = type(sample) is dict and (end == len(text) or text[end:] == "\r")
+            except (ValueError, RecursionError):
+                is_plain = False
+            if not is_plain and type(sample := self._parsed(lines[index], numbers[index])) is not dict:
+                return sample
+            return self._picked(sample, numbers[index], columns) if columns else sample
+
+        return map(parsed, order)
+
+    def _parsed(self, line: bytes, number: int) -> Any:
+        try:
+            sample = json.loads(line.decode())
+        except json.JSONDecodeError as error:
+            return self._bad(number, f"is not one whole JSON value ({error.msg}: column {error.pos + 1})")
+        except (ValueError, RecursionError) as error:
+            return self._bad(number, f"is not JSON in UTF-8 ({error})")
+        return sample if type(sample) is dict else self._bad(number, f"is not a JSON object: {line[:40]!r}")
+
+
+def _whole_lines(stream: Any, size: int) -> Iterator[bytes]:
+    """The stream in pieces of about `size` bytes, each of which ends where a line does."""
+    pending: list[bytes] = []
+    length = 0
+    while data := stream.read1(size):
+        if length + max(data.find(b"\n"), 0) > LARGEST_SAMPLE:
+            raise _too_large("a line")
+        if end := data.rfind(b"\n") + 1:
+            yield b"".join([*pending, data[:end]])
+            pending, length = [], 0
+        pending.append(data[end:])
+        length += len(data) - end
+    if length:
+        yield b"".join(pending)
+
+
+def _lines(data: bytes, first: int) -> Batch:
+    """Those that are not blank, with their numbers."""
+    lines = data.removesuffix(b"\n").split(b"\n")
+    if not data.isascii() and codecs.BOM_UTF8 in data:  # Files that were joined have one each.
+        lines = [line.removeprefix(codecs.BOM_UTF8) for line in lines]
+    if all(lines) and not any(map(bytes.isspace, lines)):
+        return Batch(lines, range(first, first + len(lines)))
+    numbers = [number for number, line in enumerate(lines, first) if line.strip()]
+    return Batch([lines[number - first] for number in numbers], numbers)
+
+
+class Tar(Format):
+    """webdataset's layout: neighbouring members with the same name up to the first dot are one sample."""
+
+    label = "key"
+
+    def blocks(self, source: Source) -> Iterator[Block]:
+        if not self.file.size:
+            return
+        start = end = count = 0
+        earlier: dict[str, str] = {}  # An extension of each key.
+        try:
+            for sample, end in self._grouped(self._from_start(source)):
+                key, extension = sample["__key__"], next(reversed(sample))
+                if earlier.get(key, extension) not in sample:
+                    raise Unusable(f"the members of {key} are not together. Make it with tar --sort=name")
+                if len(earlier) < _KEYS_CHECKED:
+                    earlier[key] = extension
+                count += 1
+                if end - start >= self._block_bytes:
+                    yield Block(start, end - start, count, 0)
+                    start, count = end, 0
+        except Exception:
+            yield Block(start, end - start, count, 0)
+            raise
+        yield Block(start, end - start, count, 0)
+
+    def _batches(self, stream: Any, block: Block) -> Iterator[Batch]:
+        samples = itertools.islice(self._grouped(stream), block.samples)  # Damage may follow them.
+        for _, run in itertools.groupby(samples, key=lambda pair: pair[1] // _BATCH_BYTES):
+            rows = [sample for sample, _ in run]
+            yield Batch(rows, [sample["__key__"] for sample in rows])
+
+    def _batches_in(self, data: bytes, block: Block) -> Iterator[Batch]:
+        rows = [sample for sample, _ in self._grouped(io.BytesIO(data + bytes(1024)))]
+        yield Batch(rows, [sample["__key__"] for sample in rows])
+
+    def _grouped(self, stream: Any) -> Iterator[tuple[dict[str, Any], int]]:
+        """Each sample, and the offset at which it ends."""
+        archive = split(self.file.url)[1]
+        reader, prefix = TarReader(archive, _Forward(stream), "r:"), archive + os.sep
+        sample: dict[str, Any] = {}
+        current, start, end = None, 0, 0
+        try:
+            for path, member in reader:
+                folder, slash, name = path.removeprefix(prefix).rpartition("/")
+                stem, _, extension = name.partition(".")
+                if not (stem and extension):  # Such as README, or the `._` members that macOS adds.
+                    continue
+                if (key := folder + slash + stem) != current:
+                    if sample:
+                        yield sample, end
+                    current, sample, start = key, {"__key__": key}, end
+                if (extension := extension.lower()) in sample:
+                    raise Unusable(f"it has two members named {key}.{extension}")
+                if (end := abs(reader.offset)) - start > LARGEST_SAMPLE:
+                    raise _too_large(key)
+                sample[extension] = member.read()
+        except (tarfile.ReadError, EOFError):
+            # The sample in hand is whole only if the damage is known to be in another one.
+            if sample and reader.failed_at and not reader.failed_at.startswith(f"{prefix}{current}."):
+                yield sample, end
+            raise
+        if sample:
+            yield sample, end
+
+    def samples(self, batch: Batch, order: Sequence[int], columns: Columns) -> Iterator[Any]:
+        rows, keys = batch
+
+        def taken(index: int) -> Any:
+            sample, rows[index] = rows[index], None  # A later stage may put a decoded image into it.
+            return self._picked(sample, keys[index], columns) if columns else sample
+
+        return map(taken, order)
+
+
+class _Forward:
+    """A stream that cannot seek, so that each of its bytes is read once."""
+
+    def __init__(self, stream: Any) -> None:
+        self.read = stream.read1  # `read` would lose the bytes that came just before a fault.
+
+    def seekable(self) -> bool:
+        return False
+
+
+class Parquet(Format):
+    """A block is a row group. A large one is decoded a few pages at a time."""
+
+    label = "row"
+
+    @property
+    def has_byte_ranges(self) -> bool:
+        return False
+
+    def blocks(self, source: Source) -> Iterator[Block]:
+        if not self.file.size:
+            return
+        metadata, first = _read_footer(source), 0
+        for number in range(metadata.num_row_groups):
+            group = metadata.row_group(number)
+            if group.total_byte_size > LARGEST_SAMPLE * group.num_rows > 0:
+                raise _too_large(f"a row of row group {number}")
+            yield Block(number, group.total_byte_size, group.num_rows, first)
+            first += group.num_rows
+
+    def batches(self, source: Source, block: Block, columns: Columns) -> Iterator[Batch]:
+        import pyarrow.parquet
+
+        footer = _footer_of(self.file)
+        footer[:] = footer or [_read_footer(source)]
+        file = pyarrow.parquet.ParquetFile(source, metadata=footer[0], buffer_size=1 << 20, pre_buffer=False)
+        names = file.schema_arrow.names
+        if missing := [name for name in columns or () if name not in names]:
+            raise ValueError(f"{self.name} has no column {missing[0]!r}, which columns names. It has {names}")
+        ranges = _byte_ranges(footer[0].row_group(block.start), columns)
+        if sum(stop - start for start, stop in ranges) <= 2 * BLOCK_BYTES:
+            for start, stop in ranges:
+                source.preload(start, stop)
+        rows, first = min(block.samples * _BATCH_BYTES // (block.size + 1) + 1, 1 << 14), block.first
+        for batch in file.iter_batches(rows, [block.start], columns, use_threads=False):
+            yield Batch(
+                batch.select(columns) if columns else batch, range(first, first := first + len(batch))
+            )
+
+    def samples(self, batch: Batch, order: Sequence[int], columns: Columns) -> Iterator[Any]:
+        # Python's objects are several times larger than Arrow's, so only a few rows are converted at a time.
+        rows, names = batch.rows, batch.rows.schema.names
+        step = min(len(rows) * (64 << 10) // (rows.nbytes + 1) + 1, 1024)
+        for start in range(0, len(order), step):
+            values = [
+                column.to_pylist() for column in rows.take(np.asarray(order[start : start + step])).columns
+            ]
+            yield from map(dict, map(zip, itertools.repeat(names), zip(*values, strict=True)))
+
+
+@functools.lru_cache(maxsize=128)
+def _footer_of(file: File) -> list[Any]:
+    """A place for the parsed footer, which each row group of the file needs."""
+    return []
+
+
+def _read_footer(source: Source) -> Any:
+    """pyarrow would fetch 64 KB, however short the footer is."""
+    import pyarrow.parquet
+
+    size = source.file.size
+    end = source.fetch(max(size - 8, 0), size)
+    length = int.from_bytes(end[:4], "little") + 8
+    if end[4:] != b"PAR1" or length > size:
+        raise Unusable("it has no parquet footer, so it is cut short, encrypted or of another format")
+    source.seek(size - length)
+    return pyarrow.parquet.read_metadata(pyarrow.BufferReader(source.read(length)))
+
+
+def _byte_ranges(group: Any, columns: Columns) -> list[tuple[int, int]]:
+    """Where the chosen columns of a row group are. Neighbours are joined."""
+    ranges: list[tuple[int, int]] = []
+    for chunk in map(group.column, range(group.num_columns)):
+        if not columns or any(f"{chunk.path_in_schema}.".startswith(f"{name}.") for name in columns):
+            start = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
+            stop = start + chunk.total_compressed_size
+            ranges.append((ranges.pop()[0] if ranges and 0 <= start - ranges[-1][1] < 256 else start, stop))
+    return ranges
