@@ -21,6 +21,7 @@ from safeloader.linting import Finding, Lint, Report, lint
 from safeloader.loader import SafeDataLoader2
 from safeloader.profiling import Profile, profile
 from safeloader.runtime.stats import Stats
+from safeloader.sources.files import from_files
 from safeloader.upstream.api import (
     Adapter,
     CacheTimeout,
@@ -69,6 +70,7 @@ __all__ = [
     "WorkerError",
     "audit",
     "from_dataset",
+    "from_files",
     "lint",
     "profile",
 ]

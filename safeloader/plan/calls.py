@@ -27,10 +27,17 @@ def calls_in(graph: Graph) -> list[Call]:
     calls = []
     for stage in reversed(graph.stages):
         if stage not in taken:
-            call = _expansion(stage, graph) or _on_disk_cache(stage) or _end_caching(stage)
+            call = _sharded_source(stage) or _expansion(stage, graph)
+            call = call or _on_disk_cache(stage) or _end_caching(stage)
             calls.append(call or Call(stage.name, stage.spec.role, stage, (stage,)))
             taken.update(calls[-1].members)
     return calls[::-1]
+
+
+def _sharded_source(last: Stage) -> Call | None:
+    """Such as `from_files`. Its sharder stands for it, since that decides what each stream gets."""
+    line = _line_from(last, 3)[::-1] if last.spec.reads_share else []
+    return Call(last.name, Role.SHARD, line[1], tuple(line)) if len(line) == 3 else None
 
 
 def _expansion(last: Stage, graph: Graph) -> Call | None:

@@ -36,6 +36,11 @@ class Step:
         return self.spec.opaque
 
     @property
+    def is_sharded_source(self) -> bool:
+        """Such as `from_files`, which has a sharder inside and takes `shuffle=`."""
+        return self.members[-1].spec.reads_share
+
+    @property
     def feeds(self) -> tuple[Step, ...]:
         """The inputs that decide which samples come out: all but the table of a lookup."""
         return self.inputs[:1] if self.role is Role.LOOKUP else self.inputs

@@ -89,6 +89,8 @@ class Spec:
     reads_in_thread: bool = False
     syncs_ranks: bool = False
     has_shard_groups: bool = False  # It keeps one share for each sharding group, and combines them.
+    # It ends `source > sharding_filter > this`, which the user sees as one source that is sharded already.
+    reads_share: bool = False
     deals_in_turn: bool = False  # Its children get items by position.
     ends_with_shortest: bool = False  # A join that stops when one input does.
     ignores_content: bool = False  # It works alike on any items, because it never looks into one.
@@ -96,6 +98,8 @@ class Spec:
 
     # Files.
     lists_files: bool = False
+    # Called with `retries` in the main process before each epoch, to notice files that have changed.
+    refresh: Callable[[Any, int], None] | None = None
     opens_streams: bool = False  # Its items are (name, stream) pairs.
     picklable_streams: bool = False  # Those streams may be sent to another process.
     reads_streams: bool = False

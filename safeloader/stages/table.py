@@ -17,6 +17,11 @@ SPECS: dict[type, Spec] = {spec.cls: spec for family in _FAMILIES for spec in fa
 SPECS.update({cls: Spec(cls, name_of_class(cls), Role.UNKNOWN, opaque=True) for cls in internals.UNMODELLED})
 
 
+def register(*specs: Spec) -> None:
+    """Add stages of our own, whose classes are defined in a higher layer."""
+    SPECS.update({spec.cls: spec for spec in specs})
+
+
 def spec_of(pipe: DataPipe) -> Spec:
     """The entry for the class of `pipe`, adjusted where this one stage differs from it."""
     cls = pipe.__class__  # During an epoch, `type` may give a subclass that the executor has made.

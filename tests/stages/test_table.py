@@ -49,7 +49,7 @@ def test_a_spec_has_the_name_that_its_class_is_registered_under():
 
 def test_the_stages_that_seed_themselves_are_those_with_set_seed():
     seeded = {cls for cls in SPECS if any("set_seed" in vars(base) for base in cls.__mro__)}
-    assert {cls for cls, spec in SPECS.items() if spec.self_seeding} == seeded
+    assert {cls for cls, spec in SPECS.items() if spec.self_seeding} == set(filter(is_upstream, seeded))
 
 
 class ChangedMapper(iter_pipes.Mapper):

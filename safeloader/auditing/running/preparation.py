@@ -113,7 +113,8 @@ def reseed_unshared(pipe: DataPipe, noise: int) -> None:
 def shared_steps(flow: Flow) -> set[Step]:
     """The steps whose randomness is meant to be the same in every worker and rank."""
     if flow.with_role(Role.SHARD, Role.DISPATCH):
-        return set(flow.nearest_after(has_role(Role.SHARD, Role.DISPATCH)))
+        sources = (step for step in flow.steps if step.is_sharded_source)
+        return {*flow.nearest_after(has_role(Role.SHARD, Role.DISPATCH)), *sources}
     return {step for step in flow.steps if not step.opaque and step.role in (Role.SHUFFLE, Role.INTERLEAVE)}
 
 

@@ -39,3 +39,8 @@ FORMS: dict[str, type[Node]] = {
     "prefetch": prefetch.Prefetch,
     **files.FORMS,
 }
+
+
+def register_form(name: str, form: type[Node]) -> None:
+    """For a stage of our own, whose class is defined in a higher layer."""
+    FORMS[name] = form

@@ -18,6 +18,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from safeloader.linting.findings import Problem
+from safeloader.plan.analysis.order import shuffles_inside
 from safeloader.plan.plan import Plan
 from safeloader.stages import Role
 
@@ -28,12 +29,15 @@ def check(plan: Plan) -> Iterator[Problem]:
     flow = plan.flow
     if flow.with_role(Role.SHUFFLE) or any(stage.spec.self_seeding for stage in plan.graph.stages):
         return
+    if any(map(shuffles_inside, flow.steps)):
+        return
     sharders = [
         step for step in flow.with_role(Role.SHARD, Role.DISPATCH) if not plan.is_loader_argument(step)
     ]
     step = sharders[0] if sharders else flow.steps[0]
+    added = f"add .shuffle() {'before' if sharders else 'after'}"
     yield Problem(
         step,
         "nothing shuffles the samples, so every epoch has the same order",
-        f"for training, add .shuffle() {'before' if sharders else 'after'} {step.label}",
+        f"for training, {'pass shuffle=True to' if step.is_sharded_source else added} {step.label}",
     )

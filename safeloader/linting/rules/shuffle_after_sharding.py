@@ -38,11 +38,13 @@ def check(plan: Plan) -> Iterator[Problem]:
         )
     )
     later = flow.nearest_after(lambda step: is_shuffle(step) and sharding.divided[step])
-    fixed = {later[step]: step for step in reversed(sharding.divides) if step in later and step not in mixed}
+    unmixed = [step for step in sharding.divides if step not in mixed and step not in reordering]
+    fixed = {later[step]: step for step in reversed(unmixed) if step in later}
     for shuffle, sharder in reversed(fixed.items()):
+        fix = "pass shuffle=True to" if sharder.is_sharded_source else "add .shuffle() before"
         yield Problem(
             shuffle,
             f"nothing shuffles before {sharder.label}, so each of the "
             f"{sharding.describe(sharding.divides[sharder])} gets the same samples in every epoch",
-            f"add .shuffle() before {sharder.label}",
+            f"{fix} {sharder.label}",
         )

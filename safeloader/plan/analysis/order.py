@@ -29,6 +29,8 @@ def reordering_steps(flow: Flow) -> set[Step]:
 
 
 def shuffles_inside(step: Step) -> bool:
+    if step.is_sharded_source:
+        return is_shuffling(step.members[0].pipe)
     return any(each.spec.self_seeding and is_shuffling(each.pipe) for each in step.members)
 
 
