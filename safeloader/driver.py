@@ -5,10 +5,14 @@ from __future__ import annotations
 import contextlib
 import copy
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
+from safeloader.errors import ConfigError, SafeLoaderError, warn_user
+from safeloader.execution.nodes.control import ALL_EMPTY
 from safeloader.execution.reshuffles import DRAWING
 from safeloader.execution.skips import Skipped
 from safeloader.isolation.copying import isolate
@@ -26,6 +30,10 @@ from safeloader.services import arguments, checks
 from safeloader.services.topology import restores_itself
 from safeloader.template import Template
 from safeloader.upstream.api import DataLoader2
+
+
+class UnfinishedEpochError(SafeLoaderError, RuntimeError):
+    """The script asked for more of an epoch that an error has ended."""
 
 
 class Driver:
@@ -132,7 +140,8 @@ class Driver:
             epochs = self._begin_epoch(loader, epochs)
         assert self.position.tally is not None
         timer.count_with(self.position.tally)
-        iterator: SafeIterator[Any] = SafeIterator(loader, epochs.read(timer), self.position.tally)
+        items = chain(epochs.read(timer), _after_epoch(timer, self.position, self.template(loader)))
+        iterator: SafeIterator[Any] = SafeIterator(loader, items, self.position.tally)
         self._iterator = weakref.ref(iterator)
         return iterator
 
@@ -170,7 +179,9 @@ class Driver:
                 return self._start_resharding(loader, template)
             self.position.forget_streams()  # The process group was made again between two epochs.
         self._streams = template.streams()
-        run = Run(loader.datapipe, service, loader._options, loader._share)
+        topology = template.topology()
+        options = replace(loader._options, is_only_stream=topology.workers <= 1 and topology.group_size == 1)
+        run = Run(loader.datapipe, service, options, loader._share)
         epochs = self.epochs = Epochs(
             run,
             self.position,
@@ -219,15 +230,23 @@ class Driver:
         loader.datapipe = self._own_datapipe = epochs.run.output
         loader._datapipe_iter = epochs.run.items
         template = self.template(loader)
-        self.position.streams = self._streams
+        drops = self.position.drops_as_saved
+        self.position.streams = self._streams and replace(
+            self._streams, balanced=self._streams.balanced and not drops
+        )
+        if (lockstep := epochs.run.lockstep) is not None and loader._options.uneven_ranks == "balance":
+            lockstep.uneven = "drop" if drops else "balance"
         if self.position.epoch and self.position.epoch.number:
             template.warn_of_repeated_order()
         return epochs
 
     def _delivered_all(self, loader: DataLoader2) -> bool:
-        epoch = self.position.epoch
+        position = self.position
+        if position.epoch is None or position.epoch.finished:
+            return position.epoch is not None
         try:
-            return epoch is not None and (epoch.finished or self.position.delivered == len(loader))
+            length = self.template(loader).length(drops=True) if position.drops_as_saved else len(loader)
+            return position.delivered == length
         except TypeError:
             return False
 
@@ -242,3 +261,19 @@ class Driver:
     def _invalidate_iterator(self, loader: DataLoader2) -> None:
         loader.valid_iterator_id = 0 if loader.valid_iterator_id is None else loader.valid_iterator_id + 1
         self.guard_iterator()
+
+
+def _after_epoch(timer: EpochTimer, position: Position, template: Template) -> Iterator[Any]:
+    """Raises once, in place of a StopIteration that would pass for the end of the data."""
+    if timer.failure:
+        raise UnfinishedEpochError(
+            f"The earlier {timer.failure} ended this epoch after {position.delivered:,} items, and the rest "
+            "has not been delivered. To leave out bad samples and go on, pass max_skipped=n to the loader. "
+            "To start a new epoch, call iter(loader)."
+        )
+    if not position.delivered and template.cycles_for_ever:
+        streams = position.streams
+        if streams is None or streams.in_step:
+            raise ConfigError(ALL_EMPTY)
+        warn_user("This rank has no item in this epoch: what comes before cycle() is empty here.")
+    yield from ()

@@ -17,7 +17,7 @@ from safeloader.isolation.copying import isolate
 from safeloader.isolation.generators import generators_untouched
 from safeloader.linting import Lint, Report
 from safeloader.linting.strictness import Strictness
-from safeloader.options import Options, Resume, UnevenRanks
+from safeloader.options import Options, Resume, Timeout, UnevenRanks
 from safeloader.plan.links import searching_once
 from safeloader.runtime.exiting import shut_down_at_exit
 from safeloader.runtime.iterator import SafeIterator
@@ -41,7 +41,8 @@ class SafeDataLoader2(LoaderHooks[T_co]):
         strictness: Which of the lint's findings raise, and which warn.
         rules: A severity, or "off", for rules by name.
         share: Objects that the copy refers to and does not duplicate.
-        timeout: Seconds that one `next()` may wait for worker processes.
+        timeout: Seconds that one `next()` may wait for worker processes. By default a worker may be
+            silent for 30 minutes. None waits for ever.
         max_restarts: Times per epoch that dead workers are replaced.
         uneven_ranks: What happens when ranks have unequal numbers of items.
         optimize: False runs every stage exactly as torch wrote it.
@@ -64,9 +65,9 @@ class SafeDataLoader2(LoaderHooks[T_co]):
         strictness: Strictness = "standard",
         rules: Mapping[str, str] | None = None,
         share: Iterable[object] = (),
-        timeout: float | None = None,
+        timeout: Timeout = ...,
         max_restarts: int = 0,
-        uneven_ranks: UnevenRanks = "drop",
+        uneven_ranks: UnevenRanks = "balance",
         optimize: bool = True,
         resume: Resume = "auto",
         process_group: Any = None,
@@ -170,9 +171,9 @@ class SafeDataLoader2(LoaderHooks[T_co]):
         strictness: Strictness = "standard",
         rules: Mapping[str, str] | None = None,
         share: Iterable[object] = (),
-        timeout: float | None = None,
+        timeout: Timeout = ...,
         max_restarts: int = 0,
-        uneven_ranks: UnevenRanks = "drop",
+        uneven_ranks: UnevenRanks = "balance",
         optimize: bool = True,
         resume: Resume = "auto",
         process_group: Any = None,

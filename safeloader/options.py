@@ -5,12 +5,14 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import EllipsisType
 from typing import Any, Literal, Protocol
 
 from safeloader.errors import Checks
 
 UnevenRanks = Literal["drop", "keep", "error", "balance"]
 Resume = Literal["auto", "seek", "replay"]
+Timeout = float | EllipsisType | None  # `...` is the default, which limits only the wait for workers.
 
 
 class Probe(Protocol):
@@ -30,9 +32,9 @@ class Probe(Protocol):
 class Options:
     """The arguments of `SafeDataLoader2` that have the same names. None is part of the fingerprint."""
 
-    timeout: float | None = None
+    timeout: Timeout = ...
     max_restarts: int = 0
-    uneven_ranks: UnevenRanks = "drop"
+    uneven_ranks: UnevenRanks = "balance"
     optimize: bool = True
     resume: Resume = "auto"
     process_group: Any = None
@@ -42,4 +44,5 @@ class Options:
     checks: Checks = field(default_factory=Checks)  # From `strictness` and `rules`.
     # Counts the loaders that this process has made.
     serial: int = field(default_factory=itertools.count().__next__, compare=False)
+    is_only_stream: bool = False  # No other worker or rank runs the pipeline.
     probe: Probe | None = None  # No argument: only `profile` sets it.

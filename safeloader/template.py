@@ -33,6 +33,7 @@ from safeloader.services import arguments
 from safeloader.services.groups import has_process_group, members_of, rank_in
 from safeloader.services.length import epoch_length
 from safeloader.services.topology import restores_itself, topology_of
+from safeloader.stages import Role
 from safeloader.upstream.api import DataPipe, MapDataPipe
 
 
@@ -67,7 +68,11 @@ class Template:
         self.contents = Contents(self._graph, share)
         self.fingerprint = fingerprint_of(self._graph, PORTABLE, self.contents.file_lists)
         self._exact_digest = fingerprint_of(self._graph).digest
-        self._lengths: dict[tuple[int, int], int | str] = {}
+        self._lengths: dict[tuple[int, int, bool], int | str] = {}
+        self.cycles_for_ever = any(
+            stage.spec.role is Role.CYCLE and vars(stage.pipe).get("count", 0) is None
+            for stage in self._graph.stages
+        )
         placed = place(self._graph, self._topology.workers)
         self._shuffles = any(stage.spec.self_seeding for stage in placed)
         self.shuffles_in_main_process = any(
@@ -195,7 +200,8 @@ class Template:
                 "miss samples. Give every rank the same loader.seed(), or its own state.",
             )
 
-    def length(self) -> int:
+    def length(self, *, drops: bool = False) -> int:
+        """`drops`: of an epoch that ends with the shortest rank, whatever `uneven_ranks` says."""
         if self._options.epoch_length is not None:
             return self._options.epoch_length
         if self._options.max_skipped:
@@ -208,16 +214,15 @@ class Template:
             raise TypeError(
                 "The loader has no length until init_process_group has fixed the number of ranks."
             )
-        key = (setup.world_size, setup.rank if setup.distributed else 0)
+        # A `fullsync` that the loader does not replace drops the surplus before it can be dealt out.
+        drops |= any(stage.spec.syncs_ranks for stage in self._graph.stages[:-1])
+        balanced = self._options.uneven_ranks == "balance" and not drops
+        key = (setup.world_size, setup.rank if setup.distributed else 0, balanced)
         if key not in self._lengths:
             topology = self.topology()
             try:
                 self._lengths[key] = epoch_length(
-                    self._graph,
-                    topology,
-                    key[1],
-                    lockstep=setup.lockstep,
-                    balanced=self._options.uneven_ranks == "balance",
+                    self._graph, topology, key[1], lockstep=setup.lockstep, balanced=balanced
                 )
             except TypeError as error:
                 self._lengths[key] = str(error)

@@ -22,6 +22,7 @@ from functools import cached_property
 from itertools import islice
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from safeloader.errors import SafeLoaderError
 from safeloader.plan.callables import name_of_callable
 from safeloader.plan.model import Stage
 from safeloader.upstream.api import IterDataPipe
@@ -36,6 +37,9 @@ if TYPE_CHECKING:
 # part has what this node and all before it keep, by their keys.
 Saved = tuple[int, Any, Any, list[Any]]
 UNOPENED, OPEN, ENDED = range(3)
+SKIPPING_HINT = (
+    "The loader's max_skipped=n leaves out samples on which a map, a filter or a file's reader fails."
+)
 
 
 class CannotSeek(Exception):
@@ -256,6 +260,8 @@ class Node:
             return
         origin = self.origin_of(item) if origin is None else origin
         text = f"{THROWN_BY} {type(self.pipe).__name__}: the stage {self.label}{origin and ', at '}{origin}"
+        if not (self.executor.options.max_skipped or isinstance(error, SafeLoaderError)):
+            text += f"\n{SKIPPING_HINT}"
         if isinstance(error, OSError) and isinstance(error.strerror, str):
             error.strerror += f" ({text})"
         elif not error.args or isinstance(error.args[0], str):

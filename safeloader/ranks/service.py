@@ -93,6 +93,7 @@ def connect_ranks(service: object, options: Options, datapipe: DataPipe, *, has_
     if isinstance(datapipe, iter_pipes.FullSync):
         timeout = min(timeout, datapipe.timeout)
     # Later waits include the other ranks' training steps, which a limit for workers must not count.
-    if options.timeout and not has_workers:
-        timeout = min(timeout, options.timeout)
-    return Ranks(members_of(options.process_group), timeout, options.timeout)
+    own = None if options.timeout is ... else options.timeout
+    if own and not has_workers:
+        timeout = min(timeout, own)
+    return Ranks(members_of(options.process_group), timeout, own)

@@ -18,6 +18,7 @@ from safeloader.errors import Checks, warn_user
 from safeloader.resume.fingerprint import PORTABLE, Style, without_root
 
 VERSION = 3
+BALANCES_SINCE = 3  # Until then, uneven_ranks was "drop" by default.
 _STYLES = {1: Style(str, hides_file_lists=False, longest=160), 2: Style(without_root, longest=160)}
 _EPOCH_1 = ("number", "seed", "generator", "repeat", "seeds_stages", "delivered", "finished")
 

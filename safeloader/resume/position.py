@@ -14,7 +14,7 @@ from enum import Enum, auto
 
 from safeloader.execution.reshuffles import DrawnSeeds
 from safeloader.resume.entropy import Entropy
-from safeloader.resume.formats import VERSION
+from safeloader.resume.formats import BALANCES_SINCE, VERSION
 from safeloader.resume.progress import RankProgress, known_lengths
 from safeloader.resume.streams import Streams
 from safeloader.upstream.randomness import DRAWING_ADVANCES, numbers_for
@@ -108,6 +108,12 @@ class Position:
         """Whether the next epoch depends on this one or an earlier one."""
         return self.remembers or bool(self.history)
 
+    @property
+    def drops_as_saved(self) -> bool:
+        """Whether the epoch began under an older format's default, which ends it with the shortest rank."""
+        is_old = self.epoch is not None and self.epoch.format < BALANCES_SINCE
+        return is_old and not (self.streams and (self.streams.balanced or self.streams.ranks == 1))
+
     def set_seed(self, seed: int) -> bool:
         """False if this only repeats the seed of a state that was just loaded."""
         self.undo_reseeding()  # Only the last seed before `iter()` counts.
@@ -195,7 +201,7 @@ class Position:
         items = self.epoch.delivered * (streams.dealt_to if streams.in_step else 1) + streams.offset
         self.epoch.delivered, offset = divmod(items, ranks)
         lengths = list(streams.lengths or known_lengths(self.progress) or [None] * count)
-        balanced |= streams.balanced
+        balanced = streams.balanced or (balanced and not (self.drops_as_saved and streams.in_step))
         self.streams = replace(streams, dealt_to=ranks, offset=offset, lengths=lengths, balanced=balanced)
 
     def forget_streams(self) -> None:

@@ -23,6 +23,7 @@ from safeloader.resume.entropy import Entropy
 from safeloader.resume.fingerprint import Fingerprint
 from safeloader.resume.formats import VERSION
 from safeloader.resume.position import Epoch, Phase, Position
+from safeloader.resume.progress import known_lengths
 from safeloader.resume.setup import Setup
 from safeloader.resume.streams import Streams
 from safeloader.services.topology import overrides, restores_itself
@@ -45,12 +46,14 @@ def _is_numbers(value: object, count: int | None = None) -> bool:
 
 
 _COUNT = ("a whole number, 0 or more", lambda value: _is_int(value, 0))
+_POSITION = ("a whole number from 0 to 2**63 - 1", lambda value: _is_int(value, 0) and value < 2**63)
 _FLAG = ("True or False", lambda value: type(value) is bool)
 _MAYBE_INT = ("a whole number or None", lambda value: value is None or _is_int(value))
 _MAYBE_BYTES = ("bytes or None", lambda value: isinstance(value, bytes | None))
 _GENERATOR = (f"{randomness.NUMBERS} numbers", lambda value: _is_numbers(value, randomness.NUMBERS))
 _FIELDS: dict[str, tuple[str, Any]] = {
-    **dict.fromkeys(("delivered", "workers", "world_size"), _COUNT),
+    "delivered": _POSITION,
+    **dict.fromkeys(("workers", "world_size"), _COUNT),
     **dict.fromkeys(
         ("epoch", "epoch_repeat"), ("a whole number, -1 or more", lambda value: _is_int(value, -1))
     ),
@@ -174,6 +177,7 @@ def read_state(state: Any) -> Saved:
         history = json.loads(zlib.decompress(own["history"])) if own["history"] else []
         inner, history = formats.upgraded(own, inner, history)
         position, setup = _position(own, inner, history), _setup(own, inner)
+        _check_within_epoch(position)
         return Saved(position, setup, inner["contents"], state[PIPE_KEY], state[SERVICE_KEY], own["version"])
     except StateError:
         raise
@@ -272,6 +276,18 @@ def _position(own: Mapping[str, Any], inner: Mapping[str, Any], history: list[An
         phase=Phase.RESUMING if started and not epoch.finished else Phase.BETWEEN,
         loaded=True,
     )
+
+
+def _check_within_epoch(position: Position) -> None:
+    """Once every stream has run out none is read again, so none would notice a position past its end."""
+    streams = position.streams
+    if streams and streams.in_step and (lengths := streams.lengths or known_lengths(position.progress)):
+        used, known = position.delivered * streams.dealt_to + streams.offset, sum(filter(None, lengths))
+        if None not in lengths and used > known:
+            raise StateError(
+                f"The state is damaged: 'delivered' is {position.delivered}, and its epoch has only {known} "
+                "items on all ranks together."
+            )
 
 
 def _setup(own: Mapping[str, Any], inner: Mapping[str, Any]) -> Setup:

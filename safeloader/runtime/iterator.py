@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from typing_extensions import Self
 
-from safeloader.upstream.api import DataLoader2Iterator
+from safeloader.upstream.api import DATAPIPE_TYPES, DataLoader2Iterator
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -36,7 +36,9 @@ class SafeIterator(itertools.compress, DataLoader2Iterator[T_co]):  # type: igno
         if name.startswith("__"):
             raise AttributeError(name)
         epochs = self.dataloader._driver.epochs
-        return getattr(epochs.run.own_iterator(), name) if epochs else super().__getattr__(name)
+        if epochs and isinstance(epochs.run.output, DATAPIPE_TYPES):
+            return getattr(epochs.run.own_iterator(), name)
+        return super().__getattr__(name)  # That of a service's own iterator.
 
 
 class _Guarded(SafeIterator[T_co]):

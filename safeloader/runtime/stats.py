@@ -9,6 +9,10 @@ from itertools import chain, islice
 from time import perf_counter
 from typing import Any
 
+from safeloader.errors import SafeLoaderError, explain
+from safeloader.execution.node import SKIPPING_HINT
+from safeloader.interruptions import raise_if_from_handler
+
 # Timing an item takes up to a microsecond, so it is done at most this often on average.
 _SECONDS_PER_TIMING = 200e-6
 _FREE_TIMINGS = 1000
@@ -37,6 +41,7 @@ class EpochTimer:
         self._began = self._latest = perf_counter()
         self._tally: Iterator[bool] = iter(())
         self._tally_before = 0
+        self.failure: str | None = None  # The exception that cut the epoch short.
         self._at_ends = 0.0  # Waiting for the first item and for the end, which say nothing of the others.
         self._inside = self._outside = self._untimed = 0.0
 
@@ -76,8 +81,19 @@ class EpochTimer:
                     self._untimed += self._latest - asked
                     asked = self._latest
             finish()
-        except Exception:
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            self.failure = type(error).__name__
             self._end(asked)
+            raise_if_from_handler(error)
+            # A node has said it already, unless torch's own code ran the stage.
+            if (
+                isinstance(error, Exception)
+                and not isinstance(error, SafeLoaderError)
+                and "max_skipped" not in str(error)
+            ):
+                explain(error, SKIPPING_HINT)
             raise
         self._end(asked)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from numbers import Integral
 from typing import Any
 
@@ -21,6 +22,7 @@ from safeloader.upstream import stages
 from safeloader.upstream.api import DATAPIPE_TYPES, DataLoader2, DataPipe
 
 _UNEVEN_RANKS = ("drop", "balance", "keep", "error")
+_MOST_ADAPTERS, _MOST_SHARED = 1000, 100_000
 
 
 def check_datapipe(value: Any) -> None:
@@ -55,7 +57,9 @@ def _is_dataset(value: Any) -> bool:
 def adapters_from(value: Any) -> list[Any]:
     """A list, so that a generator of adapters is not used up by its first use."""
     many = isinstance(value, Iterable) and not isinstance(value, (str, type, *DATAPIPE_TYPES))
-    adapters = [] if value is None else list(value) if many else [value]
+    adapters = (
+        [] if value is None else _listed(value, "datapipe_adapter_fn", _MOST_ADAPTERS) if many else [value]
+    )
     for adapter in adapters:
         if is_service(adapter):
             raise ConfigError(
@@ -88,7 +92,7 @@ def shared_from(value: Any) -> tuple[object, ...]:
     # A list could as well be the one object to share, but then its items would be data, not objects.
     if not isinstance(value, list | tuple | set | frozenset | Iterator) or hasattr(value, "fileno"):
         raise ConfigError(f"share must be a list of objects, not {_kind(value)}. Write share=[the_object].")
-    shared = tuple(value)
+    shared = tuple(_listed(value, "share", _MOST_SHARED) if isinstance(value, Iterator) else value)
     for each in shared:
         if isinstance(each, DATAPIPE_TYPES):
             raise ConfigError(
@@ -103,6 +107,12 @@ def shared_from(value: Any) -> tuple[object, ...]:
     return shared
 
 
+def _listed(values: Iterable[Any], name: str, most: int) -> list[Any]:
+    if len(found := list(islice(values, most + 1))) > most:
+        raise ConfigError(f"{name} gives more than {most:,} items, and may never end. Pass a short list.")
+    return found
+
+
 def check_options(options: Options, topology: Topology) -> None:
     timeout, uneven_ranks = options.timeout, options.uneven_ranks
     for name in "max_restarts", "max_skipped", "retries":
@@ -110,7 +120,7 @@ def check_options(options: Options, topology: Topology) -> None:
     if options.epoch_length is not None:
         check_count("epoch_length", options.epoch_length, least=1, example=1000)
     _check_executor(options)
-    if timeout is not None:
+    if timeout is not None and timeout is not ...:
         check_seconds("timeout", timeout)
         if not (topology.workers or topology.shards_ranks):
             raise ConfigError(
@@ -119,9 +129,9 @@ def check_options(options: Options, topology: Topology) -> None:
             )
     if not isinstance(uneven_ranks, str) or uneven_ranks not in _UNEVEN_RANKS:
         raise ConfigError(f'uneven_ranks must be "balance", "drop", "keep" or "error", not {uneven_ranks!r}.')
-    if uneven_ranks in ("error", "balance") and topology.group_size > 1 and not topology.shards_ranks:
+    if uneven_ranks == "error" and topology.group_size > 1 and not topology.shards_ranks:
         raise ConfigError(
-            f'uneven_ranks="{uneven_ranks}" compares the ranks, which takes a DistributedReadingService. '
+            'uneven_ranks="error" compares the ranks, which takes a DistributedReadingService. '
             "Add one, or leave the argument out."
         )
     if options.process_group is not None and not topology.shards_ranks:
@@ -161,8 +171,6 @@ def check_against_graph(graph: Graph, options: Options, topology: Topology) -> N
                 "fullsync waits for every rank of the job, and not only for those of process_group. Remove "
                 "it: the loader keeps the group's ranks in step."
             )
-        if stage.spec.syncs_ranks and uneven_ranks == "balance" and topology.ranks > 1:
-            raise ConfigError('fullsync drops the items that uneven_ranks="balance" deals out. Remove it.')
     for stage in graph.stages:
         if uneven_ranks == "keep" and topology.ranks > 1 and stage.spec.syncs_ranks:
             raise ConfigError(

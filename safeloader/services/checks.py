@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import multiprocessing
+import sys
 from numbers import Integral, Real
 from typing import Any
 
@@ -62,6 +63,8 @@ def check_count(name: str, value: Any, *, least: int = 0, example: int = 2) -> N
         raise ConfigError(
             f"{name} must be a whole number, {least} or more, not {value!r}. Write {name}={example}."
         )
+    if int(value) > sys.maxsize:
+        raise ConfigError(f"{name} must be at most {sys.maxsize}. Write {name}={example}.")
 
 
 def check_seconds(name: str, value: Any) -> None:

@@ -12,11 +12,14 @@ from typing import Any
 from safeloader.channel import connection as connections
 from safeloader.channel.messages import Booted, Chunk, End, Stop
 from safeloader.errors import LoaderTimeoutError
+from safeloader.options import Timeout
 from safeloader.workers.process import ChildProcess
 from safeloader.workers.signals import handlers_deferred
 
 _POLL_SECONDS = 0.1  # The longest sleep, so that a waiting thread sees a new epoch or a new deadline.
 _BOOT_SECONDS = 120  # What a new interpreter may take over its imports, on top of `timeout`.
+_STALL_SECONDS = 30 * 60  # How long workers may be silent if no `timeout` is given.
+_LONGEST_POLL = 300  # One that took longer was suspended with the whole job, as by a scheduler.
 _STOP_SECONDS, _TERMINATE_SECONDS, _KILL_SECONDS = 0.6, 1.0, 3.0
 
 
@@ -29,21 +32,34 @@ class ProcessDied(Exception):
 
 
 class Supervisor:
-    """Waits for messages from all children at once, and counts the waiting against `timeout`."""
+    """Waits for messages from all children at once, and counts the waiting against `timeout`.
 
-    def __init__(self, timeout: float | None) -> None:
+    A given timeout is restarted at each `next()`. The default costs nothing per item: it counts the time
+    spent waiting since an awaited child last sent items or made progress.
+    """
+
+    def __init__(self, timeout: Timeout) -> None:
         self.children: list[ChildProcess] = []
-        self.timeout = timeout
+        self.timeout = None if timeout is ... else timeout
+        self._longest_silence = _STALL_SECONDS if timeout is ... else math.inf
+        self._silence = 0.0
         self.time_left = math.inf  # What is left of `timeout`, while the user waits.
         self._booting_seconds = 0.0
         self._dead: list[ChildProcess] = []
         # At exit this runs before multiprocessing joins its children, which it does without a limit.
         self.close = multiprocessing.util.Finalize(self, stop, (self.children,), exitpriority=10)
 
+    def times_each_item(self, *, has_threads: bool) -> bool:
+        """Whether each `next()` has to restart the timeout. A thread also waits while the user trains."""
+        if has_threads and self._longest_silence < math.inf:
+            self.timeout, self._longest_silence = self._longest_silence, math.inf
+        return self.timeout is not None
+
     def restart_timeout(self) -> None:
-        self.time_left = self.timeout or math.inf
+        self.time_left, self._silence = self.timeout or math.inf, 0.0
 
     def note_progress(self) -> None:
+        self._silence = 0.0
         if self.time_left != math.inf:
             self.restart_timeout()
 
@@ -56,17 +72,20 @@ class Supervisor:
             min(_POLL_SECONDS, self.time_left) if awaited else 0,
             (child.process.sentinel for child in alive),
         )
-        messages = []
+        messages, was_heard = [], False
         for child in alive:
             if child.connection.socket.fileno() in ready:
                 for message in child.connection.receive():
                     if isinstance(message, Chunk | End):
                         child.receiver.accept(message)
+                        was_heard |= child in awaited
                     else:
                         child.booted |= isinstance(message, Booted)
                         messages.append((child, message))
         if awaited:
             self._spend(monotonic() - started, booting=not all(child.booted for child in alive))
+        if was_heard:
+            self._silence = 0.0
         self._dead = [
             child
             for child in alive
@@ -83,20 +102,27 @@ class Supervisor:
             raise ProcessDied(child, child.describe_end())
 
     def raise_if_late(self, awaited: Iterable[ChildProcess]) -> None:
-        if self.time_left > 0:
+        if self.time_left > 0 and self._silence < self._longest_silence:
             return
         late = list(awaited)
         stacks = "".join(f"\n\nStack of {child.name} (pid {child.pid}):\n{child.stack()}" for child in late)
         kill(self.children)
+        self._silence = 0.0
+        limit = f"timeout={self.timeout} seconds"
+        if self.timeout is None:
+            limit = (
+                "the default timeout of 30 minutes. To wait longer, pass timeout=seconds, or None for ever"
+            )
         raise LoaderTimeoutError(
-            f"Nothing came from {late[0].name} within timeout={self.timeout} seconds. The workers have been "
-            f"stopped; the next iter() starts new ones.{stacks}"
+            f"Nothing came from {late[0].name} within {limit}. The workers have been stopped; the next "
+            f"iter() starts new ones.{stacks}"
         )
 
     def _spend(self, seconds: float, booting: bool) -> None:
         self._booting_seconds = self._booting_seconds + seconds if booting else 0.0
         if not booting or self._booting_seconds > _BOOT_SECONDS:
             self.time_left -= seconds
+            self._silence += min(seconds, _LONGEST_POLL)
 
 
 def stop(children: Iterable[ChildProcess]) -> None:

@@ -6,10 +6,17 @@ from collections.abc import Generator
 from itertools import islice
 from typing import Any
 
+from safeloader.errors import ConfigError
 from safeloader.execution.node import Node
 from safeloader.upstream.api import iter_pipes
 
 _W = iter_pipes.IterableWrapper
+# A random filter can empty a pass by chance, which is likelier once another pass has had items.
+_MOST_EMPTY_AT_FIRST, _MOST_EMPTY = 8, 1000
+ALL_EMPTY = (
+    "cycle() has nothing to repeat: what comes before it gives no item on any worker or rank. Check the "
+    "source's paths, and any filter before cycle()."
+)
 
 
 class Shard(Node):
@@ -67,14 +74,28 @@ class Enumerate(Counting):
 
 
 class Cycle(Counting):
-    """`cycle`."""
+    """`cycle`, which ends where torchdata's would spin for ever on an empty input."""
+
+    is_required = True
 
     @staticmethod
     def examples() -> list[Any]:
         return [_W("ab").cycle(count) for count in (0, 1, 3)]
 
     def items(self) -> Generator[Any, Any, None]:
-        self.count = self.start() or 0
-        while self.pipe.count is None or self.count < self.pipe.count:
-            yield from self.inputs[0].open()
+        position, is_endless = self.start(), self.pipe.count is None
+        self.count, had_items, empty_passes = position or 0, position is not None, 0
+        while is_endless or self.count < self.pipe.count:
+            items = self.open_input()
+            empty_passes += 1
+            for item in items:
+                had_items, empty_passes = True, 0
+                yield item
+                del item  # It may be large.
+                yield from items
+                break
             self.count += 1
+            if empty_passes >= (_MOST_EMPTY_AT_FIRST if is_endless and not had_items else _MOST_EMPTY):
+                if is_endless and self.executor.options.is_only_stream:
+                    raise ConfigError(ALL_EMPTY)
+                return  # Other streams may have items. The loader raises if none has.
