@@ -17,7 +17,7 @@ from safeloader.isolation.copying import isolate
 from safeloader.isolation.generators import generators_untouched
 from safeloader.linting import Lint, Report
 from safeloader.linting.strictness import Strictness
-from safeloader.options import Options, Resume, Timeout, UnevenRanks
+from safeloader.options import BALANCE, Options, Resume, Timeout, UnevenRanks
 from safeloader.plan.links import searching_once
 from safeloader.runtime.exiting import shut_down_at_exit
 from safeloader.runtime.iterator import SafeIterator
@@ -67,7 +67,7 @@ class SafeDataLoader2(LoaderHooks[T_co]):
         share: Iterable[object] = (),
         timeout: Timeout = ...,
         max_restarts: int = 0,
-        uneven_ranks: UnevenRanks = "balance",
+        uneven_ranks: UnevenRanks = BALANCE,
         optimize: bool = True,
         resume: Resume = "auto",
         process_group: Any = None,
@@ -173,7 +173,7 @@ class SafeDataLoader2(LoaderHooks[T_co]):
         share: Iterable[object] = (),
         timeout: Timeout = ...,
         max_restarts: int = 0,
-        uneven_ranks: UnevenRanks = "balance",
+        uneven_ranks: UnevenRanks = BALANCE,
         optimize: bool = True,
         resume: Resume = "auto",
         process_group: Any = None,

@@ -6,13 +6,20 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import EllipsisType
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, cast
 
 from safeloader.errors import Checks
 
 UnevenRanks = Literal["drop", "keep", "error", "balance"]
 Resume = Literal["auto", "seek", "replay"]
 Timeout = float | EllipsisType | None  # `...` is the default, which limits only the wait for workers.
+
+
+class Default(str):
+    """A default that gives way where the same value, if the user had passed it, would be refused."""
+
+
+BALANCE = cast(UnevenRanks, Default("balance"))
 
 
 class Probe(Protocol):
@@ -34,7 +41,7 @@ class Options:
 
     timeout: Timeout = ...
     max_restarts: int = 0
-    uneven_ranks: UnevenRanks = "balance"
+    uneven_ranks: UnevenRanks = BALANCE
     optimize: bool = True
     resume: Resume = "auto"
     process_group: Any = None

@@ -11,7 +11,7 @@ from typing import Any
 import torch.utils.data
 
 from safeloader.errors import ConfigError
-from safeloader.options import Options
+from safeloader.options import Default, Options
 from safeloader.plan.callables import iterable_of
 from safeloader.plan.model import Graph, Stage
 from safeloader.plan.operations import OPERATIONS
@@ -129,9 +129,10 @@ def check_options(options: Options, topology: Topology) -> None:
             )
     if not isinstance(uneven_ranks, str) or uneven_ranks not in _UNEVEN_RANKS:
         raise ConfigError(f'uneven_ranks must be "balance", "drop", "keep" or "error", not {uneven_ranks!r}.')
-    if uneven_ranks == "error" and topology.group_size > 1 and not topology.shards_ranks:
+    needs_lockstep = uneven_ranks in ("error", "balance") and not isinstance(uneven_ranks, Default)
+    if needs_lockstep and topology.group_size > 1 and not topology.shards_ranks:
         raise ConfigError(
-            'uneven_ranks="error" compares the ranks, which takes a DistributedReadingService. '
+            f'uneven_ranks="{uneven_ranks}" compares the ranks, which takes a DistributedReadingService. '
             "Add one, or leave the argument out."
         )
     if options.process_group is not None and not topology.shards_ranks:
@@ -163,6 +164,7 @@ def _check_executor(options: Options) -> None:
 
 def check_against_graph(graph: Graph, options: Options, topology: Topology) -> None:
     max_restarts, uneven_ranks = options.max_restarts, options.uneven_ranks
+    asks_for_balance = uneven_ranks == "balance" and not isinstance(uneven_ranks, Default)
     group = options.process_group
     beyond_group = group is not None and len(group.members) < group.world_size
     for stage in graph.stages[:-1]:  # The loader takes the place of one at the end.
@@ -171,6 +173,8 @@ def check_against_graph(graph: Graph, options: Options, topology: Topology) -> N
                 "fullsync waits for every rank of the job, and not only for those of process_group. Remove "
                 "it: the loader keeps the group's ranks in step."
             )
+        if stage.spec.syncs_ranks and asks_for_balance and topology.ranks > 1:
+            raise ConfigError('fullsync drops the items that uneven_ranks="balance" deals out. Remove it.')
     for stage in graph.stages:
         if uneven_ranks == "keep" and topology.ranks > 1 and stage.spec.syncs_ranks:
             raise ConfigError(
