@@ -14,7 +14,7 @@ from safeloader.auditing.resuming import try_resume
 from safeloader.auditing.running.passes import Passes
 from safeloader.auditing.running.records import Parallelism, PassConfig, PassFailed, Pipeline
 from safeloader.errors import ConfigError
-from safeloader.options import Options, Resume, UnevenRanks
+from safeloader.options import BALANCE, Options, Resume, UnevenRanks
 from safeloader.plan.analysis.order import endless_steps
 from safeloader.services import arguments, checks
 from safeloader.services.groups import size_of
@@ -33,7 +33,7 @@ def audit(
     limit: int | None = None,
     timeout: float = 60,
     seed: int = 0,
-    uneven_ranks: UnevenRanks = "drop",
+    uneven_ranks: UnevenRanks = BALANCE,
     share: Iterable[object] = (),
     progress: bool | None = None,
     process_group: Any = None,

@@ -38,7 +38,7 @@ def register(commands: Any) -> argparse.ArgumentParser:
     parser.add_argument(
         "--uneven-ranks",
         choices=("drop", "balance", "keep", "error"),
-        help="(default: the loader's, or drop)",
+        help="(default: the loader's, or balance)",
     )
     add_fault_options(parser)
     parser.add_argument("--no-resume", action="store_true", help="do not try a resume")

@@ -112,9 +112,11 @@ def _receiver(value: Any) -> Any:
 
 def _method(cls: type, name: str) -> FunctionType | None:
     owner = next((base for base in cls.__mro__ if name in vars(base)), None)
-    if owner is None or is_upstream(owner) or type(vars(owner)[name]) is not FunctionType:
+    if owner is None or is_upstream(owner):
         return None
-    function = inspect.unwrap(vars(owner)[name])  # torch wraps every `__iter__`.
+    # A running loader may have put a descriptor in the place of `__iter__`, and torch wraps every one.
+    member = getattr(owner, name) if name == "__iter__" else vars(owner)[name]
+    function = inspect.unwrap(member) if type(member) is FunctionType else None
     return function if type(function) is FunctionType else None
 
 

@@ -63,7 +63,7 @@ class Deal:
         """How far each stream must have been read for the step that starts at `position`."""
         if self.balanced:
             return taken(position + self.ranks, lengths)
-        return [math.ceil((position + self.ranks) / len(lengths))] * len(lengths)
+        return [-(-(position + self.ranks) // len(lengths))] * len(lengths)
 
     def block(self, position: int, read: Sequence[int], lengths: Lengths, most_moved: int) -> Block:
         """What follows `position`, once each stream has been read as far as `read` says."""

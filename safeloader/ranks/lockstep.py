@@ -30,7 +30,7 @@ class Lockstep(OwnIteration, IterDataPipe[Any]):
         self.ranks = ranks
         self.shared: Shared | None = None
         self._sharing = Sharing(ranks)
-        self._uneven = uneven
+        self.uneven = uneven
         self._warned = False
         self.begin_epoch(None)
 
@@ -44,7 +44,7 @@ class Lockstep(OwnIteration, IterDataPipe[Any]):
 
     def taken(self, steps: int) -> int:
         """How many items of this rank's own stream the epoch's first `steps` steps used up."""
-        if self._uneven != "balance":
+        if self.uneven != "balance":
             return steps
         return dealing.taken(steps * self.ranks.size, self.lengths)[self.ranks.rank]
 
@@ -55,7 +55,7 @@ class Lockstep(OwnIteration, IterDataPipe[Any]):
         return self._generators.in_use()
 
     def items(self) -> Iterator[Any]:
-        if self.ranks.size > 1 and self._uneven != "keep":
+        if self.ranks.size > 1 and self.uneven != "keep":
             return compared_with_peers(self._in_step(), self.ranks)
         if self._generators is None or isinstance(self.datapipe, Merge):
             return compared_with_peers(iter(self.datapipe), self.ranks)
@@ -64,7 +64,7 @@ class Lockstep(OwnIteration, IterDataPipe[Any]):
     @property
     def reads_ahead(self) -> bool:
         """Whether this process may have read further than the user has."""
-        if self.ranks.size > 1 and self._uneven != "keep":
+        if self.ranks.size > 1 and self.uneven != "keep":
             return True
         return self._generators is not None and not isinstance(self.datapipe, Merge)
 
@@ -84,7 +84,7 @@ class Lockstep(OwnIteration, IterDataPipe[Any]):
             {ranks.rank: source},
             self.lengths,
             self.skipped * ranks.size,
-            balanced=self._uneven == "balance",
+            balanced=self.uneven == "balance",
         )
         yield from dealer.items(self._sharing, self.shared)
         if any(dealer.surplus):
@@ -99,12 +99,12 @@ class Lockstep(OwnIteration, IterDataPipe[Any]):
                 "on every rank. Make more shards, or put the sharder where there are more items."
             )
         problem = f"After {steps} items {shorter} ran out while {longer} had more"
-        if self._uneven == "error":
+        if self.uneven == "error":
             raise RankError(
                 f'{problem}, and uneven_ranks="error". Even out the shards, or pass "balance", "drop" or '
                 '"keep".'
             )
-        if self._uneven == "drop" and not self._warned:
+        if self.uneven == "drop" and not self._warned:
             self._warned = True
             warn_user(
                 f"{problem}, which were dropped: {self._amount(steps, source)}. To train on them, pass "

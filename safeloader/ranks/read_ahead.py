@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from time import monotonic, sleep
 from typing import Any
 
+from safeloader.errors import ConfigError
 from safeloader.isolation.generators import drawn_since, global_states
 from safeloader.plan.model import build_graph
 from safeloader.ranks.snapshots import NotCheap, cheap_copy, pack, unpack
@@ -88,7 +89,9 @@ class ReadAhead:
         generators = None if self._only_on_demand else global_states()
         while len(items) < least:
             if not self._keep_last():
-                items[-1], self._last_is_kept = unpack(pack(items[-1])), True
+                # It may only be left over. If it has to pass to another rank, it will fail again then.
+                with suppress(ConfigError):
+                    items[-1], self._last_is_kept = unpack(pack(items[-1])), True
             self._append(next(source))
         # Reading ahead by the clock would make the draws of the stages and of the training loop race.
         if generators is None or drawn_since(generators):

@@ -57,7 +57,8 @@ def _explained(action: str) -> Iterator[None]:
     except (pickle.PickleError, TypeError, AttributeError, ImportError, RuntimeError, ValueError) as cause:
         raise ConfigError(
             f"An item has to pass from one rank to another, and cannot be {action} "
-            f"({type(cause).__name__}: {cause}). End the pipeline with plain data, such as tensors."
+            f"({type(cause).__name__}: {cause}). End the pipeline with plain data, such as tensors, or pass "
+            'uneven_ranks="drop" to leave out what the longer ranks have to spare.'
         ) from cause
 
 

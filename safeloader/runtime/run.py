@@ -165,7 +165,9 @@ class Run:
 
     def timed_items(self) -> Iterator[Any]:
         pool = self.pool
-        return self.items if pool is None or pool.supervisor.timeout is None else _timed(self.items, pool)
+        if pool and pool.supervisor.times_each_item(has_threads=self._main.has_threads):
+            return _timed(self.items, pool)
+        return self.items
 
     def progress(self, delivered: int) -> RankProgress:
         """What a state needs of this rank. It asks nothing of the workers."""
