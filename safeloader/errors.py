@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, Literal
@@ -65,13 +65,13 @@ class Checks:
     def action(self, rule: str) -> Action:
         return self.actions.get(rule, "raise")
 
-    def resume_differs(self, message: str) -> None:
+    def resume_differs(self, message: str, warn: Callable[[str], object] | None = None) -> None:
         """Raise a StateError that shows how to go on, unless the user has chosen to."""
         action = self.action("resume-differs")
         if action == "raise":
             raise StateError(f'{message} To go on all the same, pass rules={{"resume-differs": "off"}}.')
         if action == "warn":
-            warn_user(message)
+            (warn or warn_user)(message)
 
 
 _LIBRARIES = ("safeloader", "torch", "torchdata", "tqdm", "contextlib")

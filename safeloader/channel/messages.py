@@ -14,6 +14,7 @@ from safeloader.execution.resuming.counters import Counters
 from safeloader.execution.resuming.file_log import Opened
 from safeloader.execution.resuming.marks import Bookmark, Leaving, Mark
 from safeloader.execution.runner import Reseeding
+from safeloader.execution.taps import Peers, Sampled
 
 
 # To a worker or the dispatcher.
@@ -26,6 +27,7 @@ class Begin(NamedTuple):
     epoch: int = 0
     bookmark: Bookmark = Bookmark()
     reseeding: Reseeding | None = None
+    peers: Peers | None = None
 
 
 class Reseed(NamedTuple):
@@ -108,11 +110,12 @@ class Marked(NamedTuple):
 
 
 class Noted(NamedTuple):
-    """What a resume will check. The files come before the items that were made of them."""
+    """What the checks need. It comes before the items that it is about."""
 
     number: int
     files: list[Opened]
     counters: Counters | None
+    sampled: list[Sampled]
 
 
 class LeftOut(NamedTuple):

@@ -10,6 +10,7 @@ import math
 import sys
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
+from functools import partial
 from itertools import chain, compress, islice, repeat
 from operator import length_hint
 from time import monotonic
@@ -18,6 +19,7 @@ from typing import Any, ClassVar, NamedTuple
 from safeloader.execution.node import OPEN, UNOPENED, CannotSeek, Node, Saved
 from safeloader.execution.resuming.counters import Counted
 from safeloader.execution.state import draws
+from safeloader.rng import SharedGenerators
 
 _CHECKPOINT_COST_FACTOR = 100
 _LEAST_COST = 0.001  # A quick one costs more than the clock shows, because it cools the CPU's caches.
@@ -159,6 +161,7 @@ class Expanding(Buffered):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.given = 0  # Items made of the current input item.
+        self.generators: SharedGenerators | None = None  # For its calls, if a sharder comes later.
         self._due = 0.0
         self._after_call: dict[str, int] | None = None  # If the current item follows a checkpoint.
 
@@ -224,12 +227,18 @@ class Expanding(Buffered):
     def _outputs(self, item: Any, offset: Any) -> Iterator[Any]:
         self.calls += 1
         if self.executor.skips.are_possible:
-            return self.executor.skips.expanding(self, item, lambda: self.expand(item, offset))
+            return self.executor.skips.expanding(self, item, partial(self._expand, item, offset))
         try:
-            return iter(self.expand(item, offset))
+            return iter(self._expand(item, offset))
         except Exception as error:
             self.blame(error, item)
             raise
+
+    def _expand(self, item: Any, offset: Any) -> Iterable[Any]:
+        if not (self.generators and self.generators.is_needed):
+            return self.expand(item, offset)
+        self.generators.begin_item(self.taken)
+        return self.generators.inside(self.generators.call(lambda: iter(self.expand(item, offset))))
 
     def _catch_up(self, source: Iterator[Any], resumption: Resumption) -> Iterator[Any]:
         taken, given, offset, after_call = resumption.progress
@@ -275,7 +284,7 @@ class Replaying(Buffered):
     def __init__(self, inner: Node, reason: str | None) -> None:
         """`reason` says why the stage can never seek."""
         super().__init__(inner.stage, [inner], inner.executor)
-        self.key = ~inner.key
+        self.key = ~inner.stage.index
         self._reason = reason
         self._begun = self._ended = 0  # Passes in this epoch.
 
@@ -323,7 +332,7 @@ class Replaying(Buffered):
         self._ended += 1
 
     def save_open(self) -> Saved:
-        reason = self._reason or self.executor.change_in(self.inputs[0])
+        reason = self._reason or self.executor.change_in(self.executor.inner_node(self.stage))
         if reason is None:
             return OPEN, (self.taken, None, None), self.all_kept(), [self.inputs[0].save()]
         if not self._history:  # An earlier pass has left something, so the epoch's passes are all read again.

@@ -6,6 +6,7 @@ import contextlib
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -15,6 +16,7 @@ from safeloader.errors import warn_user
 from safeloader.execution import binding, prefetchers
 from safeloader.execution.buffered import Expanding, Replaying
 from safeloader.execution.forms import form_of
+from safeloader.execution.hooks import OwnIteration
 from safeloader.execution.node import CannotSeek, Node
 from safeloader.execution.nodes.own_code import OwnCode
 from safeloader.execution.nodes.prefetch import Prefetch
@@ -25,8 +27,10 @@ from safeloader.execution.skips import Skips
 from safeloader.execution.state import draws
 from safeloader.execution.state.declared import Declared, declared_by, scalars_of
 from safeloader.execution.state.watch import Watch, is_cache
+from safeloader.execution.taps import Peers, Sampled, SamplesItself, Tap
 from safeloader.execution.thread_seeds import ThreadSeeds
 from safeloader.options import Options
+from safeloader.plan.comparing import Check, plan_checks, runs_users_code, threads_of
 from safeloader.plan.model import Graph, Stage, build_graph
 from safeloader.plan.parts import PLAIN_TYPES
 from safeloader.plan.seeking import reasons_to_replay
@@ -47,10 +51,14 @@ class Executor:
         initial: dict[int, dict[str, Any]],
         *,
         seeks: bool,
+        peers: Peers | None = None,
         forms: Mapping[Stage, type[Node] | None] | None = None,
     ) -> None:
-        """`initial` keeps, from epoch to epoch, the scalars that stages with a state began with."""
-        self.graph, self.options, self.watches = graph, options, watches
+        """`initial` keeps, from epoch to epoch, the scalars that stages with a state began with.
+
+        Without `peers` nothing is sampled or shared, as in an epoch that an earlier release began.
+        """
+        self.graph, self.options, self.watches, self.peers = graph, options, watches, peers
         self.reshuffles, self.skips = reshuffles, skips
         # torch's profiler gets its rows from the wrapper.
         self.optimizes = options.optimize and (
@@ -62,6 +70,11 @@ class Executor:
         self.on_progress: Callable[[int, float], object] = lambda done, total: None
         self.warn: Callable[[str], object] = warn_user
         self.on_file: Callable[[File], object] = lambda file: None
+        self.on_sampled: Callable[[Sampled], object] = lambda sampled: None
+        self.on_other_samples: Callable[[str], object] = lambda text: None
+        self.draws_from_script = False  # In the epoch that is being resumed.
+        self.taps: dict[Stage, Tap] = {}
+        self._inner: dict[Stage, Node] = {}
         self._tables: dict[Stage, list[Stage]] = {}  # The map-style pipes in which a stage looks items up.
         self._before: dict[Node, list[Node]] = {}
         self._undo: list[Callable[[], object]] = []
@@ -82,8 +95,10 @@ class Executor:
                 vars(stage.pipe)["reset"] = partial(self.reshuffles.reset, stage)
                 self._undo.append(partial(vars(stage.pipe).pop, "reset"))
             node = self.inner_node(stage)
-            if node.is_required and not self.optimizes:
-                self.bind_stage(stage.pipe, node.open)
+            if (node.is_required or stage in self.taps) and not self.optimizes:
+                self.bind_stage(stage.pipe, self.taps.get(stage, node).open)
+            if isinstance(stage.pipe, SamplesItself):
+                stage.pipe.use_executor(self, stage)
             if stage.spec.reads_in_thread and not (self.optimizes and isinstance(node, Prefetch)):
                 prefetchers.shield(stage.pipe)
                 self._undo.append(partial(prefetchers.unshield, stage.pipe))
@@ -101,7 +116,7 @@ class Executor:
     def open(self) -> Iterator[Any]:
         pipe: Any = self.graph.output.pipe
         is_iterable = isinstance(pipe, IterDataPipe)
-        if is_iterable and (self.optimizes or self.output.is_required):
+        if is_iterable and (self.optimizes or self.output.is_required or isinstance(self.output, Tap)):
             return self.output.open()
         items: Iterator[Any] = pipe.__class__.__iter__(pipe) if is_iterable else iter(pipe)
         return items
@@ -139,6 +154,14 @@ class Executor:
             if node := self._by_key.get(key):
                 node.check(each)
 
+    def samples(self) -> dict[int, Any]:
+        """What the taps have seen, for a resume to compare with."""
+        return {tap.key: each for tap in self.taps.values() if (each := tap.sampler.evidence())}
+
+    def expect(self, samples: Mapping[int, Any]) -> None:
+        for tap in self.taps.values():
+            tap.sampler.expect(samples.get(tap.key, []))
+
     @cached_property
     def first_draws(self) -> draws.States:
         """The global generators as the epoch began. A stream sets this before its first item."""
@@ -171,7 +194,7 @@ class Executor:
                 if (each := pending.pop()) not in found:
                     found[each] = None
                     pending += each.inputs
-            self._before[node] = sorted(found, key=lambda each: (each.stage.index, each.key < 0))
+            self._before[node] = sorted(found, key=lambda each: (each.stage.index, each.key < 0, each.key))
         return self._before[node]
 
     def threads_before(self, node: Node) -> list[Prefetch]:
@@ -269,12 +292,13 @@ class Executor:
         for stage in reversed(graph.stages):
             if stage in asked and stage not in reasons:
                 asked.update(each for each in stage.inputs if isinstance(each.pipe, IterDataPipe))
+        checks = self._plan_checks()
         for stage in graph.stages:
             form = forms[stage]
             if form and len(graph.readers[stage]) > 1 and not form.is_required:
                 form = None
             node = (form or OwnCode)(stage, [self.nodes[each] for each in stage.inputs], self)
-            node.seeks = stage in asked and stage not in reasons
+            node.seeks, self._inner[stage] = stage in asked and stage not in reasons, node
             if stage in targets:
                 scalars = initial.setdefault(id(targets[stage]), scalars_of(targets[stage]))
                 node.declared = Declared(targets[stage], scalars)
@@ -284,18 +308,45 @@ class Executor:
                 self._tables[stage] = list(graph.before(stage))
             watches = (self.watches.get(each) for each in (stage, *self._tables.get(stage, ())))
             may_change = any(watch and not watch.is_empty for watch in watches)
-            if stage in asked and (
-                stage in reasons or (may_change and not (node.declared or node.declares_all))
-            ):
+            replays = stage in reasons or (may_change and not (node.declared or node.declares_all))
+            if stage in checks:
+                node = self._add_tap(node, checks[stage])
+            if stage in asked and replays:
                 node = Replaying(inner := node, reasons.get(stage))
                 node.seeks = True
                 inner.readers.append(node)
             self.nodes[stage] = node
 
+    def _plan_checks(self) -> dict[Stage, Check]:
+        graph, peers = self.graph, self.peers
+        if peers is None:
+            return {}
+        checks = plan_checks(graph, peers.replicated, has_hooks=peers.has_hooks, ours=OwnIteration)
+        if not any(check.shares_generators for check in checks.values()):
+            return checks
+        # The generators are global, so they cannot be swapped while another thread may draw from them.
+        thread_of = threads_of(graph)
+        threads = {thread_of[stage] for stage in graph.stages if runs_users_code(stage)}
+        if peers.role == "main":
+            threads.add(None)  # The script's own.
+        if len(threads) == 1 and not peers.in_thread and peers.role != "dispatcher":
+            return checks
+        return {stage: replace(check, shares_generators=False) for stage, check in checks.items()}
+
+    def _add_tap(self, inner: Node, check: Check) -> Tap:
+        stage = inner.stage
+        tap = self.taps[stage] = Tap(inner, check, ~(len(self.graph.stages) + stage.index))
+        tap.seeks = inner.seeks
+        inner.readers.append(tap)
+        for source in [] if check.only_for_reader else filter(None, map(self.taps.get, stage.inputs)):
+            tap.sampler.inputs.append(source.sampler)
+            if tap.sampler.generators and tap.wraps_calls:
+                source.reader_generators.append(tap.sampler.generators)
+        return tap
+
     def inner_node(self, stage: Stage) -> Node:
-        """The one that runs the stage, under any that replays it."""
-        node = self.nodes[stage]
-        return node.inputs[0] if isinstance(node, Replaying) else node
+        """The one that runs the stage, under any that samples or replays it."""
+        return self._inner[stage]
 
     def _open_for_stage(self, stage: Stage) -> Iterator[Any]:
         node = self.inner_node(stage)

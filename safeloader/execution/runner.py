@@ -14,6 +14,7 @@ from safeloader.execution.resuming.marks import Bookmark, Mark
 from safeloader.execution.skips import Skips
 from safeloader.execution.state.cross_epoch import CrossEpochState, SharedGenerator
 from safeloader.execution.stream import Listener, Stream
+from safeloader.execution.taps import Known, Peers, known_up_front
 from safeloader.isolation.generators import global_generators
 from safeloader.options import Options
 from safeloader.plan.caches import graph_to_run
@@ -33,6 +34,7 @@ class Started(NamedTuple):
 
     mark: Mark
     generators: list[SharedGenerator]
+    known: list[Known]
 
 
 class Runner:
@@ -51,6 +53,7 @@ class Runner:
         self._name, self._options, self._listener, self._refusal = name, options, listener, refusal
         self._share = share
         self._initial: dict[int, dict[str, Any]] = {}
+        self._lists: dict[int, Known | None] = {}
         self._graph: Graph | None = None
         self._state: CrossEpochState | None = None
 
@@ -69,6 +72,7 @@ class Runner:
         epoch: int,
         bookmark: Bookmark,
         reseeding: Reseeding | None,
+        peers: Peers | None,
         *,
         seeks: bool,
         new_reshuffles: Callable[[], Reshuffles] = Reshuffles,
@@ -77,6 +81,7 @@ class Runner:
         """Without `runs_nodes`, other code iterates the stages, and they are only watched."""
         state, options = self._state, self._options if runs_nodes else replace(self._options, optimize=False)
         assert state is not None
+        peers = replace(peers, role=self._name) if peers and runs_nodes else None
         graph = self._graph = graph_to_run(pipe)
         for stage in graph.stages:
             if isinstance(stage.pipe, EpochAware):
@@ -92,7 +97,14 @@ class Runner:
         def new_executor() -> Executor:
             skips, may_seek = Skips(options.max_skipped, self._refusal), seeks and options.resume != "replay"
             executor = Executor(
-                graph, options, state.watches, new_reshuffles(), skips, self._initial, seeks=may_seek
+                graph,
+                options,
+                state.watches,
+                new_reshuffles(),
+                skips,
+                self._initial,
+                seeks=may_seek,
+                peers=peers,
             )
             if options.probe:
                 options.probe.attach(executor, self._name)
@@ -111,4 +123,6 @@ class Runner:
         assert self.stream is not None
         if reseeding:
             self._state.reseed(self._name, *reseeding)
-        return Started(self.stream.marker.first_mark(), self._state.shared_generators(self._name))
+        executor, generators = self.stream.executor, self._state.shared_generators(self._name)
+        known = known_up_front(executor, self._lists) if executor.peers and executor.peers.replicated else []
+        return Started(self.stream.marker.first_mark(), generators, known)

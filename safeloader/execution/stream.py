@@ -16,6 +16,7 @@ from safeloader.execution.resuming.seeking import Seeker
 from safeloader.execution.skips import Skip
 from safeloader.execution.state import draws
 from safeloader.execution.state.cross_epoch import CrossEpochState
+from safeloader.execution.taps import Sampled
 from safeloader.interruptions import ignoring_failure
 
 
@@ -28,6 +29,8 @@ class Listener(Protocol):
         """The stream is between two items, where its `counters` can be noted."""
 
     def skipped(self, skip: Skip, error: Exception) -> None: ...
+    def sampled(self, sampled: Sampled) -> None: ...
+
     def progressed(self, count: int) -> None: ...
     def warn(self, message: str) -> None: ...
     def delivered(self) -> float:
@@ -163,6 +166,8 @@ class Stream:
         executor.on_progress = self.seeker.report_progress
         executor.warn = self.listener.warn
         executor.on_file = self._report_file
+        executor.on_sampled = self.listener.sampled
+        self.seeker.prepare(executor)
         threads = executor.threads_before(executor.output) if executor.optimizes else []
         self.state.use_threads({node.stage: node for node in threads})
         executor.bind()

@@ -25,7 +25,7 @@ import torch
 import torch.distributed as dist
 
 from safeloader.errors import RankError, warn_user
-from safeloader.execution.resuming.digests import quick_digest
+from safeloader.execution.digests import quick_digest
 from safeloader.isolation.generators import ON_CPU, GlobalStates, global_states, restore_global_states
 from safeloader.ranks.group import Ranks
 from safeloader.ranks.store import JobStore

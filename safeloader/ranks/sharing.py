@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from time import monotonic
-from typing import Protocol
+from typing import Any, Protocol
 
 from safeloader.ranks.group import MARKS, Ranks
 
@@ -18,9 +18,10 @@ class Shared(Protocol):
     def urgent(self) -> bool:
         """Whether the others must hear of it before the next items are delivered."""
 
-    def outgoing(self) -> str: ...
+    def outgoing(self) -> Any:
+        """As JSON."""
 
-    def incoming(self, texts: list[str]) -> None:
+    def incoming(self, contents: list[Any]) -> None:
         """Take each rank's `outgoing()`, this one's included."""
 
 

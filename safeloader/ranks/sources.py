@@ -6,47 +6,20 @@ import hashlib
 import os
 import sys
 from collections import deque
-from collections.abc import Collection, Iterator
 from itertools import islice, takewhile
 from numbers import Integral
 from typing import Any
-
-from torch.utils.data import Dataset
 
 from safeloader.datasets.order import Reader
 from safeloader.datasets.ranks import asks_for_rank, own_ranks, settings_read
 from safeloader.datasets.streams import Stream
 from safeloader.errors import warn_user
-from safeloader.plan.callables import names_in, reachable_functions
-from safeloader.plan.model import Stage, build_graph
+from safeloader.plan.model import build_graph
 from safeloader.ranks.group import Ranks
-from safeloader.upstream.api import SHARDING_PRIORITIES, DataPipe
+from safeloader.upstream.api import DataPipe
 
 _COMPARING = "was comparing its sources"
 _SAMPLED = 50_000  # Of a longer list, this many are compared, and all of them only if those differ.
-
-
-def compare_sources(pipe: DataPipe, ranks: Ranks) -> None:
-    """Warn on every rank about a list before the sharder that differs among the ranks only in its order."""
-    if ranks.size == 1:
-        return
-    lists = dict(_lists_before_sharders(pipe))
-    digests = {
-        name: [len(items), _digest(_names(islice(items, 0, None, len(items) // _SAMPLED + 1)))]
-        for name, items in lists.items()
-    }
-    answers = ranks.exchange(_COMPARING, digests)
-    for name, first in answers[0].items():
-        differing = [rank for rank, theirs in enumerate(answers) if theirs.get(name) != first]
-        if not any(answers[rank].get(name, [0])[0] == first[0] for rank in differing):
-            continue
-        contents = ranks.exchange(_COMPARING, name in lists and _digest(sorted(_names(lists[name]))))
-        if reordered := [rank for rank in differing if contents[rank] == contents[0]]:
-            warn_user(
-                f"{name} holds the same {first[0]:,} entries on {ranks.named(reordered)} as on "
-                f"{ranks.named([0])}, but in another order. The sharder takes every n-th of them, so some "
-                "samples will arrive twice and as many never. Sort them: sorted(os.listdir(folder))."
-            )
 
 
 def compare_datasets(pipe: DataPipe, ranks: Ranks) -> None:
@@ -89,38 +62,6 @@ def _settings_of(reader: Reader) -> dict[str, Any]:
             step = len(value) // _SAMPLED + 1
             settings[name] = _digest(sorted(_names(islice(value, 0, None, step))))
     return settings
-
-
-def _lists_before_sharders(pipe: DataPipe) -> Iterator[tuple[str, Collection[Any]]]:
-    graph = build_graph(pipe)
-    before = graph.before(*filter(_divides_ranks, graph.stages))
-    for stage in graph.stages:
-        if stage.inputs or not (stage in before or _divides_ranks(stage)) or _sorts(stage):
-            continue
-        for name, value in _held(stage.pipe, depth=2):
-            # Elsewhere a dict or a set is more likely a table to look things up in.
-            iterated = name == stage.spec.data == "iterable" and isinstance(value, dict | set | frozenset)
-            if (iterated or _is_sequence(value)) and len(value) > 1:
-                yield f"{stage.name}.{name} (stage {stage.index})", value
-
-
-def _divides_ranks(stage: Stage) -> bool:
-    if stage.spec.has_shard_groups:
-        return vars(stage.pipe).get("sharding_group_filter") in (None, SHARDING_PRIORITIES.DISTRIBUTED)
-    return hasattr(type(stage.pipe), "apply_sharding")
-
-
-def _sorts(stage: Stage) -> bool:
-    return stage.spec.opaque and any(
-        not {"sort", "sorted"}.isdisjoint(names_in(function)) for function in reachable_functions(stage.pipe)
-    )
-
-
-def _held(owner: object, depth: int) -> Iterator[tuple[str, Any]]:
-    for name, value in getattr(owner, "__dict__", {}).items():
-        yield name, value
-        if depth > 1 and isinstance(value, Dataset):
-            yield from ((f"{name}.{inner}", each) for inner, each in _held(value, depth - 1))
 
 
 def _is_sequence(value: Any) -> bool:

@@ -61,6 +61,7 @@ class EpochStart:
     new_reshuffles: Callable[[], Reshuffles]
     progress: RankProgress
     in_mid_epoch: bool
+    shared_seed: str | None = None  # None for an epoch that an earlier release began.
 
     def bookmark(self, stream: int) -> Bookmark:
         marks, skips = self.progress.marks, self.progress.skips

@@ -101,17 +101,18 @@ class Epochs:
             self._has_service,
         )
         epoch.generator, epoch.repeat = self._agree_on_seeds(own)
+        last_comparison = run.comparison
         with generators_untouched() if epoch.delivered else contextlib.nullcontext():
             seeds = self._enter(
                 epoch, self._saved_progress(epoch) if goes_on else RankProgress(), in_mid_epoch=True
             )
         if keys := agreement.on_generators(run.agree, run.shared_generators(), epoch, last, after_break):
             run.reseed(Reseeding(keys, _reseeding_seed(epoch)))
+        run.compare_streams(last_comparison)
         position.begin(epoch, to_numbers(seeds))
-        if (
-            self._setup.lockstep and not goes_on
-        ):  # A state saved before the first item needs every rank's marks.
-            self.incoming(run.agree(self.outgoing() if run.progress(0).remembers else "0"))
+        if self._setup.lockstep and not goes_on:
+            # A state saved before the first item needs every rank's marks.
+            self._take_marks(run.agree(self._own_marks() if run.progress(0).remembers else "0"))
 
     def read(self, timer: EpochTimer) -> Iterator[Any]:
         """The epoch's items from the position on. Nothing happens until the first is asked for."""
@@ -132,6 +133,8 @@ class Epochs:
                 f"epoch_length={length}, but the pipeline ended after {position.delivered} items. Lower "
                 "epoch_length, or add .cycle() to the pipeline."
             )
+        if length is not None and self._setup.lockstep:  # The lockstep has not come to its end.
+            self.run.comparison.incoming(self.run.agree(self.run.comparison.outgoing()))
         if self._had_items and not position.delivered:
             warn_user(
                 "This epoch is empty, and the last one was not. The loader keeps its copy of the pipeline "
@@ -163,16 +166,24 @@ class Epochs:
             self._position.stop()
             self.run.close()
 
-    # The lockstep calls these three to share the ranks' marks.
+    # The lockstep calls these three to share the ranks' marks and samples.
+
     def urgent(self) -> bool:
         return len(self.run.ledger.entries) != self._shared_skips
 
-    def outgoing(self) -> str:
+    def outgoing(self) -> Any:
+        return self._own_marks(), self.run.comparison.outgoing()
+
+    def incoming(self, contents: list[Any]) -> None:
+        self._take_marks([marks for marks, _ in contents])
+        self.run.comparison.incoming([samples for _, samples in contents])
+
+    def _own_marks(self) -> str:
         self._shared_skips = len(self.run.ledger.entries)
         self.save_progress()
         return f"{self._position.remembers:d}{''.join(self._position.progress[self._slot : self._slot + 1])}"
 
-    def incoming(self, texts: list[str]) -> None:
+    def _take_marks(self, texts: list[str]) -> None:
         self._position.remembers |= any(text[:1] == "1" for text in texts)
         self._position.progress = [text[1:] for text in texts]
 
@@ -191,6 +202,7 @@ class Epochs:
             reshuffles,
             progress,
             in_mid_epoch and epoch.delivered > 0,
+            _reseeding_seed(epoch) if epoch.format >= 3 else None,
         )
         self._entered, self._shared_skips = None, -1
         shared = self if self._setup.lockstep and in_mid_epoch else None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
@@ -14,10 +15,11 @@ from safeloader.execution.resuming.counters import Counters, counters_differ
 from safeloader.execution.resuming.file_log import Opened
 from safeloader.execution.resuming.marks import Bookmark, Leaving, Mark
 from safeloader.execution.resuming.progress import MAIN_STREAM, MOST_MARKS, MarkLog
-from safeloader.execution.resuming.seeking import OTHER_ITEMS
+from safeloader.execution.resuming.seeking import OTHER_COUNTS
 from safeloader.execution.runner import Reseeding, Runner, Started
 from safeloader.execution.skips import Skip
 from safeloader.execution.stream import Stream
+from safeloader.execution.taps import Peers, Sampled
 from safeloader.isolation.generators import generators_untouched
 from safeloader.options import Options
 from safeloader.plan.model import build_graph
@@ -41,11 +43,12 @@ class MainStream:
         share: Collection[object],
         on_skip: Callable[[Skip, Exception], None],
         warn: Callable[[str], None],
+        on_sampled: Callable[[Sampled], None],
     ) -> None:
         self.started: Started | None = None
         self.only_passes_on = False  # Its items are the workers', one for one.
         self.has_threads = self.is_prefetched = self.hides_count_in_thread = False
-        self.skipped, self.warn = on_skip, warn
+        self.skipped, self.warn, self.sampled = on_skip, warn, on_sampled
         self.syncing_stages: list[Any] = []
         self._root: Any = pipe
         self._end: InProcessEnd | None = None
@@ -100,7 +103,9 @@ class MainStream:
         if not isinstance(self._root, Merge):
             self._runner.before_seeding(self._root)
 
-    def start(self, output: Any, start: EpochStart, delivered: Callable[[], int]) -> None:
+    def start(
+        self, output: Any, start: EpochStart, peers: Peers | None, delivered: Callable[[], int]
+    ) -> None:
         self._merged.clear()
         was_merge = isinstance(self._root, Merge)
         self.find_root(output)
@@ -115,6 +120,7 @@ class MainStream:
             start.label,
             bookmark,
             start.reseeding,
+            peers and replace(peers, in_thread=self.is_prefetched),
             seeks=self._may_seek,
             new_reshuffles=start.new_reshuffles,
             runs_nodes=self._is_iterated,
@@ -136,7 +142,7 @@ class MainStream:
         self._on_progress, self._reported = on_progress, 0
         found = stream.seeker.skip_to(count)
         if counters_differ(counters, stream.counters()):
-            self.warn(OTHER_ITEMS)
+            stream.seeker.met_other_samples(OTHER_COUNTS)
         return found
 
     def discard(self, items: Iterable[Any], count: float, on_progress: Callable[[int], object]) -> int:

@@ -16,17 +16,20 @@ from safeloader.execution.resuming.progress import CountedSkip, SkipLedger
 from safeloader.execution.runner import Reseeding
 from safeloader.execution.skips import Skip, Skipped
 from safeloader.execution.state.cross_epoch import SharedGenerator
+from safeloader.execution.taps import Peers, Sampled
 from safeloader.options import Options
 from safeloader.plan.operations import OPERATIONS
+from safeloader.plan.sharding import Axis
 from safeloader.ranks import dealing
 from safeloader.ranks.group import EPOCH, Ranks, destroy_group
 from safeloader.ranks.lockstep import Lockstep
 from safeloader.ranks.service import Distributed
 from safeloader.ranks.sharing import Shared
 from safeloader.resume.progress import EpochStart, RankProgress
+from safeloader.runtime.comparison import MAIN, Comparison
 from safeloader.runtime.main_stream import MainStream
 from safeloader.runtime.supervised import MultiProcessing, supervise
-from safeloader.services.topology import leaves
+from safeloader.services.topology import leaves, topology_of
 from safeloader.upstream.api import DataPipe
 from safeloader.upstream.services import take_group_of
 from safeloader.workers.passes import NOTHING_MERGED, EpochOrders, Merged
@@ -42,10 +45,12 @@ class Run:
         self.ledger = SkipLedger(options.max_skipped)
         self._service = service
         self._options = options
-        self._main = MainStream(pipe, options, share, self._count_skip, self._warn)
+        self._main = MainStream(pipe, options, share, self._count_skip, self._warn, self._compare)
+        self.comparison = Comparison(options.checks, 0, 0)
         self._pid = os.getpid()
         self._warned: set[str] = set()  # In this epoch. Every worker may say the same.
         self._counters: Counters | None = None
+        self._topology = topology_of(service, group=options.process_group)
         supervise(service, options)
         self._with_workers = [part for part in leaves(service) if isinstance(part, MultiProcessing)]
         self._distributed = next((part for part in leaves(service) if isinstance(part, Distributed)), None)
@@ -82,6 +87,8 @@ class Run:
             else:
                 self.output = self._service.restore(self.output, service_state)
         self._main.find_root(self.output)
+        if (ranks := self.ranks) and ranks.size > 1:
+            self.comparison.check_pairing(self.agree(self._options.serial))
 
     def agree(self, content: Any) -> list[Any]:
         """What each rank says at the start of an epoch."""
@@ -104,6 +111,11 @@ class Run:
         self._warned.clear()
         self.ledger = SkipLedger(self._options.max_skipped, progress.skips)
         self._counters = progress.counters
+        workers, ranks = len(pool.workers) if pool else 0, self.ranks
+        self.comparison = Comparison(self._options.checks, ranks.rank if ranks else 0, workers)
+        across_ranks = Axis.RANKS if ranks and ranks.size > 1 else Axis.NONE
+        has_hooks = bool(self._topology.hooks or self._topology.custom_services)
+        peers = None if start.shared_seed is None else Peers(start.shared_seed, across_ranks, has_hooks)
         if pool:
             pool.orders = EpochOrders(
                 start.label,
@@ -113,6 +125,9 @@ class Run:
                 lambda worker, skip, error, merged: self._count_skip(skip, error, 1 + worker, merged),
                 self._warn,
                 lambda: self._merged_for(delivered()),
+                peers
+                and replace(peers, replicated=across_ranks | (Axis.WORKERS if workers > 1 else Axis.NONE)),
+                self.comparison.add,
             )
         self._main.before_seeding()
         if self._service is not None:
@@ -125,7 +140,8 @@ class Run:
         if (lockstep := self.lockstep) is not None:
             lockstep.shared = shared
             lockstep.lengths = list(progress.lengths or lockstep.lengths)
-        self._main.start(self.output, start, lambda: self._taken(delivered()))
+        self._main.start(self.output, start, peers, lambda: self._taken(delivered()))
+        self.comparison.may_divide_later = not self._main.only_passes_on and pool is not None
         self._main.is_read_ahead = self.reads_ahead
         hides_merged = self.reads_ahead and not self._main.only_passes_on
         self._main.count_merged = pool.merged if pool and hides_merged else None
@@ -135,6 +151,12 @@ class Run:
         """Every copy of them in this rank's processes, as the epoch begins."""
         started = [self._main.started, *(self.pool.started if self.pool else ())]
         return [generator for each in started if each for generator in each.generators]
+
+    def compare_streams(self, last: Comparison) -> None:
+        """Compare what is known of the new epoch up front, and the rest of the last one's samples."""
+        started = {MAIN: self._main.started, **dict(enumerate(self.pool.started if self.pool else ()))}
+        known = {stream: each.known for stream, each in started.items() if each}
+        self.comparison.begin(known, last, self.agree if self.ranks and self.ranks.size > 1 else None)
 
     def reseed(self, reseeding: Reseeding) -> None:
         self._main.reseed(reseeding)
@@ -298,6 +320,9 @@ class Run:
         self.ledger.add(
             CountedSkip(stream, merged if self._main.only_passes_on else self._main.count, skip), error
         )
+
+    def _compare(self, sampled: Sampled) -> None:
+        self.comparison.add(MAIN, sampled)
 
     def _warn(self, text: str) -> None:
         if text[:30] not in self._warned:

@@ -98,6 +98,7 @@ class Spec:
 
     # Files.
     lists_files: bool = False
+    listed: Callable[[Any], list[str]] | None = None  # Gives a line for each file, for ranks to compare.
     # Called with `retries` in the main process before each epoch, to notice files that have changed.
     refresh: Callable[[Any, int], None] | None = None
     opens_streams: bool = False  # Its items are (name, stream) pairs.

@@ -14,6 +14,7 @@ from safeloader.execution.resuming.marks import Bookmark, Leaving, Mark
 from safeloader.execution.resuming.progress import MOST_MARKS, MarkLog
 from safeloader.execution.runner import Reseeding
 from safeloader.execution.skips import Skip
+from safeloader.execution.taps import Peers, Sampled
 from safeloader.workers import order
 from safeloader.workers.process import ChildProcess
 
@@ -42,6 +43,8 @@ class EpochOrders:
     on_warning: Callable[[str], object] = lambda text: None
     # Where the workers would be left if the epoch ended now.
     leaving_at: Callable[[], Merged] = lambda: NOTHING_MERGED
+    peers: Peers | None = None
+    on_sampled: Callable[[int, Sampled], object] = lambda child, sampled: None
 
 
 @dataclass(eq=False)

@@ -24,6 +24,7 @@ from safeloader.channel.messages import (
 from safeloader.execution.resuming.marks import Bookmark, Leaving, Mark
 from safeloader.execution.resuming.progress import MarkLog
 from safeloader.execution.runner import Reseeding, Started
+from safeloader.execution.taps import Sampled
 from safeloader.isolation.pickling import dumps
 from safeloader.options import Options
 from safeloader.workers import order
@@ -56,7 +57,7 @@ class Pool:
             self.supervisor,
             self._requests,
             options.max_restarts,
-            self._pass_warnings,
+            self._pass_news,
             lambda: self.orders,
         )
         self._supervised = self._recovery.run
@@ -64,6 +65,7 @@ class Pool:
         self._turns: deque[tuple[ChildProcess, Lane]] = deque()
         self._on_progress: Callable[[ChildProcess, int], object] = lambda child, total: None
         self._warnings: list[str] = []
+        self._sampled: deque[tuple[int, Sampled]] = deque()  # With the number of the child.
 
     def add(self, child: ChildProcess, *, dispatches: bool = False) -> ChildProcess:
         if dispatches:
@@ -75,13 +77,14 @@ class Pool:
 
     def begin_epoch(self, seeds: Any, iter_reset_fn: Any) -> None:
         orders, function = self.orders, iter_reset_fn and dumps(iter_reset_fn)
+        self._sampled.clear()
         spawned = {worker: seeds.spawn(index) for index, worker in enumerate(self.workers)}
         if dispatcher := self._requests.dispatcher:
             spawned[dispatcher] = spawned[self.workers[0]].spawn(0)  # As upstream passes it on.
         bookmarks = orders.bookmarks or [Bookmark()] * len(spawned)
         self._begin(
             {
-                child: Begin(0, its_seeds, function, orders.label, bookmark, orders.reseeding)
+                child: Begin(0, its_seeds, function, orders.label, bookmark, orders.reseeding, orders.peers)
                 for (child, its_seeds), bookmark in zip(spawned.items(), bookmarks, strict=True)
             }
         )
@@ -297,10 +300,14 @@ class Pool:
                 current.lanes[child].uncounted.append(message)
             elif isinstance(message, Noted):
                 current.lanes[child].note(message)
+                self._sampled += ((self.supervisor.children.index(child), each) for each in message.sampled)
             else:
                 current.add_mark(current.lanes[child], message.mark, self.orders.delivered)
 
-    def _pass_warnings(self) -> None:
+    def _pass_news(self) -> None:
+        """Between two steps, where an exception cannot tear a message."""
+        while self._sampled:
+            self.orders.on_sampled(*self._sampled.popleft())
         while self._warnings:
             self.orders.on_warning(self._warnings.pop(0))
 

@@ -8,8 +8,8 @@ import pickle
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
+from safeloader.execution.digests import quick_digest
 from safeloader.execution.node import ENDED, Busy, CannotSeek
-from safeloader.execution.resuming.digests import quick_digest
 from safeloader.execution.resuming.marks import Body, Mark
 from safeloader.execution.state import plain_data
 
@@ -20,7 +20,6 @@ _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.02, 0.5
 _INTERVAL_IN_COSTS, _LEAST_INTERVAL_IN_COSTS = 800, 40
 _EARLY_MARKS = (16, 256)  # Whatever the time, so that a short epoch has some too.
 _DIGESTS = 4
-_DIGEST_SECONDS = 0.0005
 _CHECKPOINT_WAIT = 0.05
 # While it is read this often, the clock is read after twice as many items each time.
 _CHECK_SECONDS, _LONGEST_STRIDE = 0.02, 32
@@ -81,13 +80,12 @@ class Marker:
             # Should the process die, this may be all that is known of its stages.
             remembers, carried = self.carried()
             mark = mark._replace(remembers=mark.remembers or remembers, carried=carried)
-        started = monotonic()
-        self.unsent = mark = mark._replace(digests=(*mark.digests, quick_digest(item)))
-        is_last = len(mark.digests) == _DIGESTS or monotonic() - started > _DIGEST_SECONDS / _DIGESTS
-        if is_last:
-            self.unsent = None
-        if is_last or len(mark.digests) == 1:  # The first at once, so that it arrives before its item.
-            self._stream.listener.marked(mark)
+        mark = mark._replace(digests=(*mark.digests, quick_digest(item)))
+        self.unsent = None if len(mark.digests) == _DIGESTS else mark
+        # The first goes at once, so that it arrives before its item.
+        if self.unsent is None or len(mark.digests) == 1 or not mark.count:
+            samples = self._stream.executor.samples()
+            self._stream.listener.marked(mark._replace(samples=plain_data.dumps(samples) if samples else b""))
 
     def carried(self) -> tuple[bool, str | None]:
         """Whether the stages leave anything for the next epoch, and something of it that no mark holds."""

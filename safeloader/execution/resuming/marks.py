@@ -23,6 +23,7 @@ class Mark(NamedTuple):
     # The last files and counters before the saved position, which may be far past the mark.
     files: tuple[File, ...] = ()
     counters: Counters | None = None
+    samples: bytes = b""  # What the taps had seen after the last of `digests`, as plain data.
 
 
 class Body(NamedTuple):

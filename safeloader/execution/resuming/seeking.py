@@ -7,14 +7,15 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from safeloader.errors import StateError
+from safeloader.execution.digests import quick_digest
 from safeloader.execution.node import CannotSeek
 from safeloader.execution.resuming.counters import counters_differ
-from safeloader.execution.resuming.digests import quick_digest
 from safeloader.execution.resuming.marks import Body, Bookmark, Mark
 from safeloader.execution.state import draws, plain_data
 from safeloader.interruptions import raise_if_from_handler
 
 if TYPE_CHECKING:
+    from safeloader.execution.executor import Executor
     from safeloader.execution.stream import Stream
 
 _REPORT_SECONDS = 0.05
@@ -25,6 +26,7 @@ OTHER_ITEMS = (
     "repeat or lose samples. The data or a function has changed, or a stage draws random numbers that the "
     "loader does not seed. If only an augmentation differs, no sample is affected."
 )
+OTHER_COUNTS = "the stages have read more or fewer items than they had in the saved run"
 
 
 class Seeker:
@@ -37,6 +39,29 @@ class Seeker:
         self._stream = stream
         self._slow_because = bookmark.mark and bookmark.mark.slow_because
         self._began = self._reported = 0.0
+        self._is_trying = False  # A seek, after which a replay may still succeed.
+
+    def prepare(self, executor: Executor) -> None:
+        """Have the taps look out for the saved run's samples."""
+        mark, executor.on_other_samples = self.bookmark.mark, self.met_other_samples
+        if mark and mark.samples:
+            executor.expect(plain_data.loads(mark.samples))
+            executor.draws_from_script = bool(mark.first_draws)
+
+    def met_other_samples(self, cause: str) -> None:
+        if self._is_trying:
+            raise CannotSeek(f"after a seek, {cause}. Check what their state_dict() holds")
+        stream = self._stream
+        # An earlier format's checksums cannot tell other samples from other content.
+        if stream.executor.peers is None or not self.bookmark.in_mid_epoch:
+            stream.listener.warn(OTHER_ITEMS)
+            return
+        stream.executor.options.checks.resume_differs(
+            f"This resume would repeat or lose samples, because {cause}. The data or a function has changed, "
+            "or a stage chooses samples with a generator that is not seeded. Restore it, or seed it in a "
+            "set_seed(seed) method.",
+            stream.listener.warn,
+        )
 
     def skip_to(self, target: float) -> int:
         """Pass over the items before number `target`. Returns how many there were."""
@@ -44,13 +69,12 @@ class Seeker:
         try:
             if stream.source is None and self.body and self.bookmark.mark:
                 self._go_to(self.bookmark.mark, self.body)
-            if not self._replay(target):
-                stream.listener.warn(OTHER_ITEMS)
-                self.bookmark = self.bookmark._replace(mark=None)
-                self._replay(target)
+            same_content = self._replay(target)
             count, mark = stream.count, self.bookmark.mark
             # A stage may do something after its last item, as a cache does.
             if mark and mark.ended and mark.count == count and next(stream.items(), _END) is not _END:
+                self.met_other_samples("the epoch now goes on where it had ended")
+            elif not same_content:
                 stream.listener.warn(OTHER_ITEMS)
         finally:
             self.target = 0
@@ -98,6 +122,7 @@ class Seeker:
         if body.position is None or not (reachable and fits):
             return
         try:
+            self._is_trying = True
             if self._seek(mark, body):
                 return
             failure = "its stages gave other items after a seek. Check what their state_dict() holds"
@@ -106,6 +131,8 @@ class Seeker:
         except Exception as error:
             raise_if_from_handler(error)
             failure = str(error) if isinstance(error, CannotSeek) else f"a seek raised {error!r}"
+        finally:
+            self._is_trying = False
         stream.marker.seek_failure = self._slow_because = failure
         stream.start_again(first)
 
@@ -124,10 +151,10 @@ class Seeker:
         return self._replay(checked) and stream.count == checked
 
     def _replay(self, target: float) -> bool:
-        """False as soon as an item differs from the saved run's."""
+        """False if an item that the mark has a checksum of is not as it was."""
         stream, mark = self._stream, self.bookmark.mark
         first, digests, counters = (mark.count, mark.digests, mark.counters) if mark else (-1, (), None)
-        items = stream.items()
+        items, is_same = stream.items(), True
         while stream.count < target:
             if stream.count == first and stream.in_main_process and self.body:
                 draws.restore(self.body.generators)  # The script may have drawn between the earlier items.
@@ -135,8 +162,8 @@ class Seeker:
                 break
             count = stream.count
             if 0 <= (index := count - 1 - first) < len(digests) and quick_digest(item) != digests[index]:
-                return False
+                is_same = False
             if counters and counters[0] == count and counters_differ(counters, stream.counters()):
-                return False
+                self.met_other_samples(OTHER_COUNTS)
             self.report_progress(count, target, replaying=first <= 0 or count <= first)
-        return True
+        return is_same

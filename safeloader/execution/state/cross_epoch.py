@@ -14,6 +14,7 @@ from safeloader.execution.state.rollback import is_generator_fact
 from safeloader.execution.state.savepoints import ReadUpTo, Savepoints
 from safeloader.execution.state.snapshots import summary_of
 from safeloader.execution.state.watch import Watch
+from safeloader.plan.comparing import threads_of
 from safeloader.plan.model import Graph, Stage
 from safeloader.upstream.api import SHARDING_PRIORITIES
 
@@ -55,7 +56,7 @@ class CrossEpochState:
             watch.after_seeding()
         self._active = [watch for watch in self.watches.values() if not watch.is_empty]
         self.may_change_late = any(watch.may_change_late() for watch in self._active)
-        self._thread_of = _threads_of(graph)
+        self._thread_of = threads_of(graph)
         groups: dict[Stage | None, list[Watch]] = defaultdict(list)
         for stage, watch in self.watches.items():
             if not watch.is_empty or (self._thread_of[stage] and watch.counters()):
@@ -192,12 +193,3 @@ class CrossEpochState:
 
     def _all_savepoints(self) -> list[Savepoints]:
         return [self.savepoints, *self._in_threads.values()]
-
-
-def _threads_of(graph: Graph) -> dict[Stage, Stage | None]:
-    """For each stage, the one whose thread runs it. None stands for the stream's own."""
-    found: dict[Stage, Stage | None] = {}
-    for stage in reversed(graph.stages):
-        threads = (each if each.spec.reads_in_thread else found[each] for each in graph.readers[stage])
-        found[stage] = next(filter(None, threads), None)
-    return found

@@ -38,6 +38,7 @@ from safeloader.execution.resuming.marks import Leaving, Mark
 from safeloader.execution.runner import Runner, Started
 from safeloader.execution.state import draws
 from safeloader.execution.stream import Stream
+from safeloader.execution.taps import Sampled
 from safeloader.options import Options
 from safeloader.plan.links import searching_once
 from safeloader.upstream.api import DataPipe, WorkerInfo
@@ -88,6 +89,7 @@ class Producer:
         self._busy = threading.Event()
         self._opened: list[Opened] = []  # They wait for the next chunk, since files may be tiny.
         self._counters: Counters | None = None
+        self._sampled: list[Sampled] = []
         self._reporting = threading.Lock()
         for sender in senders:
             sender.before_chunk = self._send_notes
@@ -119,6 +121,12 @@ class Producer:
         with self._reporting:
             self._opened.append(opened)
         if len(self._opened) >= _MOST_UNREPORTED:  # A filter or a replay may send no chunk for long.
+            self._send_notes()
+
+    def sampled(self, sampled: Sampled) -> None:
+        with self._reporting:
+            self._sampled.append(sampled)
+        if len(self._sampled) >= _MOST_UNREPORTED:
             self._send_notes()
 
     def counted(self) -> None:
@@ -198,10 +206,10 @@ class Producer:
         if self._base is None:
             self._base = self._pipe = self.prepare()
         self._runner.before_seeding(self._pipe)
-        self._opened, self._counters = [], None
+        self._opened, self._counters, self._sampled = [], None, []
         self._pipe = self.reset(self._base, message.seeds, _function(message.iter_reset_fn))
         return self._runner.start(
-            self._pipe, message.epoch, message.bookmark, message.reseeding, seeks=self.seeks
+            self._pipe, message.epoch, message.bookmark, message.reseeding, message.peers, seeks=self.seeks
         )
 
     def settle(self, leaving: Leaving) -> Settled:
@@ -245,9 +253,9 @@ class Producer:
 
     def _send_notes(self) -> None:
         with self._reporting:
-            if self._opened or self._counters:
-                self.main.send(Noted(self.number, self._opened, self._counters))
-                self._opened, self._counters = [], None
+            if self._opened or self._counters or self._sampled:
+                self.main.send(Noted(self.number, self._opened, self._counters, self._sampled))
+                self._opened, self._counters, self._sampled = [], None, []
 
     def _can_produce(self) -> bool:
         return self.running and not self._paused and any(sender.has_room for sender in self.senders)

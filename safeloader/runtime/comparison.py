@@ -1,0 +1,284 @@
+"""Compare what the streams of an epoch read: the rules `streams-disagree` and `streams-identical`.
+
+Workers report to their rank's main process. Ranks pass on what they have whenever they share their marks.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+from safeloader.errors import Checks, LintError, LintWarning, warn_user
+from safeloader.execution import digests
+from safeloader.execution.digests import Summary, Verdict
+from safeloader.execution.taps import HEAD, Known, Sampled, trusted_fields
+from safeloader.linting.findings import Finding, Report
+from safeloader.plan.comparing import Check
+from safeloader.plan.sharding import Axis
+
+MAIN = -1  # In place of a worker's number. The dispatcher has the number after the last worker's.
+DISAGREE, IDENTICAL = "streams-disagree", "streams-identical"
+_KEPT = 4096  # Reports that wait for slower streams.
+_SENT = 64  # To the other ranks at one time. Checksums cover all earlier samples, so a few will do.
+_COPIES_AT = 64  # Streams may begin alike, as with a header, so fewer equal items prove nothing.
+_MOVED = 3  # So many keys at other positions are no coincidence.
+
+_SAME_ORDER = (
+    "give every worker and rank the same data in the same order: sort lists of files, and draw from the "
+    "global generators of random, numpy or torch, or from one that a set_seed(seed) method seeds. The global "
+    "ones are shared only if the stage draws for its first items, and no other thread runs your code"
+)
+_FIXES = {
+    "list": "give every rank the same list, in the same order: sorted(os.listdir(folder))",
+    "seed": "leave the seed of a shuffle before the sharder to the loader, and call loader.seed()",
+    "shares": "give every rank the same num_workers",
+}
+
+_begun: deque[list[int]] = deque(
+    maxlen=64
+)  # For this process's last loaders, their serial numbers on each rank.
+
+
+class Source(NamedTuple):
+    """Which stream a report is from."""
+
+    rank: int
+    child: int
+
+
+class Comparison:
+    """For one epoch on one rank. Its methods raise a LintError, unless the rule has been turned down."""
+
+    def __init__(self, checks: Checks, rank: int, workers: int) -> None:
+        self.may_divide_later = False  # Stages in the main process might divide the workers' items by rank.
+        self._checks, self._rank, self._workers = checks, rank, workers
+        self._first: dict[Any, tuple[Source, Sampled]] = {}  # The first report of each position.
+        self._unsent: list[tuple[int, Sampled]] = []
+        self._has_ranks = False
+        self._said: set[str] = set()
+        self._lock = threading.RLock()  # A prefetching thread may report.
+
+    def begin(
+        self, known: Mapping[int, list[Known]], last: Comparison, agree: Callable[[Any], list[Any]] | None
+    ) -> None:
+        """Compare what each stream knows before its first item. `agree` exchanges a message among ranks."""
+        ours: dict[str, tuple[int, Known]] = {}
+        differing = None
+        for child, each in ((child, each) for child, listed in known.items() for each in listed):
+            first, its = ours.setdefault(f"{self._process(child)} {each.stage} {each.label}", (child, each))
+            if Axis.WORKERS in each.axes and its.digest != each.digest:
+                differing = differing or ((Source(self._rank, first), its), (Source(self._rank, child), each))
+        if agree:
+            self._has_ranks = True
+            self._compare_ranks({key: each for key, (_, each) in ours.items()}, last, agree)
+        if differing:
+            self._report_known(*differing)
+
+    def check_pairing(self, serials: list[int]) -> None:
+        """Ranks connect whichever loaders they begin first. A wrong pair shows once they have begun two.
+
+        `serials` count, on each rank, the loaders that had been made before this one.
+        """
+        crossed = [
+            rank
+            for earlier in _begun
+            if len(earlier) == len(serials)
+            for rank, serial in enumerate(serials)
+            if (serial - earlier[rank]) * (serials[0] - earlier[0]) < 0
+        ]
+        _begun.append(serials)
+        if crossed:
+            self._report(
+                DISAGREE,
+                "",
+                f"rank 0 and rank {crossed[0]} began two loaders in different orders, so each loader divides "
+                "its data with the other one, and some samples arrive twice and others never",
+                "make the loaders, and call iter() on them, in the same order on every rank",
+            )
+
+    def add(self, child: int, sampled: Sampled) -> None:
+        check = sampled.check
+        if self.may_divide_later and child != MAIN:
+            sampled = sampled._replace(check=(check := replace(check, distinct=check.distinct & ~Axis.RANKS)))
+        with self._lock:
+            # The main process's stream has no peer on this rank, so it waits for `incoming`.
+            is_new = child == MAIN or self._compare(Source(self._rank, child), sampled)
+            is_wanted = (is_new and Axis.RANKS in check.same) or (
+                Axis.RANKS in check.distinct and _may_prove_copy(sampled)
+            )
+            if self._has_ranks and is_wanted:
+                self._unsent.append((child, sampled))
+                if len(self._unsent) > 2 * _SENT + self._workers:  # Ranks under "keep" seldom meet.
+                    del self._unsent[_SENT + self._workers]
+
+    def outgoing(self) -> list[Any]:
+        with self._lock:
+            unsent, self._unsent = self._unsent, []
+        return [[child, *_to_json(each)] for child, each in unsent]
+
+    def incoming(self, every: list[list[Any]]) -> None:
+        with self._lock:
+            for rank, reports in enumerate(every):
+                for child, *rest in reports:
+                    if rank != self._rank or child == MAIN:
+                        self._compare(Source(rank, child), _from_json(*rest))
+
+    def _compare_ranks(
+        self, ours: dict[str, Known], last: Comparison, agree: Callable[[Any], list[Any]]
+    ) -> None:
+        # The number of shares is the same in every kind of process, so ranks with and without workers meet.
+        ours = {
+            key.partition(" ")[2] if each.what == "shares" else key: each
+            for key, each in ours.items()
+            if Axis.RANKS in each.axes
+        }
+        answers = agree([{key: each.digest for key, each in ours.items()}, last.outgoing()])
+        last.incoming([samples for _, samples in answers])
+        for rank, (theirs, _) in enumerate(answers):
+            for key, digest in answers[0][0].items():
+                if theirs.get(key, digest) != digest:
+                    both = agree(ours[key]._replace(axes=0) if self._rank in (0, rank) else None)  # type: ignore[arg-type]
+                    self._report_known(*((Source(each, MAIN), Known(*both[each])) for each in (0, rank)))
+                    return
+
+    def _compare(self, source: Source, ours: Sampled) -> bool:
+        """Returns whether this is the first report of its position from this rank."""
+        check, place = ours.check, (ours.stage, ours.label, ours.pass_number)
+        if check.distinct and _may_prove_copy(ours):
+            other, theirs = self._remember((*place, ours.count, ours.whole), source, ours)
+            if _differ_along(source, other) & check.distinct:
+                self._report_copies(other, source, theirs)
+        if not check.same:
+            return False
+        # Streams that no sharder tells apart may have been divided in another way.
+        group = (
+            None if Axis.RANKS in check.same else source.rank,
+            None if Axis.WORKERS in check.same or source.child == MAIN else source.child,
+        )
+        key = (*place, group, "end" if ours.ended else ours.count)
+        other, theirs = self._remember(key, source, ours)
+        if other != source:
+            self._judge((other, theirs), (source, ours))
+        return other == source or other.rank != source.rank
+
+    def _remember(self, key: Any, source: Source, sampled: Sampled) -> tuple[Source, Sampled]:
+        if len(self._first) >= _KEPT:
+            del self._first[next(iter(self._first))]
+        return self._first.setdefault(key, (source, sampled))
+
+    def _judge(self, *pair: tuple[Source, Sampled]) -> None:
+        (one, ours), (other, theirs) = sorted(pair, key=lambda each: each[0])
+        if (ours.count, ours.summary) == (theirs.count, theirs.summary):
+            return
+        first, second = self._named(one, other)
+        only = trusted_fields(ours.summary, ours.inputs, theirs.inputs, ours.check)
+        verdict = digests.compare(ours.summary, theirs.summary, is_last=ours.ended, only=only)
+        moved = set(ours.keys) & set(theirs.keys) - {
+            a for a, b in zip_longest(ours.keys, theirs.keys) if a == b
+        }
+        if ours.count != theirs.count:
+            example = f"{first} gets {ours.count:,} items from it, and {second} gets {theirs.count:,}"
+        elif verdict is Verdict.SAME and len(moved) < _MOVED:
+            return
+        elif ours.example != theirs.example:
+            example = f"on {first}, {ours.example}, and on {second}, {theirs.example}"
+        else:
+            example = f"{first} and {second} differ within its first {ours.count:,} items"
+        message = (
+            f"{ours.label} does not give the same samples in the same order everywhere, so the sharder after "
+            f"it would deliver some twice and others never: {example}"
+        )
+        if verdict is not Verdict.UNCLEAR or ours.count != theirs.count or len(moved) >= _MOVED:
+            self._report(DISAGREE, ours.label, message, ours.check.fix or _SAME_ORDER)
+        elif ours.ended or ours.count >= HEAD:
+            unless = ", unless that is noise beside a key that counts the items"
+            self._report(DISAGREE, ours.label, message + unless, _SAME_ORDER, is_certain=False)
+
+    def _report_known(self, *pair: tuple[Source, Known]) -> None:
+        (one, ours), (other, theirs) = pair
+        first, second = self._named(one, other)
+        if ours.what == "shares":
+            difference = f"makes {ours.digest} shares on {first} and {theirs.digest} on {second}"
+        elif ours.what == "seed":
+            difference = f"has one seed on {first} and another on {second}"
+        else:
+            difference = _difference_of_lists(first, ours, second, theirs)
+        message = f"{ours.label} {difference}, so some samples would arrive twice and others never"
+        self._report(DISAGREE, ours.label, message, _FIXES[ours.what])
+
+    def _report_copies(self, one: Source, other: Source, sampled: Sampled) -> None:
+        first, second = self._named(*sorted([one, other]))
+        example = (
+            f" (on both, {sampled.example})" if sampled.example and not sampled.check.in_any_order else ""
+        )
+        message = (
+            f"{first} and {second} get the same {sampled.count:,} items from {sampled.label}{example}, and "
+            "nothing divides them afterwards, so each sample would arrive more than once"
+        )
+        fix = f"add .sharding_filter() after {sampled.label}, or make it give each stream its own share"
+        self._report(IDENTICAL, sampled.label, message, sampled.check.fix or fix)
+
+    def _report(self, rule: str, stage: str, message: str, fix: str, *, is_certain: bool = True) -> None:
+        action = self._checks.action(rule)
+        if action == "raise" and is_certain:
+            report = Report((Finding(rule, "error", stage, message, fix),))
+            raise LintError(f"The loader has stopped.\n\n{report}", report)
+        if action != "ignore" and rule not in self._said:
+            self._said.add(rule)
+            warn_user(str(Finding(rule, "warning", stage, message, fix)), LintWarning)
+
+    def _process(self, child: int) -> str:
+        return "dispatcher" if child == self._workers and child else "reader"
+
+    def _named(self, *sources: Source) -> list[str]:
+        names = []
+        for rank, child in sources:
+            parts = [f"worker {child}"] if 0 <= child < self._workers else []
+            names.append(" of ".join([*parts, f"rank {rank}"] if self._has_ranks else parts))
+        return names
+
+
+def _may_prove_copy(sampled: Sampled) -> bool:
+    is_enough = sampled.count == _COPIES_AT or (
+        sampled.ended and (sampled.count < _COPIES_AT or sampled.check.in_any_order)
+    )
+    return sampled.whole is not None and not sampled.pass_number and is_enough
+
+
+def _differ_along(one: Source, other: Source) -> Axis:
+    """Two workers of different ranks are copies only if nothing divides the ranks."""
+    if one.rank != other.rank:
+        return Axis.RANKS
+    return Axis.WORKERS if one.child != other.child else Axis.NONE
+
+
+def _difference_of_lists(first: str, ours: Known, second: str, theirs: Known) -> str:
+    counts = [int(each.digest.partition(" ")[0]) for each in (ours, theirs)]
+    text = f"has {counts[0]:,} entries on {first} and {counts[1]:,} on {second}"
+    if counts[0] == counts[1]:
+        is_reordered = len(ours.entries) == counts[0] and sorted(ours.entries) == sorted(theirs.entries)
+        what = "its entries in another order" if is_reordered else "other entries"
+        text = f"has {what} on {second} than on {first}"
+    for index, (one, other) in enumerate(zip_longest(ours.entries, theirs.entries)):
+        if one != other:
+            return f"{text} (entry {index} is {one!r} on {first} and {other!r} on {second})"
+    return text
+
+
+def _to_json(sampled: Sampled) -> list[Any]:
+    check = sampled.check
+    flags = [check.same.value, check.distinct.value, check.by_counts, check.in_any_order, check.fix]
+    return [flags, *sampled[:2], *sampled[3:]]
+
+
+def _from_json(flags: list[Any], stage: int, label: str, *rest: Any) -> Sampled:
+    same, distinct, by_counts, in_any_order, fix = flags
+    sampled = Sampled(
+        stage, label, Check(Axis(same), Axis(distinct), by_counts, in_any_order, fix=fix), *rest
+    )
+    inputs = tuple(map(Summary.from_plain, sampled.inputs))
+    return sampled._replace(summary=Summary.from_plain(sampled.summary), inputs=inputs)
