@@ -1,52 +1,227 @@
-"""Map-style datasets: this replica's indices, and then one lookup for each."""
+"""Map-style datasets: an epoch's indices, this stream's share of them, and then the lookups.
+
+    Order > sharding_filter > Indices > map(Lookup)
+    Passes > Sampled > sharding_filter > Indices > map(Lookup)      with a sampler
+
+If the indices are batched, they are before the sharder, and `Batches` takes the place of the `map`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Generator, Iterator, Sequence
+from functools import partial
+from itertools import chain
+from operator import getitem
 from typing import Any
 
-from safeloader.datasets.handles import Handle
-from safeloader.datasets.order import Permutation, Seekable
-from safeloader.errors import ConfigError
+from torch.utils.data import BatchSampler, DistributedSampler
 
-_CHUNK = 2048
+from safeloader.datasets.handles import Handle, has_state, parts, with_epochs
+from safeloader.datasets.order import Order, Pass, Permutation, Progress, Seeded, Seekable, derived_seed
+from safeloader.errors import ConfigError
+from safeloader.execution.node import EpochAware, Node
+from safeloader.execution.nodes import FORMS
+from safeloader.execution.nodes.maps import called_on_each
+from safeloader.interruptions import raise_if_from_handler
+from safeloader.stages import SPECS, Role, Spec
+from safeloader.stages.spec import same
+from safeloader.upstream.api import SHARDING_PRIORITIES, IterDataPipe
+from safeloader.upstream.worker_info import WorkerInfo, answering, worker_info
+
+_CHUNK = 2048  # Indices that are worked out at a time.
+
+
+def indexed_pipe(
+    dataset: Any,
+    shuffle: bool,
+    batch_size: int | None,
+    drop_last: bool,
+    sampler: Any,
+    batch_sampler: Any,
+    sharded_by: str | None,
+) -> Any:
+    lookup = (StatefulLookup if has_state(dataset) else Lookup)(dataset)
+    is_batched = batch_size is not None or batch_sampler is not None
+    name, sampler_name = (
+        type(each).__name__ for each in (dataset, batch_sampler if sampler is None else sampler)
+    )
+    if sampler is not None and batch_size:
+        batch_sampler = BatchSampler(sampler, batch_size, drop_last)
+    sampler = sampler if batch_sampler is None else batch_sampler
+    own_ranks = next(
+        (each.num_replicas for _, each in parts(sampler) if isinstance(each, DistributedSampler)), 0
+    )
+    by_rank = bool(own_ranks) or sharded_by == "ranks"
+
+    source: Any
+    if sampler is not None:
+        source = Sampled(Passes(None, False), SamplerHandle(sampler), is_batched)
+        source.shown_as = sampler_name
+    else:
+        source = Order(
+            len(BatchSampler(dataset, batch_size, drop_last)) if batch_size else len(dataset), shuffle
+        )
+    share = source.sharding_filter(SHARDING_PRIORITIES.MULTIPROCESSING if by_rank else None)
+    if by_rank:
+        share.own_data = "unequal" if sharded_by == "ranks" else "equal"
+    elif is_batched or sampler is not None:
+        share.ranks_first = True
+    indices: Any = Indices(share, lookup)
+    indices.sharded_by, indices.own_ranks = sharded_by, own_ranks
+    if batch_size and sampler is None:
+        indices.batching = len(dataset), batch_size
+    pipe = Batches(indices, lookup, batch_size) if is_batched else indices.map(lookup)
+    indices.order.shown_as, indices.shown_as, pipe.shown_as = (
+        f"from_dataset({name})",
+        "indices",
+        f"{name}[...]",
+    )
+    return pipe
 
 
 class Indices(Seekable):
-    """The indices that this replica looks up."""
+    """The indices that this stream looks up, or the lists of them."""
 
-    def __iter__(self) -> Iterator[int]:
+    sharded_by: str | None = None
+    own_ranks = 0  # Those of a DistributedSampler.
+    batching: tuple[int, int] | None = None  # The dataset's length and the batch size.
+    handle: Lookup
+
+    def set_epoch(self, epoch: int) -> None:
+        place, dataset = self.place, self.handle.dataset
+        if self.own_ranks and place.ranks not in (1, self.own_ranks):
+            raise ConfigError(
+                f"The DistributedSampler has num_replicas={self.own_ranks}, and the loader is reading for "
+                f"{place.ranks} ranks. Leave it out, since from_dataset divides the dataset by itself."
+            )
+        super().set_epoch(epoch)
+        if self._in_worker or place.workers > 1:
+            seed = derived_seed(self.order.seeds.get("shared"), place.rank) + place.worker
+            self.handle.info = worker_info(place.workers, place.worker, seed, dataset)
+
+    @property
+    def order(self) -> Order:
+        source = self.share.source_datapipe
+        return source.passes if isinstance(source, Sampled) else source  # type: ignore[no-any-return]
+
+    def __iter__(self) -> Iterator[Any]:
         current, _ = self.open_pass()
         try:
             self.announce(current)
-            size = self._size()
-            positions = range(self.share.instance_id, size, self.share.num_of_instances)
-            permutation = Permutation(size, current.seed) if self.order.shuffles else None
-            while chunk := positions[current.position : current.position + _CHUNK]:
-                for index in permutation.at(chunk) if permutation else chunk:
+            if vars(self.share).get("ranks_first"):
+                self.share.instance_id = self.place.stream
+            if self.order.size is None:
+                yield from self.share
+                return
+            for chunk in self._chunks(current):
+                for item in chunk:
                     current.position += 1
-                    yield index
+                    yield item
         finally:
             self.close_pass(current)
 
     def __len__(self) -> int:
         return len(self.share)
 
-    def _size(self) -> int:
-        size, dataset = self.order.size, self.handle.dataset
+    def _chunks(self, current: Pass) -> Iterator[Sequence[Any]]:
+        """Goes straight to this stream's positions, so it spends no time on those of the others."""
+        items, dataset = len(self.order), self.handle.dataset
+        size, batch_size = self.batching or (items, 0)
         if len(dataset) != size:
             raise ConfigError(
                 f"{type(dataset).__name__} had {size} samples when from_dataset was called, and has "
                 f"{len(dataset)} now. Build a new pipe and loader when its length changes."
             )
-        return len(dataset)
+        indices_at = Permutation(size, current.seed).at if self.order.shuffles else list
+        positions = range(self.share.instance_id, items, self.share.num_of_instances)
+        count = _CHUNK // (batch_size or 1) or 1
+        while chunk := positions[current.position : current.position + count]:
+            if not batch_size:
+                yield indices_at(chunk)
+                continue
+            batches = (range(each * batch_size, min((each + 1) * batch_size, size)) for each in chunk)
+            indices = indices_at(list(chain.from_iterable(batches)))
+            yield [indices[start : start + batch_size] for start in range(0, len(indices), batch_size)]
+
+
+class Passes(EpochAware, Order):
+    """Gives each of a sampler's passes its number and seed, also after a load."""
+
+    def __init__(self, size: None, shuffles: bool) -> None:
+        super().__init__(size, shuffles)
+        self._progress = Progress()
+
+    def set_epoch(self, epoch: int) -> None:
+        self._progress = Progress(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"epoch": self._progress.epoch, "passes": self._progress.passes}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["epoch"] == self._progress.epoch:
+            self._progress.passes = state["passes"]
+
+    def __iter__(self) -> Iterator[Any]:
+        current = self._progress.new_pass(self)
+        yield current.number, current.epoch, current.seed
+
+
+class SamplerHandle(Handle):
+    """A sampler inside a stage."""
+
+    def with_epochs(self, state_format: int = 3) -> list[Any]:
+        """Not the dataset that it holds, which is called once already."""
+
+        def is_sampler(value: Any) -> bool:
+            return type(value) in (list, tuple, dict) or not hasattr(type(value), "__getitem__")
+
+        return [each for each in with_epochs(self.dataset, is_sampler) if is_sampler(each)]
+
+
+class Sampled(EpochAware, IterDataPipe[Any]):
+    """All that a sampler yields. It declares no state, so a resume restores what the sampler remembers."""
+
+    def __init__(self, passes: Passes, handle: SamplerHandle, is_batched: bool) -> None:
+        self.passes, self.handle, self.is_batched = passes, handle, is_batched
+        self._begun: list[int] = []
+
+    def set_epoch(self, epoch: int) -> None:
+        if not self._begun:
+            self.handle.catch_up(epoch)
+        self._begun = [epoch]
+        self.handle.apply_changes()
+        self.handle.set_dataset_epoch(epoch)
+
+    def __iter__(self) -> Iterator[Any]:
+        for number, epoch, seed in self.passes:
+            if number and epoch is not None:
+                self.handle.set_dataset_epoch(epoch)
+            # Even for a single stream, so that the order depends on the loader's seed and not on the workers.
+            seeded = Seeded(seed)
+            try:
+                items = list(map(list, self.handle.dataset) if self.is_batched else self.handle.dataset)
+            finally:
+                seeded.end()
+            yield from items
+
+    def __len__(self) -> int:
+        return len(self.handle.dataset)
 
 
 class Lookup(Handle):
     """The function of a `map`, so that a bad sample can be skipped or tried again like any other."""
 
-    def __call__(self, index: int) -> Any:
-        return self.dataset[index]
+    info: WorkerInfo | None = None  # In a worker.
+
+    def __call__(self, index: Any) -> Any:
+        if self.info is None:
+            return self.dataset[index]
+        with answering(self.info):
+            return self.dataset[index]
+
+    def as_worker(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self.info is None else answering(self.info)
 
 
 class StatefulLookup(Lookup):
@@ -57,3 +232,66 @@ class StatefulLookup(Lookup):
 
     def load_state_dict(self, state: Any) -> None:
         self.dataset.load_state_dict(state)
+
+
+class Batches(IterDataPipe[Any]):
+    """Looks up the samples of each list of indices."""
+
+    def __init__(self, indices: Indices, fn: Lookup, batch_size: int | None) -> None:
+        self.indices, self.fn, self.batch_size = indices, fn, batch_size
+
+    def __iter__(self) -> Iterator[Any]:
+        dataset = self.fn.dataset
+        get_all = getattr(dataset, "__getitems__", None)
+        for indices in self.indices:
+            with self.fn.as_worker():
+                batch = get_all(indices) if get_all else [dataset[index] for index in indices]
+            yield batch
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+
+class BatchesNode(Node):
+    """Runs `Batches`. An error, a retry and a skip concern one sample, and not its whole batch."""
+
+    def items(self) -> Generator[Any, Any, None]:
+        self.start()
+        lookup = self.pipe.fn
+        get_all, get = getattr(lookup.dataset, "__getitems__", None), partial(getitem, lookup.dataset)
+        for indices in self.inputs[0].open():
+            with lookup.as_worker():
+                batch = (
+                    self._together(get_all, indices) if get_all else list(called_on_each(self, get, indices))
+                )
+            if not (type(batch) is list and indices and not batch):  # Every sample of it was skipped.
+                yield batch
+
+    def origin_of(self, item: Any) -> str:
+        return f"index {item!r}"
+
+    def _together(self, get_all: Any, indices: list[Any]) -> Any:
+        batch, failure = None, None
+        try:
+            batch = get_all(indices)
+        except Exception as error:
+            raise_if_from_handler(error)
+            if not (self.executor.skips.are_possible or self.executor.options.retries):
+                self.blame(error, indices, f"the indices {indices}")
+                raise
+            failure = error
+        if failure is None and not self.executor.skips.are_possible:
+            return batch
+
+        def tried(index: Any) -> Any:
+            if failure is not None:
+                get_all([index])
+            return index
+
+        # Also after a success, since a resume leaves out what the saved run left out.
+        good = list(called_on_each(self, tried, indices))
+        return batch if failure is None and len(good) == len(indices) else good and get_all(good)
+
+
+SPECS[Batches] = Spec(Batches, "from_dataset", Role.BATCH, same, function="fn", node="dataset_batches")
+FORMS["dataset_batches"] = BatchesNode

@@ -1,8 +1,8 @@
-"""The order of a dataset's samples, and each replica's place among the replicas.
+"""The order of a dataset's samples, and each stream's place among the streams.
 
 Every pipe of `from_dataset` begins `Order > sharding_filter > a reader`. The services seed the first stage
-alike on all replicas and give the second its share, as in any pipeline. The reader takes the seed and the
-share from them and goes straight to its own samples, so it spends no time on those of other replicas.
+alike on all streams and give the second its share, as in any pipeline. The reader takes the seed and the
+share from them and goes straight to its own samples, so it spends no time on those of other streams.
 """
 
 from __future__ import annotations
@@ -11,14 +11,16 @@ import hashlib
 import itertools
 import math
 import random
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from safeloader.datasets.handles import Handle
+from safeloader.datasets.handles import Handle, separate_file_offsets
 from safeloader.execution.node import EpochAware
+from safeloader.isolation.generators import ON_CPU, global_states, moved_since, restore_global_states
 from safeloader.upstream.api import SHARDING_PRIORITIES, IterDataPipe
 
 _ROUNDS = 6
@@ -27,7 +29,7 @@ _WORD = 0xFFFFFFFF
 
 
 class Order(IterDataPipe[int]):
-    """The positions of an epoch's samples. It receives the seed that all replicas share."""
+    """The positions of an epoch's samples. It receives the seed that all streams share."""
 
     def __init__(self, size: int | None, shuffles: bool) -> None:
         self.size = size
@@ -58,12 +60,21 @@ class Order(IterDataPipe[int]):
 
 @dataclass(frozen=True)
 class Place:
-    """Which rank and which of its workers this replica is."""
+    """Which rank and which of its workers this stream is."""
 
     ranks: int
     rank: int
     workers: int
     worker: int
+
+    @property
+    def streams(self) -> int:
+        return self.ranks * self.workers
+
+    @property
+    def stream(self) -> int:
+        """Its turn in the epoch's global sequence, in which neighbours are on different ranks."""
+        return self.worker * self.ranks + self.rank
 
 
 @dataclass
@@ -85,9 +96,19 @@ class Progress:
     current: Pass | None = None
     loaded: Pass | None = None
 
+    def new_pass(self, order: Order) -> Pass:
+        given = order.seeds.get("shared")
+        # With no service and no seed(), nothing calls set_seed.
+        basis = (given,) if given is not None else (torch.initial_seed(), self.epoch)
+        number, self.passes = self.passes, self.passes + 1
+        return Pass(None if self.epoch is None else self.epoch + number, number, derived_seed(*basis, number))
+
 
 class Reader(EpochAware, IterDataPipe[Any]):
-    """Reads this replica's share, in a new order on each pass."""
+    """Reads this stream's share, in a new order on each pass."""
+
+    _format = 3  # Of the state that the epoch comes from. The executor sets these two.
+    _in_worker = False
 
     def __init__(self, share: Any, handle: Handle) -> None:
         self.share = share
@@ -96,9 +117,12 @@ class Reader(EpochAware, IterDataPipe[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         if self._progress.epoch is None:
+            if self._in_worker:
+                separate_file_offsets(self.handle.dataset)
             self.handle.catch_up(epoch)
         self._progress = Progress(epoch)
-        self.handle.set_dataset_epoch(epoch)
+        self.handle.apply_changes()
+        self.handle.set_dataset_epoch(epoch, self._format)
 
     @property
     def order(self) -> Order:
@@ -115,17 +139,12 @@ class Reader(EpochAware, IterDataPipe[Any]):
         )
 
     def new_pass(self) -> Pass:
-        given, progress = self.order.seeds.get("shared"), self._progress
-        # With no service and no seed(), nothing calls set_seed.
-        basis = (given,) if given is not None else (torch.initial_seed(), progress.epoch)
-        number, progress.passes = progress.passes, progress.passes + 1
-        epoch = None if progress.epoch is None else progress.epoch + number
-        return Pass(epoch, number, derived_seed(*basis, number))
+        return self._progress.new_pass(self.order)
 
     def announce(self, current: Pass, *, again: bool = False) -> None:
         """Give the dataset the pass's epoch, unless `set_epoch` has."""
         if current.epoch is not None and (current.number or again):
-            self.handle.set_dataset_epoch(current.epoch)
+            self.handle.set_dataset_epoch(current.epoch, self._format)
 
 
 class Seekable(Reader):
@@ -158,6 +177,25 @@ def derived_seed(*numbers: int | None) -> int:
     return int.from_bytes(hashlib.blake2b(repr(numbers).encode(), digest_size=8).digest(), "little") >> 2
 
 
+class Seeded:
+    """Gives the global generators one seed until `end`."""
+
+    def __init__(self, seed: int) -> None:
+        self._own = global_states(ON_CPU)
+        random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        if "numpy" in self._own:
+            sys.modules["numpy.random"].seed(seed % 2**32)
+        self._seeded = global_states(self._own)
+
+    def end(self, *, keep_used: bool = False) -> bool:
+        """Puts the earlier states back. True if a seeded generator was used."""
+        own, self._own = self._own, {}
+        used = moved_since(self._seeded) if own else set()
+        restore_global_states({name: own[name] for name in own if not (keep_used and name in used)})
+        return bool(used)
+
+
 class Permutation:
     """A random order of `range(size)` that takes no memory, and can be entered at any position.
 
@@ -173,10 +211,10 @@ class Permutation:
         self._columns = math.isqrt(size) + 1
         self._rows = -(-size // self._columns)
 
-    def at(self, positions: range) -> list[int]:
+    def at(self, positions: Sequence[int]) -> list[int]:
         if self._listed is not None:
             return [self._listed[position] for position in positions]
-        cells = self._scramble(torch.arange(len(positions), device="cpu") * positions.step + positions.start)
+        cells = self._scramble(torch.tensor(positions, dtype=torch.int64, device="cpu"))
         while (outside := cells >= self._size).any():
             cells[outside] = self._scramble(cells[outside])
         return cells.tolist()

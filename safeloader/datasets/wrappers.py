@@ -19,7 +19,7 @@ def warn_of_repeated_order(pipes: Iterable[Any], reached: Collection[object]) ->
             unreached = not isinstance(dataset, DATAPIPE_TYPES) and all(
                 each is not dataset for each in reached
             )
-            if unreached and any(with_epochs(dataset)):
+            if unreached and next(with_epochs(dataset), None) is not None:
                 name = type(dataset).__name__
                 warn_user(
                     f"{name} has a set_epoch, but your calls do not reach the copy that the loader reads, "

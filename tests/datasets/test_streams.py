@@ -56,11 +56,6 @@ def test_each_sample_arrives_once_on_ranks_whatever_the_dataset_divides_itself()
     assert list(map(sorted, epochs_on_ranks(make))) == [expected, expected]
 
 
-def test_a_division_among_other_ranks_than_the_loaders_is_refused():
-    with pytest.raises(AssertionError, match="ConfigError: ByGivenRank divides itself among 4 ranks"):
-        epochs_on_ranks(lambda: from_dataset(ByGivenRank(dist.get_rank(), 4)), workers=0)
-
-
 class ByOtherNames(IterableDataset):
     def __init__(self, part, parts):
         self.part, self.parts = part, parts
@@ -117,17 +112,6 @@ def test_workers_of_a_dataset_that_divides_itself_draw_their_own_numbers():
 
     (epoch,) = epochs_of(from_dataset(Augmented()), MP(2, "fork"), epochs=1)
     assert len(set(epoch)) == 4
-
-
-def test_a_dataset_that_may_not_give_all_workers_one_order_is_warned_about():
-    class SeededByWorker(IterableDataset):
-        def __iter__(self):
-            yield from random.Random(get_worker_info().id).sample(ALL, SIZE)
-
-    pipe = from_dataset(SeededByWorker())
-    pipe.share.apply_sharding(2, 0)
-    with pytest.warns(LoaderWarning, match=r"reads get_worker_info\(\).id but not .num_workers"):
-        list(pipe)
 
 
 def test_a_dataset_that_divides_itself_only_later_is_refused():

@@ -1,0 +1,139 @@
+"""What the script changes in a dataset or sampler after it has made the loader.
+
+A change to an object in `share` is sent to the workers. Any other has no effect, and gets a warning.
+"""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Collection, Iterable
+from functools import partial
+from typing import Any
+
+from torch import is_tensor
+
+from safeloader.datasets.handles import (
+    CONTAINERS,
+    Handle,
+    Path,
+    Settings,
+    changed,
+    is_copied,
+    settings_of,
+    with_epochs,
+)
+from safeloader.errors import ConfigError, warn_user
+from safeloader.isolation.arrays import is_array
+from safeloader.isolation.generators import is_generator
+from safeloader.isolation.pickling import dumps
+from safeloader.plan.model import build_graph
+from safeloader.plan.parts import PLAIN_TYPES
+from safeloader.stages import spec_of
+from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe
+
+
+class SharedChanges:
+    """Make it when the workers start, from the pipe that they start with."""
+
+    def __init__(self, pipe: DataPipe) -> None:
+        self._sent = {handle: settings_of(handle) for handle in _handles(pipe) if handle.is_shared}
+        for number, handle in enumerate(self._sent):
+            handle.number = number
+
+    def added_to(self, reset_fn: Any) -> Any:
+        """A function for the workers to call on their pipes, which also brings the changes since the last."""
+        changes = {}
+        for handle, before in self._sent.items():
+            now = self._sent[handle] = settings_of(handle)
+            if paths := _set_by_script(before, now):
+                changes[handle.number] = [(path, _pickled(handle, path, now[path][0])) for path in paths]
+        return partial(_receive, changes, reset_fn) if changes else reset_fn
+
+
+class LostChanges:
+    """Make it from the script's own pipe, when the loader copies that."""
+
+    def __init__(self, original: DataPipe, share: Collection[object]) -> None:
+        shared = set(map(id, share))
+
+        def is_private(value: Any) -> bool:
+            return id(value) not in shared and (type(value) in CONTAINERS or is_copied(value))
+
+        self._settings_of = partial(settings_of, enters=is_private, large=False)
+        self._copied = {
+            each: self._settings_of(each) for each in _handles(original) if is_private(each.dataset)
+        }
+
+    def warn(self) -> None:
+        """Call it before each epoch."""
+        for handle, before in list(self._copied.items()):
+            now = self._copied[handle] = self._settings_of(handle)
+            paths = _set_by_script(before, now)
+            # The loader makes the script's calls of `set_epoch` itself.
+            by_epoch = (
+                {path for epoch in (0, 1) for path, _ in handle.changed_by_set_epoch(epoch)} if paths else ()
+            )
+            if lost := [path for path in paths if path not in by_epoch]:
+                del self._copied[handle]
+                warn_user(
+                    f"{_name(handle, lost[0])} has changed since the loader was made. That has no effect, "
+                    "because the loader reads a copy. To change it between epochs, pass the "
+                    f"{type(handle.dataset).__name__} to the loader in share=[...]."
+                )
+
+
+def warn_of_repeated_order(pipes: Iterable[Any], reached: Collection[object]) -> None:
+    """Call it when a second epoch begins. `reached` are the objects that the loader reads uncopied."""
+    for pipe in pipes:
+        dataset = vars(pipe).get(spec_of(pipe).data or "")
+        if isinstance(dataset, DATAPIPE_TYPES) or any(each is dataset for each in reached):
+            continue
+        if next(with_epochs(dataset), None) is not None:
+            warn_user(
+                f"{type(dataset).__name__} has a set_epoch, but your calls do not reach the copy that the "
+                "loader reads, so it gives the same order in every epoch. Replace the wrapper and its "
+                "sharding_filter with safeloader.from_dataset(dataset), which calls set_epoch in each epoch."
+            )
+
+
+def _handles(pipe: DataPipe) -> list[Handle]:
+    """The datasets first, since a sampler may hold its dataset too."""
+    held = (vars(stage.pipe).get("handle") for stage in reversed(build_graph(pipe).stages))
+    return [each for each in held if isinstance(each, Handle)]
+
+
+def _set_by_script(before: Settings, now: Settings) -> list[Path]:
+    """Without what the script's own reading leaves, such as a file that is opened on first use."""
+
+    def is_setting(old: Any, new: Any) -> bool:
+        if old is None:
+            return (
+                type(new) in (*PLAIN_TYPES, *CONTAINERS) or callable(new) or is_array(new) or is_tensor(new)
+            )
+        return not (new is old and is_generator(new))
+
+    paths = changed(before, now)
+    # A new object comes with all its attributes.
+    replaced = {path for path in paths if before.get(path, [None])[0] is not now[path][0]}
+    outermost = (path for path in paths if not any(path[:end] in replaced for end in range(len(path))))
+    return [path for path in outermost if is_setting(before.get(path, [None])[0], now[path][0])]
+
+
+def _pickled(handle: Handle, path: Path, value: Any) -> bytes:
+    try:
+        return dumps(value)
+    except Exception as error:
+        raise ConfigError(
+            f"{_name(handle, path)} has changed, and cannot be sent to the workers: {error}. Make a new "
+            "loader after this change."
+        ) from error
+
+
+def _receive(changes: dict[int, list[tuple[Path, bytes]]], reset_fn: Any, pipe: DataPipe) -> Any:
+    for handle in _handles(pipe):
+        handle.changes = [(path, pickle.loads(value)) for path, value in changes.get(handle.number, ())]
+    return reset_fn(pipe) if reset_fn else pipe
+
+
+def _name(handle: Handle, path: Path) -> str:
+    return ".".join(map(str, (type(handle.dataset).__name__, *path[1:])))
