@@ -21,10 +21,10 @@ from safeloader.datasets.handles import Handle, has_state, parts, with_epochs
 from safeloader.datasets.order import Order, Pass, Permutation, Progress, Seeded, Seekable, derived_seed
 from safeloader.errors import ConfigError
 from safeloader.execution.node import EpochAware, Node
-from safeloader.execution.nodes import FORMS
+from safeloader.execution.nodes import register_form
 from safeloader.execution.nodes.maps import called_on_each
 from safeloader.interruptions import raise_if_from_handler
-from safeloader.stages import SPECS, Role, Spec
+from safeloader.stages import Role, Spec, register
 from safeloader.stages.spec import same
 from safeloader.upstream.api import SHARDING_PRIORITIES, IterDataPipe
 from safeloader.upstream.worker_info import WorkerInfo, answering, worker_info
@@ -71,7 +71,7 @@ def indexed_pipe(
     indices.sharded_by, indices.own_ranks = sharded_by, own_ranks
     if batch_size and sampler is None:
         indices.batching = len(dataset), batch_size
-    pipe = Batches(indices, lookup, batch_size) if is_batched else indices.map(lookup)
+    pipe: Any = Batches(indices, lookup, batch_size) if is_batched else indices.map(lookup)
     indices.order.shown_as, indices.shown_as, pipe.shown_as = (
         f"from_dataset({name})",
         "indices",
@@ -103,7 +103,7 @@ class Indices(Seekable):
     @property
     def order(self) -> Order:
         source = self.share.source_datapipe
-        return source.passes if isinstance(source, Sampled) else source  # type: ignore[no-any-return]
+        return source.passes if isinstance(source, Sampled) else source
 
     def __iter__(self) -> Iterator[Any]:
         current, _ = self.open_pass()
@@ -293,5 +293,5 @@ class BatchesNode(Node):
         return batch if failure is None and len(good) == len(indices) else good and get_all(good)
 
 
-SPECS[Batches] = Spec(Batches, "from_dataset", Role.BATCH, same, function="fn", node="dataset_batches")
-FORMS["dataset_batches"] = BatchesNode
+register(Spec(Batches, "from_dataset", Role.BATCH, same, function="fn", node="dataset_batches"))
+register_form("dataset_batches", BatchesNode)

@@ -107,7 +107,7 @@ class Progress:
 class Reader(EpochAware, IterDataPipe[Any]):
     """Reads this stream's share, in a new order on each pass."""
 
-    _format = 3  # Of the state that the epoch comes from. The executor sets these two.
+    _format = 2  # Of the state that the epoch comes from. The executor sets these two.
     _in_worker = False
 
     def __init__(self, share: Any, handle: Handle) -> None:

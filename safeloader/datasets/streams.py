@@ -29,7 +29,7 @@ def stream_pipe(dataset: Any, shuffle: bool, sharded_by: str | None) -> Any:
         first, *rest = (stream_pipe(part, shuffle, sharded_by) for part in dataset.datasets)
         return first.concat(*rest) if rest else first
     seeks = has_state(dataset) and not any(map(hugging_face.is_shuffled, streams_in(dataset)))
-    share = Order(None, shuffle).sharding_filter()
+    share: Any = Order(None, shuffle).sharding_filter()
     pipe: Any = (SeekableStream if seeks else Stream)(share, Handle(dataset))
     pipe.shown_as = name = type(dataset).__name__
     pipe.order.shown_as = f"from_dataset({name})"
