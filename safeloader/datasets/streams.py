@@ -17,7 +17,7 @@ from safeloader.datasets.hugging_face import is_streaming
 from safeloader.datasets.order import Order, Pass, Place, Reader, Seeded, Seekable, derived_seed
 from safeloader.datasets.ranks import own_ranks
 from safeloader.errors import ConfigError, StateError
-from safeloader.execution.resuming.digests import quick_digest
+from safeloader.execution.digests import quick_digest
 from safeloader.upstream.worker_info import answering, worker_info
 
 _END = object()
