@@ -219,6 +219,7 @@ class Driver:
         return self.epochs
 
     def _begin_epoch(self, loader: DataLoader2, epochs: Epochs | Resharding) -> Epochs | Resharding:
+        self.template(loader).refresh_sources()
         if isinstance(epochs, Resharding):
             if epochs.begin():
                 return epochs

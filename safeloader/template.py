@@ -100,6 +100,13 @@ class Template:
         if self.topology() != self._topology:
             self._check()
 
+    def refresh_sources(self) -> None:
+        """Before an epoch, and so outside `timeout`: index the files that have changed."""
+        for stage in self._graph.stages:
+            if stage.spec.refresh:
+                stage.spec.refresh(stage.pipe, self._options.retries)
+                self._lengths.clear()
+
     def warn_of_repeated_order(self) -> None:
         stages, self._unwarned = self._unwarned, ()
         warn_of_repeated_order(

@@ -49,7 +49,7 @@ class Contents:
         self._files = {
             stage: data for stage, data in lists.items() if stage not in roots and _are_paths(data)
         }
-        self.file_lists = {*roots, *self._files}
+        self.file_lists = {*roots, *self._files, *(stage for stage in graph.stages if stage.spec.refresh)}
         self._others = {stage: data for stage, data in lists.items() if stage not in self.file_lists}
         self._files |= {stage: data for stage, data in held.items() if _is_array_of_paths(data)}
         self._arrays = {stage: data for stage, data in held.items() if _is_array_of_numbers(data)}

@@ -47,7 +47,9 @@ class _Counter:
         self._self_sharding = {
             step.members[-1]
             for step in (plan.flow.steps if plan.topology.replicas > 1 else ())
-            if (step.opaque or not step.inputs) and (step.role is Role.SHARD or asks_about(step))
+            if not step.is_sharded_source
+            and (step.opaque or not step.inputs)
+            and (step.role is Role.SHARD or asks_about(step))
         }
         self.divides_ranks = any(
             Axis.RANKS in plan.sharding.divides.get(each, Axis.NONE) for each in self._sharders
@@ -80,7 +82,8 @@ class _Counter:
                 continue
             if any(each in divided for each in stage.inputs):
                 divided.add(stage)
-            if (step := plan.flow.step_of[stage]) in self._sharders and stage.inputs:
+            step = plan.flow.step_of[stage]
+            if step in self._sharders and stage.pipe is step.pipe and stage.inputs:
                 shards, shard = plan.sharding.shard_of(step, rank, worker)
                 known[stage] = _share(known[stage.inputs[0]], shards, shard)
                 if shards > 1:
