@@ -137,6 +137,7 @@ class Driver:
         if loader._is_paused:
             loader._resume()
         if self.position.needs_epoch:
+            self.template(loader).lost_changes.warn()
             epochs = self._begin_epoch(loader, epochs)
         assert self.position.tally is not None
         timer.count_with(self.position.tally)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from safeloader.datasets.wrappers import warn_of_repeated_order
+from safeloader.datasets.changes import LostChanges, warn_of_repeated_order
 from safeloader.errors import warn_user
 from safeloader.isolation.copying import isolate
 from safeloader.isolation.sharing import unchanging_data
@@ -56,6 +56,7 @@ class Template:
         )
         self.lint.inspect_original(original, share)
         copy = isolate(original, share)
+        self.lost_changes = LostChanges(original, share)
         pipe = copy.value.to_iter_datapipe() if isinstance(copy.value, MapDataPipe) else copy.value
         self.pipe: DataPipe = adapt(pipe) if adapt else pipe
         self.adapted = adapt is not None

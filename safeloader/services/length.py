@@ -51,8 +51,9 @@ class _Counter:
             and (step.opaque or not step.inputs)
             and (step.role is Role.SHARD or asks_about(step))
         }
-        self.divides_ranks = any(
-            Axis.RANKS in plan.sharding.divides.get(each, Axis.NONE) for each in self._sharders
+        self.divides_ranks = any(  # Or a DistributedSampler does, which gives the ranks equal shares.
+            Axis.RANKS in plan.sharding.divides.get(each, Axis.NONE) or each.setting("own_data") == "equal"
+            for each in self._sharders
         )
 
     def on_rank(self, rank: int) -> Length:
