@@ -69,7 +69,7 @@ def test_the_warning_of_drop_gives_the_amount_and_suggests_balance():
         endless = sharded(8).concat(W(9).cycle() if rank else W(0))
         messages = []
         for pipe in uneven(), endless:
-            loader = SafeDataLoader2(pipe, reading_service=DI(), strictness="off")
+            loader = SafeDataLoader2(pipe, reading_service=DI(), strictness="off", uneven_ranks="drop")
             with loader, pytest.warns(LoaderWarning, match='uneven_ranks="balance"') as caught:
                 list(loader)
             messages.append(str(caught[-1].message))

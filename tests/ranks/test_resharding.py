@@ -183,7 +183,7 @@ def test_saved_ranks_without_workers_load_side_by_side_with_marks_and_skips(meth
     assert len(set(tmp_path.iterdir()) - before) == 3
     assert any(text.startswith("Skipped") for text in said)
     _, rest, (_, *said) = run((0, None), make_pipe, state, max_skipped=20)
-    assert done + more + rest == whole
+    assert_finishes(done + more + rest, [], whole, 3)
     assert not any("repeat or" in text for text in said)
 
 
@@ -193,7 +193,7 @@ def test_balance_resumes_from_rank_0s_state_after_ranks_have_run_out(workers):
     state, done, _ = run((3, workers), uneven, steps=36, uneven_ranks="balance")
     _, rest, said = run((3, workers), uneven, state, uneven_ranks="balance")
     assert (done + rest, said) == (whole, [])
-    assert done + run((3, workers), uneven, state)[1] == whole  # That epoch stays balanced under "drop".
+    assert done + run((3, workers), uneven, state, uneven_ranks="drop")[1] == whole  # It stays balanced.
     assert_finishes(whole, done, run((2, 1), uneven, state, uneven_ranks="balance")[1], 2)
 
 

@@ -84,13 +84,13 @@ def test_a_stage_that_stops_the_copies_early_does_not_spoil_later_epochs():
 @pytest.mark.parametrize("make_service", [DI, lambda: SEQ(DI(), MP(1, "fork"))], ids=["DI", "DI+MP"])
 def test_dropping_a_longer_ranks_items_spoils_neither_later_epochs_nor_a_resume(make_service):
     def read(rank):
-        with SafeDataLoader2(lopsided(), reading_service=make_service()) as loader:
+        with SafeDataLoader2(lopsided(), reading_service=make_service(), uneven_ranks="drop") as loader:
             loader.seed(5)
             epochs = [list(loader), list(loader)]
             items = iter(loader)
             start, state = list(islice(items, 7)), loader.state_dict(include_datapipe=False)
             rest = list(items)
-        with SafeDataLoader2(lopsided(), reading_service=make_service()) as loader:
+        with SafeDataLoader2(lopsided(), reading_service=make_service(), uneven_ranks="drop") as loader:
             loader.load_state_dict(state)
             assert list(loader) == rest
         return [*epochs, start + rest]
@@ -119,7 +119,9 @@ def test_a_resume_is_exact_when_only_one_ranks_worker_had_reached_the_end_at_the
     def read(rank):
         def make():
             pipe = mixture().sharding_filter().header(5 if rank else SIZE)
-            return SafeDataLoader2(pipe, reading_service=SEQ(DI(), MP(1, "fork")), rules=PER_SHARD)
+            return SafeDataLoader2(
+                pipe, reading_service=SEQ(DI(), MP(1, "fork")), rules=PER_SHARD, uneven_ranks="drop"
+            )
 
         with make() as loader:
             items = iter(after_a_break(loader))

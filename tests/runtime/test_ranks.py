@@ -39,7 +39,7 @@ def uneven():
 def test_drop_gives_equal_counts_and_one_warning_that_names_the_longer_ranks(make_service):
     def read(rank):
         with (
-            SafeDataLoader2(uneven(), reading_service=make_service()) as loader,
+            SafeDataLoader2(uneven(), reading_service=make_service(), uneven_ranks="drop") as loader,
             pytest.warns(LoaderWarning) as caught,
         ):
             counts = [len(list(loader)) for _ in range(2)]
@@ -67,7 +67,7 @@ def test_keep_gives_every_item_and_error_raises(make_service):
 def test_a_rank_with_nothing_is_an_error_unless_all_have_nothing(make_service):
     def read(rank):
         with SafeDataLoader2(
-            sharded(8).filter(lambda _: rank != 1), reading_service=make_service()
+            sharded(8).filter(lambda _: rank != 1), reading_service=make_service(), uneven_ranks="drop"
         ) as loader:
             read_until(RankError, loader, "no data for rank 1, though there is for ranks 0, 2")
         with SafeDataLoader2(sharded(8).filter(lambda _: False), reading_service=make_service()) as loader:
