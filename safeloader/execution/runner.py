@@ -85,12 +85,10 @@ class Runner:
         graph = self._graph = graph_to_run(pipe)
         for stage in graph.stages:
             if isinstance(stage.pipe, EpochAware):
+                vars(stage.pipe)["_in_worker"] = self._name != "main"
                 with contextlib.ExitStack() as stack:
-                    # The `map` that looks samples up holds the same dataset.
-                    holders = {id(each.pipe) for each in (stage, *graph.readers[stage])}
-                    for watch in state.watches.values():
-                        if id(watch.stage.pipe) in holders:
-                            stack.enter_context(watch.setting_epoch())
+                    for watch in state.watches.values():  # A sampler and a `map` may hold the same dataset.
+                        stack.enter_context(watch.setting_epoch())
                     stage.pipe.set_epoch(epoch)
         state.after_seeding(graph)
 

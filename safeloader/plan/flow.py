@@ -133,6 +133,8 @@ def build_flow(graph: Graph, processes: Mapping[Stage, Process], labels: Mapping
 def _label(call: Call) -> str:
     pipe = call.principal.pipe
     settings = vars(pipe)
+    if "shown_as" in settings:  # A stage that we made for the user's dataset goes by that dataset's name.
+        return str(settings["shown_as"])
     if call.principal.spec.opaque or call.name == "end_caching":
         return call.name
     if call.role is Role.BRANCH:

@@ -46,7 +46,8 @@ class Sharding:
             GROUPS[axis]: given[axis] for axis in given if axis in self.told[sharder]
         }
         shards, shard = 1, 0
-        for group, (count, index) in sorted(groups.items()):
+        # `from_dataset` deals its batches to each rank in turn, and only then to the next worker.
+        for group, (count, index) in sorted(groups.items(), reverse=bool(sharder.setting("ranks_first"))):
             if obeys(sharder, group):
                 shards, shard = shards * count, shard * count + index
         return shards, shard
@@ -99,6 +100,8 @@ def _obeyed_axes(sharder: Step, classic: bool) -> Axis:
 
 def asks_about(step: Step) -> Axis:
     """WORKERS if the step's code calls `get_worker_info`, and RANKS if it calls `get_rank`."""
+    if step.spec.has_shard_groups and step.setting("own_data"):  # `from_dataset` reads a rank's own samples.
+        return Axis.RANKS
     can_drop = step.opaque or step.role in (Role.SOURCE, Role.FILTER, Role.EXPAND, Role.DEMUX)
     names = {name for each in reachable_functions(step.pipe) for name in names_in(each)} if can_drop else ()
     workers = Axis.WORKERS if "get_worker_info" in names else Axis.NONE

@@ -10,6 +10,7 @@ import os
 import warnings
 from typing import Any
 
+from safeloader.datasets.changes import SharedChanges
 from safeloader.errors import ConfigError, warn_user
 from safeloader.execution.hooks import call_hook, tell_stages
 from safeloader.options import Options
@@ -81,12 +82,14 @@ class InProcess(_Local, InProcessReadingService):  # type: ignore[misc]
 class MultiProcessing(_Local, MultiProcessingReadingService):  # type: ignore[misc]
     safe_base = MultiProcessingReadingService
     safe_pool: Pool | None = None
+    safe_changes: SharedChanges | None = None
 
     def initialize(self, datapipe: DataPipe) -> Any:
         self.mark_finalized(False)
         if not self.num_workers:
             return super().initialize(datapipe)
         pool = self.safe_pool = Pool(self.safe_options)
+        self.safe_changes = SharedChanges(datapipe)
         launcher = Launcher(pool, arguments_of(self))
         try:
             return OPERATIONS.borrow(self.safe_base.initialize, **launcher.replacements())(self, datapipe)
@@ -106,6 +109,8 @@ class MultiProcessing(_Local, MultiProcessingReadingService):  # type: ignore[mi
                 f"{type(self).__name__} started upstream's workers without going through super().initialize, "
                 "so they run unsupervised: a failure in them can hang. Call super().initialize(datapipe)."
             )
+        if self.safe_changes:
+            iter_reset_fn = self.safe_changes.added_to(iter_reset_fn)
         return super().initialize_iteration(seed_generator, iter_reset_fn)
 
     def finalize(self) -> None:

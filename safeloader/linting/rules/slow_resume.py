@@ -48,6 +48,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from safeloader.datasets.indexed import Sampled
 from safeloader.execution.forms import form_of
 from safeloader.execution.state.declared import declared_by
 from safeloader.linting.findings import Problem
@@ -92,6 +93,8 @@ def check(plan: Plan) -> Iterator[Problem]:
     for stage, (culprit, _) in causes.items():
         blamed = step_of[id(culprit.pipe)]
         blamed = blamed.inputs[0] if blamed.role is Role.BRANCH and culprit is stage else blamed
+        if isinstance(stage.pipe, Sampled):  # Only its indices are read again.
+            continue
         if step_of[id(stage.pipe)] in costly and blamed not in reported:
             reported.add(blamed)
             yield _problem(blamed, *_cause_and_fix(blamed, is_shared=culprit is not stage))

@@ -45,4 +45,8 @@ def unshared_shuffles(plan: Plan) -> dict[Step, Step]:
     by_hand = plan.flow.nearest_after(shards_by_hand, through=keeps_order)
     divided = plan.flow.nearest_before(shards_by_hand)
     shuffles = reordering_steps(plan.flow)
-    return {step: by_hand[step] for step in by_hand if step in shuffles and step not in divided}
+    return {
+        step: sharder
+        for step, sharder in by_hand.items()
+        if step in shuffles and step not in divided and not sharder.setting("own_data")
+    }
