@@ -32,11 +32,12 @@ def evaluate(passes: Passes, run: PassConfig) -> AuditReport:
     report = _held_to_first_pass(_report_of(verdict, passes, run), verdict, passes, run)
     filled = [[each.digests for each in epoch] for epoch in record.epochs if len(digests_in(epoch))]
     changes = [before != after for before, after in pairwise(filled)]
-    if passes.pipeline.options.uneven_ranks == "balance":  # Items move between the ranks.
+    in_place, repeats = None, True
+    if passes.pipeline.options.uneven_ranks == "balance" and passes.pipeline.topology.ranks > 1:
+        in_place = min(len(each.digests) for each in record.epochs[0])  # Later items move between the ranks.
         repeats = not count_both(digests_in(record.epochs[0]), digests_in(first)).unexpected.any()
-    else:
-        pairs = zip(record.epochs[0], first, strict=True)
-        repeats = all(whole.digests[: len(part.digests)] == part.digests for whole, part in pairs)
+    for whole, part in zip(record.epochs[0], first, strict=True):
+        repeats &= whole.digests[: len(part.digests)][:in_place] == part.digests[:in_place]
     return replace(
         report,
         order_changes=any(changes) if changes and not report.needs_key else None,
