@@ -1,13 +1,15 @@
 """Checksums of items, field by field, and the one comparison that is made of them.
 
 It tells whether two workers, two ranks, or a saved run and its resume have read the same samples. Only a
-bounded part of a large item is read, and no file or iterator in it is touched.
+bounded part of a large item is read, except for the audit, and no file or iterator in it is touched.
 """
 
 from __future__ import annotations
 
 import ctypes
+import hashlib
 import io
+import sys
 import zlib
 from collections.abc import Collection, Mapping, Set
 from enum import Enum, IntEnum, auto
@@ -65,8 +67,18 @@ def quick_digest(item: Any) -> int:
     return digest
 
 
+def full_digest(item: Any) -> int:
+    """64 bits that depend on all of an item's content, so that an audit can tell millions of them apart."""
+    reader = _FullReader()
+    reader.add_value(item, 0)
+    joined = b"".join([b"%d %d %b" % (kind, len(data), data) for kind, data in reader.parts])
+    return int.from_bytes(hashlib.blake2b(joined, digest_size=8).digest(), "little", signed=True)
+
+
 class _Reader:
     """Collects the first parts of a value."""
+
+    _bytes = _BYTES
 
     def __init__(self) -> None:
         self.parts: list[Part] = []
@@ -79,9 +91,9 @@ class _Reader:
         elif cls in (float, complex):
             self._add(Kind.SIGNAL, f"{value!r};".encode())
         elif isinstance(value, (str, PurePath)):
-            self._add_text(str(value)[:_BYTES])
+            self._add_text(str(value)[: self._bytes])
         elif isinstance(value, (bytes, bytearray)):
-            self._add(Kind.TEXT, bytes(value[:_BYTES]) + value[-_BYTES:])
+            self._add(Kind.TEXT, bytes(value[: self._bytes]) + value[-self._bytes :])
         elif cls in (dict, list, tuple):  # The checks below are slow, and these are common.
             self._add_contents(value, depth)
         elif isinstance(value, torch.Tensor):
@@ -109,13 +121,13 @@ class _Reader:
             self.parts.append((Kind.HIDDEN, b""))
         elif tensor.numel():
             dense = tensor.detach().contiguous()
-            size = min(dense.nbytes, _BYTES)
+            size = min(dense.nbytes, self._bytes)
             kind = Kind.SIGNAL if dense.is_floating_point() or dense.dtype is torch.uint8 else Kind.TEXT
             for offset in 0, dense.nbytes - size:
                 self._add(kind, ctypes.string_at(dense.data_ptr() + offset, size))
 
     def _add_array(self, array: Any) -> None:
-        count = _BYTES // max(array.itemsize, 1)
+        count = self._bytes // max(array.itemsize, 1)
         self._add(Kind.SHAPE, repr(array.shape).encode())
         if array.dtype.hasobject:
             self.parts.append((Kind.HIDDEN, b""))
@@ -138,6 +150,54 @@ class _Reader:
         if self._left:
             self.parts.append((kind, data))
             self._left -= 1
+
+
+class _FullReader(_Reader):
+    """Collects every part of a value. Other objects count by what pickle would save of them."""
+
+    _bytes = sys.maxsize
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._left = sys.maxsize
+        self._parents: list[int] = []  # A value may contain itself.
+
+    def add_value(self, value: Any, depth: int) -> None:
+        if type(value) in (int, str, dict):  # The checks below are slow, and these are common.
+            pass
+        elif isinstance(value, io.BytesIO | io.StringIO) and not value.closed:
+            value = value.getvalue()
+        elif isinstance(value, torch.Tensor):
+            value = value.unbind() if value.is_nested else value.to_dense().cpu().resolve_conj().resolve_neg()
+        elif isinstance(value, memoryview) or (is_array(value) and value.dtype.hasobject):
+            value = value.tolist()
+        super().add_value(value, depth)
+
+    def _add_contents(self, value: Any, depth: int) -> None:
+        if id(value) in self._parents:
+            return
+        if isinstance(value, list | tuple):
+            contents = value
+        elif isinstance(value, dict | Mapping):
+            keys = sorted(value, key=str)
+            contents = ["mapping", *keys, *[value[key] for key in keys]]
+        elif isinstance(value, Set):
+            contents = ["set", *sorted(map(full_digest, value))]
+        else:
+            contents = [type(value).__name__, *_pickled_parts(value)]
+        self._add(Kind.SHAPE, b"%d" % len(contents))
+        self._parents.append(id(value))
+        for each in contents:
+            self.add_value(each, depth)
+        self._parents.pop()
+
+
+def _pickled_parts(value: Any) -> list[Any]:
+    try:
+        _, *recipe = value.__reduce_ex__(4)
+    except Exception:  # A class or function is known by its name, and a lock has no content.
+        return [getattr(value, "__qualname__", None)]
+    return [*recipe[:2], *(list(items or ()) for items in recipe[2:4])]
 
 
 def _contents(value: Any) -> tuple[list[Any], bool]:
