@@ -52,4 +52,5 @@ class Options:
     # Counts the loaders that this process has made.
     serial: int = field(default_factory=itertools.count().__next__, compare=False)
     is_only_stream: bool = False  # No other worker or rank runs the pipeline.
+    shares_process: bool = False  # The stream takes turns with others, or with the script.
     probe: Probe | None = None  # No argument: only `profile` sets it.

@@ -55,6 +55,8 @@ class Peers:
     replicated: Axis  # The axes along which other streams run the same stages.
     has_hooks: bool = False
     in_thread: bool = False  # The whole stream runs beside the training script.
+    number: int = 0  # The stream's own, among those of all ranks.
+    spans_ranks: bool = False  # The other workers' streams may be on other ranks, as under `num_streams`.
     role: str = "main"  # Or "worker", or "dispatcher", whose generators are the same on all ranks already.
 
 
@@ -299,6 +301,8 @@ def known_up_front(executor: Executor, lists: dict[int, Known | None]) -> list[K
     later = divided_later(graph)
     for stage in graph.stages:
         known, axes = partial(Known, stage.index, stage.name), later[stage]
+        if axes and executor.peers and executor.peers.spans_ranks:
+            axes |= Axis.RANKS
         if Axis.RANKS in division_of(stage):
             found.append(known(Axis.RANKS, "shares", str(vars(stage.pipe)["num_of_instances"])))
         elif axes and stage.spec.self_seeding and is_shuffling(stage.pipe):
