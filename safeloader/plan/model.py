@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from safeloader.plan.links import inputs_of
 from safeloader.stages import Spec, spec_of
@@ -18,6 +21,8 @@ class Stage:
     inputs: tuple[Stage, ...] = field(repr=False)  # One entry for each reference, in upstream's order.
     index: int  # Its place in `Graph.stages`.
     spec: Spec
+    scope: int  # Stands for the name of the source of a `mix` that it is in, or is 0.
+    key: int  # Names it in states and seeds. Unlike `index`, it stays the same when a `mix` gains a source.
 
     @property
     def name(self) -> str:
@@ -46,27 +51,40 @@ class Graph:
 
 def build_graph(output: DataPipe, inputs_of: Callable[[DataPipe], Sequence[DataPipe]] = inputs_of) -> Graph:
     done: dict[int, Stage] = {}
-    entered = {id(output)}
-    first_inputs = inputs_of(output)
-    path = [(output, first_inputs, iter(first_inputs))]
+    entered: set[int] = set()
+    counts: Counter[int] = Counter()  # The stages that are done, by scope.
+
+    def enter(pipe: DataPipe, scope: int) -> tuple[Any, ...]:
+        entered.add(id(pipe))
+        inputs, spec = inputs_of(pipe), spec_of(pipe)
+        named = spec.named_inputs(pipe) if spec.named_inputs else {}
+        scopes = {id(each): _scope(scope + counts[scope], name) for name, each in named.items()}
+        return pipe, spec, scope, scopes, inputs, iter(inputs)
+
+    path = [enter(output, 0)]
     while path:
-        pipe, inputs, unvisited = path[-1]
+        pipe, spec, scope, scopes, inputs, unvisited = path[-1]
         source = next((each for each in unvisited if id(each) not in entered), None)
         if source is not None:
-            entered.add(id(source))
-            its_inputs = inputs_of(source)
-            path.append((source, its_inputs, iter(its_inputs)))
+            path.append(enter(source, scopes.get(id(source), scope)))
             continue
         path.pop()
         # An input that is not done yet is a reference back to a reader, which is no edge.
         sources = tuple(done[id(each)] for each in inputs if id(each) in done)
-        done[id(pipe)] = Stage(pipe, sources, len(done), spec_of(pipe))
+        done[id(pipe)] = Stage(pipe, sources, len(done), spec, scope, scope + counts[scope])
+        counts[scope] += 1
 
     readers: dict[Stage, list[Stage]] = {stage: [] for stage in done.values()}
     for stage in done.values():
         for feeder in stage.inputs:
             readers[feeder].append(stage)
     return Graph(tuple(done.values()), readers)
+
+
+def _scope(place: int, name: str) -> int:
+    """Far from any other scope, so that the keys that count on from it are unique."""
+    digest = hashlib.blake2b(ascii((place, name)).encode(), digest_size=6).digest()
+    return (1 << 48) + int.from_bytes(digest, "little")
 
 
 def _reach(starts: Iterable[Stage], neighbours: Callable[[Stage], Iterable[Stage]]) -> set[Stage]:

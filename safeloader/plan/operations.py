@@ -16,4 +16,9 @@ def traverse(pipe: DataPipe) -> Nested:
     return {id(pipe): (pipe, inputs[-1])}
 
 
-OPERATIONS = Operations(traverse)
+def mixed_stages(pipe: DataPipe) -> dict[int, int]:
+    """The key of each stage in a source of a `mix`, by its `id`."""
+    return {id(stage.pipe): stage.key for stage in build_graph(pipe).stages if stage.scope}
+
+
+OPERATIONS = Operations(traverse, mixed_stages)

@@ -78,6 +78,7 @@ class Spec:
     read_ahead: str | None = None  # The attribute that says how many items it may take before it yields.
     stated_length: Callable[[Any], int] | None = None  # Used where `length` gives no answer.
     renamed_arguments: Callable[[Any], dict[str, Any]] | None = None  # Those kept under other names.
+    named_inputs: Callable[[Any], dict[str, Any]] | None = None  # Gives the sources of a `mix`, by name.
     requires: str | None = None  # An optional package that it imports.
 
     # Its randomness.

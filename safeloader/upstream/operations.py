@@ -27,8 +27,10 @@ _NO_QUEUE = Overlay(None, cancel_join_thread=lambda: None)
 class Operations:
     """Upstream's functions on a graph, bound to `traverse` in place of torch's `traverse_dps`."""
 
-    def __init__(self, traverse: Callable[[DataPipe], Nested]) -> None:
-        self._traverse = traverse
+    def __init__(
+        self, traverse: Callable[[DataPipe], Nested], mixed_stages: Callable[[DataPipe], dict[int, int]]
+    ) -> None:
+        self._traverse, self._mixed_stages = traverse, mixed_stages
         plain = Borrower(traverse_dps=traverse)
         # These two follow every path, which takes exponential time unless repeats are cut off.
         replace = plain(graph.replace_dp)
@@ -77,13 +79,22 @@ class Operations:
         """Give the stages the seeds that `set_graph_random_seed` would, in linear time.
 
         Upstream lists everything before each sharder anew, although it seeds each stage only once.
+        The sources of a `mix` get seeds that follow from their names, so that a new one changes no other.
         """
-        whole = self._traverse(pipe)
+        whole, keys = self._traverse(pipe), self._mixed_stages(pipe)
+        bases = {True: seeds.generate_shared_seed(), False: seeds.generate_seed()} if keys else {}
         listed: set[int] = set()
+
+        def seed(nested: Nested, shared: bool) -> None:
+            for each in _breadth_first(nested, listed):
+                is_named = id(each) in keys and hasattr(type(each), "set_seed")
+                own = SeedGenerator(bases[shared] ^ keys[id(each)]) if is_named else seeds
+                graph.set_datapipes_seed([each], own, shared)
+
         for key, entry in _depth_first(whole):
             if type(entry[0]) is iter_pipes.ShardingFilter:
-                graph.set_datapipes_seed(_breadth_first({key: entry}, listed), seeds, True)
-        graph.set_datapipes_seed(_breadth_first(whole, listed), seeds, False)
+                seed({key: entry}, shared=True)
+        seed(whole, shared=False)
         return pipe
 
     def take_over_process(self) -> None:
