@@ -330,6 +330,12 @@ def rars(place):
     return members(archives.open_files("b").load_from_rar())
 
 
+def examples(place):
+    if not import_module("google.protobuf").__version__.startswith("3."):
+        pytest.skip("torchdata's reader needs protobuf 3")
+    return files(place, "tfrecord", records).open_files("b").load_from_tfrecord().map(value_of).map(counted)
+
+
 def cached(place):
     def path_of(item):
         return f"{place.folder}/{item}"
@@ -447,12 +453,7 @@ CASES = {
     ),
     "zip": on_files(lambda at: members(files(at, "zip", zipped).open_files("b").load_from_zip())),
     "rar": on_files(rars, at=221, needs="rarfile"),
-    "tfrecord": on_files(
-        lambda at: (
-            files(at, "tfrecord", records).open_files("b").load_from_tfrecord().map(value_of).map(counted)
-        ),
-        needs="google.protobuf",
-    ),
+    "tfrecord": on_files(examples, needs="google.protobuf"),
     "parquet": on_files(row_groups, at=200, needs="pyarrow"),
     "on-disk-cache": on_files(cached, at=200, needs="portalocker"),
     "dataset-indexed": Case(lambda: of(Squares())),

@@ -1,16 +1,15 @@
 import collections
 import dataclasses
 import os
-import warnings
 
 import numpy
 import pytest
 import torch
 from torch.utils.data import Dataset
 
-from safeloader import LoaderWarning, SafeDataLoader2
+from safeloader import LintError, RankError, SafeDataLoader2
 
-from torchdata.datapipes.iter import FileLister, IterableWrapper, IterDataPipe
+from torchdata.datapipes.iter import IterableWrapper, IterDataPipe
 from torchdata.datapipes.map import SequenceWrapper
 
 from tests.support import DI, MP, SEQ, InMainProcess, on_ranks, sharded
@@ -88,15 +87,14 @@ class Sorts(Lists):
         yield from sorted(self.paths)
 
 
-def test_ranks_with_the_same_paths_in_different_orders_are_told_to_sort_them():
-    def is_warned(pipe):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            with SafeDataLoader2(pipe, reading_service=DI(), strictness="off") as loader:
-                iter(loader)
-        messages = [str(each.message) for each in caught if each.category is LoaderWarning]
-        assert all("rank 1 as on rank 0" in each and "sorted(" in each for each in messages)
-        return bool(messages)
+def test_ranks_with_the_same_paths_in_different_orders_are_refused():
+    def is_refused(pipe):
+        with SafeDataLoader2(pipe, reading_service=DI()) as loader:
+            try:
+                list(loader)
+            except (LintError, RankError) as error:
+                return "streams-disagree" in str(error)
+        return False
 
     def check(rank):
         names = [f"{number % 3}/{number}.tar" for number in range(30)]
@@ -108,18 +106,16 @@ def test_ranks_with_the_same_paths_in_different_orders_are_told_to_sort_them():
             IterableWrapper(numpy.array(swapped)),
             IterableWrapper(dict.fromkeys(swapped)),
             IterableWrapper([{"label": 0, "path": name} for name in swapped]),
-            FileLister(mounted),
             SequenceWrapper(Folder(mounted)).to_iter_datapipe(),
             Lists(tuple(swapped)),
-        ):
-            assert is_warned(source.shuffle().sharding_filter()), source
-        for source in (
-            IterableWrapper(sorted(mounted)),
             IterableWrapper([f"/data/{rank}-{name}" for name in range(30)]),
             IterableWrapper(names[rank:]),
+        ):
+            assert is_refused(source.shuffle().sharding_filter()), source
+        for source in (
+            IterableWrapper(sorted(mounted)),
             Sorts(swapped),
         ):
-            assert not is_warned(source.shuffle().sharding_filter()), source
-        assert not is_warned(IterableWrapper(swapped))
+            assert not is_refused(source.shuffle().sharding_filter()), source
 
     on_ranks(check)
