@@ -112,8 +112,10 @@ class ExactResume(pl.Callback):  # type: ignore[misc]
         loop = trainer.fit_loop
         for tracked in self._tracked:  # A reload calls `iter()` on a loader before it is tracked again.
             tracked.announce_epoch()
-        type(loop).setup_data(loop)
-        self._mute(False)
+        try:
+            type(loop).setup_data(loop)
+        finally:
+            self._mute(False)
 
     def _track(self, trainer: Any) -> None:
         """Lightning has its training loaders, and is about to read from them before any hook has run."""

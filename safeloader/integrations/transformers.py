@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 from collections.abc import Iterator, Mapping
@@ -13,9 +14,15 @@ import transformers
 from accelerate.utils import find_batch_size, gather_object, recursively_apply
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
+from safeloader.datasets.indexed import Batches, Indices, Sampled
+from safeloader.datasets.order import Order
 from safeloader.errors import ConfigError, StateError
 from safeloader.integrations.position import KEY, LoaderState, ranks_of, resumed_length
 from safeloader.loader import SafeDataLoader2
+from safeloader.plan.plan import Plan
+from safeloader.services.length import epoch_length
+from safeloader.stages import Role
+from safeloader.upstream.stages import is_shuffling
 
 __all__ = ["Trainer"]
 
@@ -75,6 +82,12 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         if not isinstance(test_dataset, SafeDataLoader2):
             return super().get_test_dataloader(test_dataset)
+        if why := _why_out_of_order(test_dataset, self.accelerator.num_processes):
+            raise ConfigError(
+                f"predict would not return one row for each sample in the dataset's order, because {why}. "
+                "Use from_dataset(dataset, batch_size=n) over a map-style dataset, followed only by map and "
+                'collate. On several ranks, add a DistributedReadingService and uneven_ranks="keep".'
+            )
         return _EvaluationBatches(test_dataset, self.data_collator, self.accelerator)
 
     def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
@@ -108,6 +121,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         values = super().set_initial_training_values(args, dataloader)
+        if args.eval_strategy != "no":  # Refuse now, and not after hours of training.
+            named = self.eval_dataset if isinstance(self.eval_dataset, dict) else {"": self.eval_dataset}
+            for each in named.values():
+                if isinstance(each, SafeDataLoader2):
+                    _check_delivers_all(each)
         if not isinstance(dataloader, _Batches):
             return values
         self._batches, self._ranks = dataloader, ranks_of(dataloader.loader)
@@ -245,6 +263,7 @@ class _EvaluationBatches(_Batches):
     """The same for ranks that gather results at each step, though their batches differ in size and number."""
 
     def __init__(self, loader: SafeDataLoader2[Any], collator: Any, accelerator: Any) -> None:
+        _check_delivers_all(loader)
         super().__init__(loader, collator)
         self.samples = 0
         self.loss_comes_next = False
@@ -281,6 +300,56 @@ class _EvaluationBatches(_Batches):
         padded[: len(tensor)] = tensor[:rows]
         parts = self._accelerator.gather(padded).split(rows)
         return torch.cat([part[:size] for part, size in zip(parts, self._sizes, strict=True)])
+
+
+def _plan_of(loader: SafeDataLoader2[Any]) -> Plan:
+    template = loader._driver.template(loader)
+    return Plan(template.pipe, template.topology())
+
+
+def _check_delivers_all(loader: SafeDataLoader2[Any]) -> None:
+    """Ranks that take the same number of steps leave batches out, unless the batches divide evenly."""
+    plan, options = _plan_of(loader), loader._options
+    ranks = plan.topology.ranks
+    if ranks == 1 or options.uneven_ranks in ("keep", "error") or options.epoch_length is not None:
+        return
+    with contextlib.suppress(TypeError):
+        shares = [epoch_length(plan.graph, plan.topology, rank, lockstep=False) for rank in range(ranks)]
+        if sum(shares) == ranks * len(loader):
+            return
+    raise ConfigError(
+        f'With uneven_ranks="{options.uneven_ranks}" on {ranks} ranks, an evaluation could leave out the '
+        'last samples. Give the loader uneven_ranks="keep".'
+    )
+
+
+def _why_out_of_order(loader: SafeDataLoader2[Any], ranks: int) -> str | None:
+    """Rows are gathered from each rank in turn, and a rank takes a batch from each of its workers in turn."""
+    plan = _plan_of(loader)
+    topology, sharding = plan.topology, plan.sharding
+    for stage in plan.graph.stages:
+        if isinstance(stage.pipe, Sampled):
+            return "a sampler chooses the order"
+        shuffles = stage.spec.self_seeding and is_shuffling(stage.pipe)
+        if shuffles or (isinstance(stage.pipe, Order) and stage.pipe.shuffles):
+            return "the pipe shuffles"
+    if loader._options.max_skipped:
+        return "max_skipped may leave samples out"
+    if topology.ranks != ranks:
+        return f"the loader does not divide the data among the Trainer's {ranks} ranks"
+    if topology.replicas == 1:
+        return None
+
+    # The order is kept if whole batches are dealt in that same turn, and each stays one item from there on.
+    step = plan.flow.output
+    while step.inputs and (step.is_a(Indices, Batches) or (step.role.one_for_one and not step.opaque)):
+        step = step.inputs[0]
+    if step.role is Role.SHARD and not step.opaque and list(sharding.divides) == [step]:
+        turns = [divmod(turn, ranks) for turn in range(topology.replicas)]
+        shares = [sharding.shard_of(step, rank, worker) for worker, rank in turns]
+        if shares == [(len(turns), turn) for turn in range(len(turns))]:
+            return None
+    return f"the batches of its {topology.replicas} workers and ranks do not follow on from each other"
 
 
 def _size_of(batch: Mapping[str, Any]) -> int:

@@ -9,7 +9,7 @@ import torch
 from safeloader import ConfigError, SafeDataLoader2, StateError, from_dataset
 
 from tests.frameworks.recipes import kill_self, launched, recipe
-from tests.support import DI, MP, SEQ, Crashed, in_processes, on_ranks
+from tests.support import DI, IP, MP, SEQ, Crashed, W, in_processes, on_ranks
 
 transformers = pytest.importorskip("transformers")
 docs = recipe("Transformers")
@@ -171,6 +171,69 @@ def test_evaluation_counts_every_sample_once_on_uneven_ranks(tmp_path, evaluated
         assert metrics["eval_numbers"] == list(range(evaluated))
         losses = [(weight - number) ** 2 for number in range(evaluated)]
         assert metrics["eval_loss"] == pytest.approx(sum(losses) / evaluated)
+
+
+def on_trainers(folder, function, ranks, workers, **arguments):
+    """Runs `function(trainer, make_loader)` on each rank."""
+
+    def make_loader(pipe, **options):
+        local = MP(workers, "fork") if workers else IP()
+        return SafeDataLoader2(pipe, reading_service=SEQ(DI(), local) if ranks > 1 else local, **options)
+
+    def on_rank(rank=0):
+        given = transformers.TrainingArguments(str(folder), use_cpu=True, report_to=[], **arguments)
+        return function(docs.Trainer(Model(), given, eval_dataset=[]), make_loader)
+
+    return on_ranks(launched(on_rank, ranks), ranks) if ranks > 1 else in_processes(on_rank)
+
+
+ROWS = [sample(number) for number in range(13)]
+PIPES = {
+    "batch_size": lambda: from_dataset(ROWS, batch_size=2).map(list).collate(),
+    "batch": lambda: from_dataset(ROWS).batch(2),
+    "batch before the sharder": lambda: W(len(ROWS)).map(sample).batch(2).sharding_filter(),
+    "filter": lambda: from_dataset(ROWS, batch_size=2).filter(bool),
+    "shuffle": lambda: from_dataset(ROWS, batch_size=2, shuffle=True),
+    "shuffle stage": lambda: W(len(ROWS)).shuffle().map(sample).batch(2).sharding_filter(),
+    "sampler": lambda: from_dataset(ROWS, batch_size=2, sampler=range(12, -1, -1)),
+}
+
+
+@pytest.mark.parametrize(
+    ("ranks", "workers", "accepted"),
+    [
+        (1, 0, ["batch_size", "batch", "batch before the sharder", "filter"]),
+        (1, 2, ["batch_size", "batch before the sharder"]),
+        (2, 2, ["batch_size"]),
+        pytest.param(3, 0, ["batch_size", "batch before the sharder"], marks=pytest.mark.soak),
+    ],
+)
+def test_predict_returns_the_datasets_order_or_names_the_pipe_that_does(tmp_path, ranks, workers, accepted):
+    def predict(trainer, make_loader):
+        results = {}
+        for name, pipe in PIPES.items():
+            with make_loader(pipe(), uneven_ranks="keep") as loader:
+                try:
+                    results[name] = trainer.predict(loader).predictions.tolist()
+                except ConfigError as error:
+                    results[name] = "from_dataset(dataset, batch_size=n)" in str(error) and "refused"
+        return results
+
+    expected = {name: list(range(len(ROWS))) if name in accepted else "refused" for name in PIPES}
+    assert on_trainers(tmp_path, predict, ranks, workers) == [expected] * ranks
+
+
+def test_ranks_in_step_evaluate_only_if_they_leave_nothing_out(tmp_path):
+    def evaluate(trainer, make_loader):
+        trainer.train_dataset = make_loader(from_dataset(ROWS, batch_size=2))
+        trainer.eval_dataset = uneven = make_loader(from_dataset(ROWS, batch_size=2))
+        for call in (trainer.train, trainer.evaluate, lambda: trainer.predict(uneven)):
+            with pytest.raises(ConfigError, match='Give the loader uneven_ranks="keep"'):
+                call()
+        even = make_loader(from_dataset(ROWS, batch_size=4))
+        return trainer.model.seen, trainer.predict(even).predictions.tolist()
+
+    assert on_trainers(tmp_path, evaluate, 2, 0, eval_strategy="epoch") == [([], list(range(len(ROWS))))] * 2
 
 
 def test_the_checkpoint_leaves_the_pipe_out_and_is_needed_for_a_resume(tmp_path):
