@@ -86,17 +86,18 @@ class EpochTimer:
         except BaseException as error:
             self.failure = type(error).__name__
             self._end(asked)
-            raise_if_from_handler(error)
-            # A node has said it already, unless torch's own code ran the stage.
-            if (
-                isinstance(error, Exception)
-                and not isinstance(error, SafeLoaderError)
-                and "max_skipped" not in str(error)
-            ):
-                explain(error, SKIPPING_HINT)
+            if isinstance(error, Exception):
+                _mention_skipping(error)
             raise
         self._end(asked)
 
     def _end(self, asked: float) -> None:
         self._latest = perf_counter()
         self._at_ends += self._latest - asked
+
+
+def _mention_skipping(error: Exception) -> None:
+    """A node has done so already, unless torch's own code ran the stage."""
+    raise_if_from_handler(error)
+    if not isinstance(error, SafeLoaderError) and "max_skipped" not in str(error):
+        explain(error, SKIPPING_HINT)
