@@ -13,7 +13,7 @@ from safeloader.auditing.report import EpochReport, Example, Fault, Share
 from safeloader.auditing.running.multisets import Counts, as_tensor, capped, count_both, digests_in
 from safeloader.auditing.running.passes import Passes
 from safeloader.auditing.running.records import MAIN_PROCESS, Epoch, Parallelism, PassConfig, Pipeline
-from safeloader.plan.analysis.sharders import sharded_mixtures
+from safeloader.plan.analysis.order import sharded_mixtures
 from safeloader.plan.plan import Plan
 
 _EXAMPLES = 3

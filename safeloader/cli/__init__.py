@@ -1,5 +1,5 @@
-"""The command line. Each subcommand is a module with `register(commands)` and `run(arguments)`."""
+"""The command line."""
 
-from safeloader.cli.program import main
+from safeloader.cli.commands import main
 
 __all__ = ["main"]

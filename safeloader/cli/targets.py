@@ -1,7 +1,9 @@
-"""Load `train.py:make_pipe` or `package.module:pipe`."""
+"""Load `train.py:make_pipe` or `package.module:pipe`, and set it up as the command line's options say."""
 
 from __future__ import annotations
 
+import argparse
+import copy
 import importlib
 import importlib.machinery
 import importlib.util
@@ -11,20 +13,105 @@ import sys
 import traceback
 from collections.abc import Callable
 from contextlib import redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
 from safeloader.errors import ConfigError, LintError
+from safeloader.linting.engine import examine
+from safeloader.linting.findings import Report
+from safeloader.options import Options
 from safeloader.plan.parts import attributes_of
-from safeloader.upstream.api import DATAPIPE_TYPES, DataLoader2
+from safeloader.plan.plan import Plan
+from safeloader.services.checks import check_count
+from safeloader.services.topology import leaves, topology_of
+from safeloader.upstream.api import (
+    DATAPIPE_TYPES,
+    DataLoader2,
+    DistributedReadingService,
+    InProcessReadingService,
+    MultiProcessingReadingService,
+    SequentialReadingService,
+)
+from safeloader.upstream.internals import unsharded_pipe
+from safeloader.upstream.services import arguments_of
 
 _PIPELINES = (*DATAPIPE_TYPES, DataLoader2, DataLoader)
 
 
-def load_target(target: str) -> Any:
+def _check_counts(arguments: argparse.Namespace) -> None:
+    if arguments.workers is not None:
+        check_count("--workers", arguments.workers)
+    if arguments.world_size is not None:
+        check_count("--world-size", arguments.world_size, least=1)
+
+
+def examine_target(arguments: argparse.Namespace) -> tuple[Plan | None, Report]:
+    _check_counts(arguments)
+    target, workers, service = _load_target(arguments.target), arguments.workers, None
+    if isinstance(target, DataLoader):
+        if workers is not None:
+            target = copy.copy(target)
+            target.num_workers = workers
+    else:
+        service = _service_of(target, arguments)
+    return examine(target, service, arguments.world_size, None)
+
+
+def _service_of(target: Any, arguments: argparse.Namespace) -> Any:
+    """The service that the options call for. A loader keeps its start method and its hooks."""
+    own, workers = None, arguments.workers
+    distributed = (arguments.world_size or 1) > 1
+    if isinstance(target, DataLoader2):
+        own = target.reading_service
+        distributed = topology_of(own).shards_ranks
+    if workers is None and isinstance(target, DataLoader2):
+        return own
+    if not (workers or distributed or isinstance(target, DataLoader2)):
+        return None
+    pools = (arguments_of(part) for part in leaves(own) if isinstance(part, MultiProcessingReadingService))
+    local = InProcessReadingService()
+    if workers:
+        local = MultiProcessingReadingService(**{**next(pools, {}), "num_workers": workers})
+    return SequentialReadingService(DistributedReadingService(), local) if distributed else local
+
+
+class Runnable(NamedTuple):
+    """A target, as a command that runs it needs it."""
+
+    pipe: Any
+    service: Any
+    share: Any
+    options: Options
+
+
+def load_runnable(arguments: argparse.Namespace) -> Runnable:
+    """The command line's options replace a loader's own."""
+    verb = arguments.command
+    _check_counts(arguments)
+    try:
+        target = _load_target(arguments.target)
+    except LintError as refusal:
+        raise ConfigError(f"{refusal}\n\nTo {verb} it, name the pipe and not its loader.") from refusal
+    if isinstance(target, DataLoader):
+        raise ConfigError(
+            f"{arguments.target} gives a torch DataLoader, and the {verb} runs SafeDataLoader2. "
+            "Name its pipe."
+        )
+    own = vars(target) if isinstance(target, DataLoader2) else {}
+    given = {name: each for name in ("max_skipped", "retries") if (each := vars(arguments)[name]) is not None}
+    return Runnable(
+        unsharded_pipe(target) if own else target,
+        _service_of(target, arguments),
+        own.get("_share", ()),
+        replace(own.get("_options", Options()), **given),
+    )
+
+
+def _load_target(target: str) -> Any:
     """The DataPipe or loader that `target` names or returns. A LintError from building it passes through."""
     value = _load(target, lambda where, name: _called(_member(_module(where), where, name), target))
     if not isinstance(value, _PIPELINES):

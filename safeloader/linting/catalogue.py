@@ -1,11 +1,17 @@
-"""The list of rules. A rule is a module: its docstring is its page, and `check` finds its problems."""
+"""The list of rules, and their manual.
+
+A rule is a module in `rules`: its docstring is its page, and its `check` finds the problems.
+"""
 
 from __future__ import annotations
 
 import importlib
 import inspect
+import re
+import textwrap
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import groupby
 
 from safeloader.linting.findings import Problem, Severity
 from safeloader.plan.plan import Plan
@@ -25,6 +31,35 @@ _TOPICS = {
     "Speed and memory": "work-before-sharding slow-resume source-mutation",
     RUN_TIME: "streams-disagree streams-identical resume-differs",
 }
+PRELUDE = """\
+import copy, os, random, threading
+
+import numpy
+from safeloader import DistributedReadingService, MultiProcessingReadingService, SequentialReadingService
+from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
+from torchdata.datapipes.iter import FileLister, IterableWrapper, IterDataPipe
+from torchdata.datapipes.map import SequenceWrapper
+
+numbers = IterableWrapper(range(24))
+letters = IterableWrapper("abcdefghijklmnopqrstuvwx")
+service = MultiProcessingReadingService(num_workers=2)
+world_size = 1
+"""
+_INTRODUCTION = f"""\
+# Rules
+
+<!-- Generated from the rules' docstrings: safeloader rule --markdown > docs/rules.md -->
+
+An error is certain. Where code that the linter cannot see into might make the pipeline right, the same rule
+gives a warning. [Linting](linting.md) says what each severity does, and how to change it for one rule.
+
+Each example is checked with `lint(pipe, service, world_size=world_size)`, beside a folder `data` of text
+files, after these lines:
+
+```python
+{PRELUDE}```
+"""
+_CODE = re.compile(r"(?<=:\n\n)(?:    .*\n|\n(?=    ))+")
 
 
 @dataclass(frozen=True)
@@ -49,3 +84,32 @@ def _rule(topic: str, name: str) -> Rule:
 
 
 RULES = {name: _rule(topic, name) for topic, names in _TOPICS.items() for name in names.split()}
+
+
+def listing() -> str:
+    width = max(map(len, RULES))
+    sections = (
+        "\n".join([topic, *(f"  {rule.name:{width}}  {rule.severity:7}  {rule.summary}" for rule in rules)])
+        for topic, rules in groupby(RULES.values(), key=lambda rule: rule.topic)
+    )
+    return "\n\n".join(sections)
+
+
+def page(rule: Rule) -> str:
+    return f"{rule.name} ({rule.severity})\n\n{rule.page}"
+
+
+def examples(rule: Rule) -> list[str]:
+    """The code of the bad example, and of its fix."""
+    return [textwrap.dedent(code) for code in _CODE.findall(rule.page + "\n")]
+
+
+def markdown() -> str:
+    rows = (f"| [`{name}`](#{name}) | {rule.severity} | {rule.summary} |" for name, rule in RULES.items())
+    parts = [_INTRODUCTION, "\n".join(["| Rule | Severity | Finds |", "|---|---|---|", *rows, ""])]
+    for topic, rules in groupby(RULES.values(), key=lambda rule: rule.topic):
+        parts.append(f"## {topic}\n")
+        for rule in rules:
+            body = _CODE.sub(lambda code: f"```python\n{textwrap.dedent(code[0])}```\n", rule.page + "\n")
+            parts.append(f"### {rule.name}\n\n**{rule.severity.capitalize()}.** {body}")
+    return "\n".join(parts).rstrip()

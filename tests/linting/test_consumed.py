@@ -149,13 +149,8 @@ def test_a_sibling_child_of_a_fork_counts():
     assert verdict(right) == verdict(right.zip(left)) == ["error"]
 
 
-def test_without_a_length_only_a_live_iterator_makes_it_certain():
-    pipe = CustomSource()
-    iterator = iter(pipe)
-    next(iterator)
-    assert verdict(pipe) == ["error"]
-    del iterator
-    assert verdict(pipe) == ["warning"]
+def test_without_a_length_a_peek_is_only_a_warning():
+    assert verdict(peeked(CustomSource())) == ["warning"]
 
 
 @pytest.mark.parametrize("build", [Counter, lambda: IterableWrapper(iter(range(10)), deepcopy=False)])

@@ -9,11 +9,12 @@ from collections import Counter
 
 import pytest
 import torch.distributed as dist
+from torch.utils.data import RandomSampler
 
-from safeloader.linting.catalogue import RULES
+from safeloader.linting.catalogue import RULES, RUN_TIME
 
 from torchdata.dataloader2 import DataLoader2
-from torchdata.datapipes.iter import Filter, FullSync, IterableWrapper, SampleMultiplexer
+from torchdata.datapipes.iter import Filter, FullSync, IterableWrapper
 
 from tests.linting import stages
 from tests.linting.stages import (
@@ -154,12 +155,10 @@ def test_an_unseeded_split_differs_between_workers(refused):
 
 
 @shows("unsynced-randomness")
-def test_an_unseeded_multiplexer_differs_between_ranks(refused):
-    build = refused(
-        lambda: SampleMultiplexer({W(200): 1, IterableWrapper(range(200, 400)): 1}).sharding_filter(), "ranks"
-    )
-    (first, _), (second, _) = run_on_ranks(build)
-    assert set(first) & set(second)
+def test_a_random_sampler_differs_between_workers(refused):
+    build = refused(lambda: IterableWrapper(RandomSampler(range(400))).sharding_filter(), upstream=True)
+    items, _ = run(build)
+    assert len(set(items)) < len(items)
 
 
 @shows("split-after-shuffle")
@@ -268,4 +267,5 @@ def test_the_first_item_fails_in_a_worker(refused):
 
 
 def test_every_error_has_its_evidence():
-    assert {name for name, rule in RULES.items() if rule.severity == "error"} == SHOWN
+    errors = {name for name, rule in RULES.items() if rule.severity == "error" and rule.topic != RUN_TIME}
+    assert errors == SHOWN

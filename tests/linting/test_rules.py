@@ -14,7 +14,7 @@ import torch
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 
 from safeloader import Shuffle
-from safeloader.linting.catalogue import RULES
+from safeloader.linting.catalogue import RULES, RUN_TIME
 
 from torchdata.datapipes.iter import FileLister, IterableWrapper, SampleMultiplexer
 from torchdata.datapipes.map import SequenceWrapper
@@ -282,13 +282,6 @@ CAUGHT = {
         ),
         (E, "ranks", lambda: MyFilter(W(24).bucketbatch(2)), lambda: W(24).bucketbatch(2).sharding_filter()),
         (WARN, "workers", lambda: CustomSharder(W(24).shuffle()), lambda: W(24).shuffle().sharding_filter()),
-        (E, "ranks", lambda: mixture().sharding_filter(), lambda: mixture(seed=0).sharding_filter()),
-        (
-            E,
-            "both",
-            lambda: dispatched(mixture().sharding_filter()),
-            lambda: dispatched(mixture(seed="text").sharding_filter()),
-        ),
         (E, "workers", lambda: train(W(24), None).sharding_filter(), lambda: train(W(24)).sharding_filter()),
         (
             E,
@@ -692,12 +685,6 @@ CAUGHT = {
         (A, "serial", lambda: W(24).map(twice).to_map_datapipe().map(same).to_iter_datapipe(), None),
         (A, "workers", lambda: dispatched(W(24)).map(same), lambda: sharded(24).map(same)),
         (A, "workers", lambda: InMainProcess(sharded(24)).batch(2), None),
-        (
-            A,
-            "serial",
-            lambda: W(24).map(draws).shuffle().map(draws),
-            lambda: W(24).shuffle().map(draws).map(draws),
-        ),
     ],
     "source-mutation": [
         (A, "serial", lambda: dicts().map(twice, "x", "y"), lambda: dicts().map(dict).map(twice, "x", "y")),
@@ -882,7 +869,7 @@ def salted_hashes(monkeypatch):
 
 
 def test_every_rule_has_cases():
-    assert set(CAUGHT) == set(PASSED) == set(RULES)
+    assert set(CAUGHT) == set(PASSED) == {name for name, rule in RULES.items() if rule.topic != RUN_TIME}
     assert f"each of the {len(RULES)} rules" in (ROOT / "docs" / "linting.md").read_text()
 
 

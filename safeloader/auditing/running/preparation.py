@@ -14,7 +14,7 @@ from safeloader.auditing.running import batches, draws
 from safeloader.auditing.running.digests import Digester
 from safeloader.auditing.running.records import Parallelism, PassConfig, Pipeline
 from safeloader.auditing.running.taps import insert_tap
-from safeloader.plan.analysis.seeding import is_ordered_by_salted_hash, was_seeded
+from safeloader.plan.analysis.sources import is_ordered_by_salted_hash
 from safeloader.plan.flow import Flow, Step, has_role
 from safeloader.plan.plan import Plan
 from safeloader.services.topology import leaves, workers_of
@@ -137,6 +137,3 @@ def _as_if_built_again(flow: Flow, entropy: random.Random) -> None:
         settings = vars(step.members[0].pipe)
         if is_ordered_by_salted_hash(settings.get("iterable")):
             settings["iterable"] = entropy.sample(list(settings["iterable"]), len(settings["iterable"]))
-    for generator in draws.generators_of(flow.steps).values():
-        if type(generator) is random.Random and was_seeded(generator) is False:
-            generator.seed(entropy.getrandbits(64))

@@ -20,7 +20,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.linting.analysis.diamonds import diamonds_in
+from safeloader.linting.analysis import diamonds_in
 from safeloader.linting.findings import Problem
 from safeloader.plan.flow import Step
 from safeloader.plan.plan import Plan

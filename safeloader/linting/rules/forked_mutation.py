@@ -18,7 +18,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.linting.analysis.mutation import keeps_objects, writes_named_column
+from safeloader.linting.analysis import keeps_objects, writes_named_column
 from safeloader.linting.findings import Problem
 from safeloader.plan.flow import Step
 from safeloader.plan.plan import Plan

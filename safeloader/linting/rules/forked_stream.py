@@ -20,7 +20,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.linting.analysis.streams import passes_streams, reads_streams, stream_origins
+from safeloader.linting.analysis import passes_streams, reads_streams, stream_origins
 from safeloader.linting.findings import Problem
 from safeloader.plan.flow import has_role
 from safeloader.plan.plan import Plan

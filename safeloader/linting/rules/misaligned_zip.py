@@ -18,7 +18,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.linting.analysis.units import regroupings_in
+from safeloader.linting.analysis import regroupings_in
 from safeloader.linting.findings import Problem
 from safeloader.plan.analysis.order import constant_steps, endless_steps, reordering_steps
 from safeloader.plan.flow import Flow, Step

@@ -31,7 +31,7 @@ import sys
 from collections.abc import Iterator
 from types import FunctionType
 
-from safeloader.linting.analysis.loops import definition_of
+from safeloader.linting.analysis import definition_of
 from safeloader.linting.findings import Problem
 from safeloader.plan.callables import code_objects, entry_functions, names_in, place_in, reachable_functions
 from safeloader.plan.flow import Step

@@ -24,7 +24,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterator, Sequence
 
-from safeloader.linting.analysis.loops import yielded_inputs
+from safeloader.linting.analysis import yielded_inputs
 from safeloader.linting.findings import Problem
 from safeloader.plan.analysis.order import (
     constant_steps,

@@ -10,7 +10,8 @@ Fix:
 
     pipe = numbers.shuffle().sharding_filter()
 
-A shuffle that `Shuffle(False)` has turned off counts as a decision, and gets no advice.
+There is no advice if `Shuffle(False)` has turned a shuffle off, or if a sampler, a `flatmap` or a stage of
+your own might shuffle.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from safeloader.linting.findings import Problem
-from safeloader.plan.analysis.order import shuffles_inside
+from safeloader.plan.analysis.order import may_shuffle, shuffles_inside
 from safeloader.plan.plan import Plan
 from safeloader.stages import Role
 
@@ -29,7 +30,7 @@ def check(plan: Plan) -> Iterator[Problem]:
     flow = plan.flow
     if flow.with_role(Role.SHUFFLE) or any(stage.spec.self_seeding for stage in plan.graph.stages):
         return
-    if any(map(shuffles_inside, flow.steps)):
+    if any(shuffles_inside(step) or may_shuffle(step) for step in flow.steps):
         return
     sharders = [
         step for step in flow.with_role(Role.SHARD, Role.DISPATCH) if not plan.is_loader_argument(step)

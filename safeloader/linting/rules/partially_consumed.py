@@ -7,7 +7,7 @@ the original is inspected, also below fresh stages and through the other childre
 |---|---|
 | Untouched; only `len`, `repr` or traversed; used by another `SafeDataLoader2` | Accepted |
 | Read to its end, and able to start again | Accepted |
-| Stopped part-way, known from its length or a live iterator; or used up for good | Error |
+| Stopped part-way, as its length shows; or used up for good | Error |
 | No length, and read for one item only, or a custom stage's counter has not gone back to 0 | Warning |
 | No length, and no such sign of an unfinished pass | Accepted |
 
@@ -26,31 +26,36 @@ With the rule off, the loader starts from the beginning wherever the stages can.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
+from enum import Enum, auto
+from typing import Any
 
-from safeloader.linting.analysis.loops import holds_position
-from safeloader.linting.analysis.progress import READS_TO_THE_END, Progress, progress_in
+from safeloader.linting.analysis import holds_position
 from safeloader.linting.findings import Problem
 from safeloader.plan.analysis.order import is_filled_cache
-from safeloader.plan.analysis.sources import is_one_shot
+from safeloader.plan.analysis.sources import count_files, is_one_shot
 from safeloader.plan.flow import Flow
-from safeloader.plan.lengths import Hidden
+from safeloader.plan.lengths import Hidden, Length
 from safeloader.plan.model import Graph, Stage
 from safeloader.plan.plan import Plan
 from safeloader.stages import ENDLESS, Role
-from safeloader.upstream.internals import ids_being_read, is_loaded_map, items_yielded
+from safeloader.stages.batching import batches
+from safeloader.upstream.internals import is_loaded_map, items_yielded
 from safeloader.upstream.stages import was_read
 
 SEVERITY = "error"
 _HINT = "peek at a copy, next(iter(copy.deepcopy(pipe))), or at a loader; or build a new pipe for this loader"
+_ONE_FOR_ONE = [role for role in Role if role.one_for_one and role is not Role.CACHE]
+_ENDS_WITH_INPUT = (*_ONE_FOR_ONE, Role.FILTER, Role.SHARD, Role.BATCH, Role.LOOKUP)
+# A pass over one of these is not over before its input's is.
+_READS_TO_THE_END = (*_ENDS_WITH_INPUT, Role.EXPAND, Role.UNBATCH, Role.GROUP, Role.CONCAT)
 
 
 def check(plan: Plan) -> Iterator[Problem]:
     flow, graph = plan.flow, plan.graph
     if not any(was_read(stage.pipe) for stage in graph.stages):
         return
-    progress = progress_in(flow)
+    progress = _progress_in(flow)
     used_up = [each for each in graph.stages if items_yielded(each.pipe) and is_one_shot(each.pipe)]
     cached = flow.nearest_after(lambda step: is_filled_cache(step) or is_loaded_map(step.pipe))
     spent = [stage for stage in used_up if flow.step_of[stage] not in cached]
@@ -63,21 +68,19 @@ def check(plan: Plan) -> Iterator[Problem]:
         if each.spec.opaque and was_read(each.pipe) and holds_position(each.pipe)
     ]
     advanced = {*holders, *graph.after(*holders)}
-    being_read = functools.cache(ids_being_read)
-    # A finding, or a reader that is free to stop early, accounts for these.
+    # These need no finding, because a later stage has one or is free to stop early.
     explained = {*spent, *graph.after(*spent)}
     for stage in reversed(graph.stages):
         state, role = progress[stage], stage.spec.role
         problem = None
+        looks_unfinished = state is Progress.UNKNOWN and (items_yielded(stage.pipe) == 1 or stage in advanced)
         if stage not in explained and state is Progress.PART_WAY:
             problem = _problem(stage, flow, certain=True)
-        elif stage not in explained and state is Progress.UNKNOWN and _is_read_last(stage, graph, progress):
-            live = id(stage.pipe) in being_read()
-            if live or items_yielded(stage.pipe) == 1 or stage in advanced:
-                problem = _problem(stage, flow, certain=live)
+        elif stage not in explained and looks_unfinished and _is_read_last(stage, graph, progress):
+            problem = _problem(stage, flow, certain=False)
         if problem:
             yield problem
-        stops_early = state is not Progress.UNREAD and role not in READS_TO_THE_END
+        stops_early = state is not Progress.UNREAD and role not in _READS_TO_THE_END
         if problem or stops_early or stage in explained or is_loaded_map(stage.pipe):
             explained.update(stage.inputs)
         elif role is Role.LOOKUP:
@@ -99,3 +102,94 @@ def _problem(stage: Stage, flow: Flow, *, certain: bool) -> Problem:
         return Problem(step, f"{step.label} was read part-way and stopped after {read}", _HINT)
     message = f"{step.label} has already yielded {read}, so it may have been left part-way"
     return Problem(step, message, _HINT, "that pass reached the end")
+
+
+class Progress(Enum):
+    """How far a stage got."""
+
+    UNREAD = auto()
+    PART_WAY = auto()
+    FINISHED = auto()
+    UNKNOWN = auto()
+
+
+def _progress_in(flow: Flow) -> dict[Stage, Progress]:
+    """How far each stage was read in its latest pass, by the counters that torch keeps."""
+    progress: dict[Stage, Progress] = {}
+    estimated: set[Stage] = set()  # Their lengths come from a `__len__` that may count too many.
+    for stage in flow.graph.stages:
+        inputs_ended = {progress[each] for each in stage.inputs} == {Progress.FINISHED}
+        if (stage.spec.opaque and inputs_ended and items_yielded(stage.pipe) > 1) or estimated & {
+            *stage.inputs
+        }:
+            estimated.add(stage)
+        length = Hidden(stage) if stage in estimated else flow.lengths[stage]
+        # The children of a split read its source directly, and leave no mark on it.
+        read = was_read(stage.pipe) or (
+            stage.spec.role is Role.SPLIT and any(was_read(each.pipe) for each in flow.graph.readers[stage])
+        )
+        progress[stage] = _judge(stage, length, progress) if read else Progress.UNREAD
+    return progress
+
+
+def _judge(stage: Stage, length: Length, known: dict[Stage, Progress]) -> Progress:
+    pipe: Any = stage.pipe
+    role, count = stage.spec.role, items_yielded(pipe)
+    inputs = [known[each] for each in stage.inputs]
+    if role is Role.FORK:
+        return _finished_if(pipe.end_ptr is not None or pipe.leading_ptr in (0, length))
+    if role is Role.DEMUX:
+        return Progress.FINISHED if pipe.main_datapipe_exhausted else inputs[0]
+    if role is Role.SPLIT:
+        return inputs[0]
+    if role is Role.BRANCH and stage.inputs[0].spec.role is not Role.SPLIT:
+        return _child_progress(stage, length, inputs[0])
+    if not isinstance(length, Hidden):
+        return _finished_if(count >= length or (count == 0 and Progress.PART_WAY not in inputs))
+    if (files := count_files(pipe, count + 1)) is not None:
+        return _finished_if(count >= files)
+    if stage.spec.opaque or not inputs:
+        return Progress.UNKNOWN
+    return _from_inputs(stage, role, count, inputs)
+
+
+def _child_progress(child: Stage, length: object, container: Progress) -> Progress:
+    """A child's own count runs on from pass to pass, so ask its fork or demux."""
+    settings, place = vars(child.inputs[0].pipe), vars(child.pipe)["instance_id"]
+    if container is not Progress.FINISHED:
+        return container
+    if "child_pointers" in settings:
+        return _finished_if(settings["child_pointers"][place] in (0, length, settings["end_ptr"]))
+    return _finished_if(not settings["child_buffers"][place])
+
+
+def _from_inputs(stage: Stage, role: Role, count: int, inputs: list[Progress]) -> Progress:
+    if role is Role.LIMIT:
+        return Progress.FINISHED if count == vars(stage.pipe)["limit"] else inputs[0]
+    if role is Role.CACHE:
+        return (
+            Progress.UNKNOWN
+            if not (cache := vars(stage.pipe)["cache"])
+            else _finished_if(count >= len(cache))
+        )
+    if role in _ONE_FOR_ONE and stage.inputs[0].spec.role is not Role.BRANCH:
+        skips = vars(stage.pipe).get("skip_on_error")
+        if count < items_yielded(stage.inputs[0].pipe) and not skips:
+            return Progress.PART_WAY
+    size = vars(stage.pipe).get("batch_size", 1) if stage.spec.length is batches else 0
+    if size and inputs[0] is Progress.UNKNOWN and items_yielded(stage.inputs[0].pipe) % size:
+        return Progress.FINISHED  # Only the last batch is short.
+    if role in (*_ENDS_WITH_INPUT, Role.BRANCH):
+        return Progress.UNKNOWN if inputs[0] is Progress.UNREAD else inputs[0]
+    if all(each is Progress.FINISHED for each in inputs) and role in (Role.CONCAT, Role.ZIP, Role.INTERLEAVE):
+        return Progress.FINISHED
+    if stage.spec.ends_with_shortest:
+        if Progress.FINISHED in inputs:
+            return Progress.FINISHED
+        return Progress.PART_WAY if set(inputs) == {Progress.PART_WAY} else Progress.UNKNOWN
+    stopped = Progress.PART_WAY in inputs or (role is Role.CONCAT and Progress.UNREAD in inputs)
+    return Progress.PART_WAY if stopped else Progress.UNKNOWN
+
+
+def _finished_if(finished: bool) -> Progress:
+    return Progress.FINISHED if finished else Progress.PART_WAY

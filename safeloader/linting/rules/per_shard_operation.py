@@ -21,7 +21,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.linting.analysis.units import regroupings_in
+from safeloader.linting.analysis import regroupings_in
 from safeloader.linting.findings import Problem
 from safeloader.plan.analysis.order import endless_steps, is_shuffle, may_unpack
 from safeloader.plan.flow import Step

@@ -24,7 +24,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from safeloader.linting.findings import Problem
-from safeloader.plan.analysis.sharders import shards_by_hand
+from safeloader.plan.analysis.order import shards_by_hand
 from safeloader.plan.plan import Loader, Plan
 from safeloader.stages import Role
 

@@ -22,7 +22,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from safeloader.linting.analysis.diamonds import Diamond, diamonds_in
+from safeloader.linting.analysis import Diamond, diamonds_in
 from safeloader.linting.findings import Problem
 from safeloader.plan.callables import names_in, reachable_functions
 from safeloader.plan.flow import Step, passing_or

@@ -11,7 +11,8 @@ Fix:
 
     pipe = numbers.shuffle().sharding_filter()
 
-A second shuffle after the sharder is fine. Turn the rule off for data that was shuffled when it was written.
+A second shuffle after the sharder is fine. The rule stays quiet if a sampler, a `flatmap` or a stage of your
+own before the sharder might shuffle. Turn the rule off for data that was shuffled when it was written.
 """
 
 from __future__ import annotations
@@ -19,9 +20,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from safeloader.linting.findings import Problem
-from safeloader.plan.analysis.order import is_shuffle, reordering_steps
+from safeloader.plan.analysis.order import is_shuffle, may_shuffle, reordering_steps
 from safeloader.plan.plan import Plan
-from safeloader.stages import has_method
 
 SEVERITY = "warning"
 
@@ -30,12 +30,7 @@ def check(plan: Plan) -> Iterator[Problem]:
     flow, sharding = plan.flow, plan.sharding
     reordering = reordering_steps(flow)
     mixed = flow.nearest_before(
-        lambda step: (
-            step in reordering
-            or is_shuffle(step)
-            or step.spec.mixes_at_random
-            or (step.opaque and has_method(step.pipe, "set_seed"))
-        )
+        lambda step: step in reordering or is_shuffle(step) or step.spec.mixes_at_random or may_shuffle(step)
     )
     later = flow.nearest_after(lambda step: is_shuffle(step) and sharding.divided[step])
     unmixed = [step for step in sharding.divides if step not in mixed and step not in reordering]

@@ -7,8 +7,7 @@ it replays, which takes longer the later the state was saved. It replays:
   `state_dict()` and `load_state_dict()`, and a few built-in stages;
 - a stage with several readers, as before a `fork` or `demux`, and all up to where their paths join;
 - everything, under round-robin dispatch, or if a stage other than `pin_memory`, `prefetch` or `fullsync`
-  runs in the main process after the workers;
-- everything, if functions draw from the global generators both before and after a shuffle buffer.
+  runs in the main process after the workers.
 
 Example:
 
@@ -41,7 +40,8 @@ Fix:
     pipe = Doubled(numbers.sharding_filter())
 
 The rule stays quiet where the replay runs no code of yours and reads only file names, or fewer than 100,000
-items from memory. A function that remembers something between calls is replayed too, which only a run shows.
+items from memory. Other causes, such as a function that remembers something between calls, show only in a
+run. The audit names them.
 """
 
 from __future__ import annotations
@@ -52,10 +52,9 @@ from safeloader.datasets.indexed import Sampled
 from safeloader.execution.forms import form_of
 from safeloader.execution.state.declared import declared_by
 from safeloader.linting.findings import Problem
-from safeloader.plan.analysis.order import is_shuffle
 from safeloader.plan.analysis.sources import is_in_memory
 from safeloader.plan.caches import graph_to_run
-from safeloader.plan.callables import callables_of, data_of, names_in, reachable_functions
+from safeloader.plan.callables import callables_of, data_of
 from safeloader.plan.flow import Flow, Step
 from safeloader.plan.placement import Process
 from safeloader.plan.plan import Loader, Plan
@@ -64,7 +63,6 @@ from safeloader.stages import Role
 
 SEVERITY = "advice"
 _INSTANT = 100_000
-_DRAWS = {"random", "rand", "randint", "randn", "randperm", "rand_like", "randn_like"}
 _METHODS = "state_dict() and load_state_dict()"
 
 
@@ -98,7 +96,6 @@ def check(plan: Plan) -> Iterator[Problem]:
         if step_of[id(stage.pipe)] in costly and blamed not in reported:
             reported.add(blamed)
             yield _problem(blamed, *_cause_and_fix(blamed, is_shared=culprit is not stage))
-    yield from _draws_around_buffers(flow)
 
 
 def _problem(step: Step, cause: str, fix: str) -> Problem:
@@ -141,16 +138,3 @@ def _costly_steps(flow: Flow) -> set[Step]:
 def _only_delivers(step: Step) -> bool:
     """Such as `pin_memory`. After the workers, it has no position of its own."""
     return (step.spec.reads_in_thread or step.spec.syncs_ranks) and not step.opaque
-
-
-def _draws_around_buffers(flow: Flow) -> Iterator[Problem]:
-    drawing = {
-        step for step in flow.steps if any(names_in(each) & _DRAWS for each in reachable_functions(step.pipe))
-    }
-    before, after = flow.nearest_before(drawing.__contains__), flow.nearest_after(drawing.__contains__)
-    for step in flow.steps:
-        if step in before and step in after and is_shuffle(step) and step.spec.read_ahead:
-            first, second = before[step].label, after[step].label
-            cause = f"lies between {first} and {second}, which both draw random numbers"
-            yield _problem(step, cause, f"move {first} after {step.label}")
-            return

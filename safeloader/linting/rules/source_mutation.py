@@ -21,7 +21,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.linting.analysis.mutation import function_edits_item, keeps_objects, writes_named_column
+from safeloader.linting.analysis import function_edits_item, keeps_objects, writes_named_column
 from safeloader.linting.findings import Problem
 from safeloader.plan.callables import data_of
 from safeloader.plan.flow import Step

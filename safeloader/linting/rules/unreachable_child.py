@@ -20,7 +20,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from safeloader.linting.analysis.diamonds import Diamond, diamonds_in
+from safeloader.linting.analysis import Diamond, diamonds_in
 from safeloader.linting.findings import Problem
 from safeloader.plan.plan import Plan
 from safeloader.stages import Role

@@ -24,7 +24,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from safeloader.linting.findings import Problem
-from safeloader.plan.analysis.sharders import unshared_shuffles
+from safeloader.plan.analysis.order import unshared_shuffles
 from safeloader.plan.plan import Loader, Plan
 
 SEVERITY = "advice"

@@ -18,7 +18,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.linting.analysis.streams import stream_origins
+from safeloader.linting.analysis import stream_origins
 from safeloader.linting.findings import Problem
 from safeloader.plan.flow import Step
 from safeloader.plan.placement import Process, is_replicable

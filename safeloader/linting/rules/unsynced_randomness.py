@@ -7,8 +7,8 @@ samples arrive twice and as many never. The order differs with:
   shared seed;
 - under upstream's or torch's loader, a shuffle that is read twice in an epoch (`cycle`, or concatenated
   twice), since their shared seed lasts one pass. `SafeDataLoader2` shares a new seed for each pass;
-- a `SampleMultiplexer` without `seed=`, across ranks;
-- any `SampleMultiplexer` that is read again once a `header`, `zip` or `mux` after the sharder has stopped
+- under those loaders, one of torch's random samplers. `SafeDataLoader2` shares the generator that they use;
+- a `SampleMultiplexer` that is read again once a `header`, `zip` or `mux` after the sharder has stopped
   the replicas at different draws. `SafeDataLoader2` mends this between epochs, but not within one;
 - `random_split(seed=None)`;
 - a `set` of strings as the source, under `spawn` or across ranks.
@@ -21,20 +21,26 @@ Fix:
 
     pipe = numbers.random_split({"train": 3, "valid": 1}, seed=0, target="train").sharding_filter()
 
-It is a warning where a custom stage might restore the order or shard by content. The linter does not see a
-stage that draws from the global generators.
+It is a warning where a custom stage might restore the order or shard by content. The linter cannot see a
+generator that has no seed, as in a `SampleMultiplexer` without `seed=`. `streams-disagree` catches that.
 """
 
 from __future__ import annotations
 
-import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+
 from safeloader.linting.findings import Problem
-from safeloader.plan.analysis.order import may_unpack, reads_again, reordering_steps
-from safeloader.plan.analysis.seeding import is_ordered_by_salted_hash, was_seeded
-from safeloader.plan.analysis.sharders import sharded_mixtures, sharders_after
+from safeloader.plan.analysis.order import (
+    may_unpack,
+    reads_again,
+    reordering_steps,
+    sharded_mixtures,
+    sharders_after,
+)
+from safeloader.plan.analysis.sources import is_ordered_by_salted_hash
 from safeloader.plan.flow import Flow, Step, has_role
 from safeloader.plan.placement import Process
 from safeloader.plan.plan import Loader, Plan
@@ -145,15 +151,19 @@ def _read_again(flow: Flow) -> dict[Step, Step]:
     return repeated
 
 
+def _samples_from_global_generator(step: Step) -> bool:
+    sampler = step.setting("sampler" if step.name == "Sampler" else "iterable")
+    is_random = type(sampler) in (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
+    return is_random and sampler.generator is None
+
+
 def _own_mismatch(step: Step, plan: Plan) -> _Mismatch | None:
     if step.role is Role.SPLIT and seed_of(step.pipe) is None and len(step.setting("keys")) > 1:
         return _Mismatch(_BOTH, "random_split has seed=None", "give it a seed: random_split(..., seed=0)")
-    if step.spec.mixes_at_random and len(step.inputs) > 1:
-        generator = step.setting("random")
-        seeded = type(generator) is not random.Random or was_seeded(generator)
-        unless = "it was seeded, and has been read equally far on every rank" if seeded is None else None
-        hint = "give it a seed: SampleMultiplexer(..., seed=0)"
-        return None if seeded else _Mismatch(Axis.RANKS, f"{step.label} has no seed", hint, unless)
+    if plan.loader is not Loader.SAFE and _samples_from_global_generator(step):
+        cause = f"the sampler in {step.label} draws from torch's global generator"
+        unless = None if plan.topology.workers else "their global generators are in step"
+        return _Mismatch(_BOTH, cause, "use SafeDataLoader2, or .shuffle() in place of the sampler", unless)
     if step.spec.lists_files and step.setting("non_deterministic"):
         cause = f"{step.label} has non_deterministic=True"
         return _Mismatch(Axis.RANKS, cause, "leave that argument out", "all ranks list files in one order")

@@ -1,11 +1,16 @@
-"""Which steps shuffle, which repeat one item, and which never end."""
+"""Which steps shuffle, repeat or never end, and which sharder the order of each step reaches."""
 
 from __future__ import annotations
 
 import itertools
 
+from safeloader.plan.analysis.sources import is_in_memory
+from safeloader.plan.callables import callables_of, iterable_of
 from safeloader.plan.flow import Flow, Step, has_role
+from safeloader.plan.plan import Plan
+from safeloader.plan.sharding import Axis, asks_about
 from safeloader.stages import ENDLESS, Role
+from safeloader.upstream.api import MapDataPipe
 from safeloader.upstream.stages import is_shuffling
 
 
@@ -28,6 +33,14 @@ def reordering_steps(flow: Flow) -> set[Step]:
     }
 
 
+def may_shuffle(step: Step) -> bool:
+    """Whether code that the lint cannot see into decides the order, as a sampler or a custom source does."""
+    if step.is_sharded_source or step.is_a(MapDataPipe):
+        return False
+    expands = step.role is Role.EXPAND and (bool(callables_of(step.pipe)) or step.name == "Sampler")
+    return step.opaque or expands or not is_in_memory(iterable_of(step.pipe))
+
+
 def shuffles_inside(step: Step) -> bool:
     if step.is_sharded_source:
         return is_shuffling(step.members[0].pipe)
@@ -35,7 +48,7 @@ def shuffles_inside(step: Step) -> bool:
 
 
 def may_unpack(step: Step) -> bool:
-    """Whether one of its input items can hold a whole group of its output items."""
+    """Whether the step can make several items of one, as `flatmap` and `unbatch` do."""
     return step.opaque or step.role in (Role.EXPAND, Role.UNBATCH)
 
 
@@ -53,7 +66,7 @@ def keeps_order(step: Step) -> bool:
 
 
 def constant_steps(flow: Flow) -> set[Step]:
-    """Steps that yield one item over and over, so that any of them pairs with any sample."""
+    """Steps that yield one item over and over, such as a constant that is zipped with the samples."""
     single: set[Step] = set()
     constant: set[Step] = set()
     for step in flow.steps:
@@ -80,3 +93,46 @@ def endless_steps(flow: Flow) -> set[Step]:
     bounded = (Role.LIMIT, Role.ZIP, Role.INTERLEAVE, Role.UNKNOWN)
     behind = flow.nearest_before(is_endless, through=lambda step: step.role not in bounded)
     return {step for step in flow.steps if is_endless(step) or (step in behind and step.role not in bounded)}
+
+
+def sharders_after(plan: Plan) -> dict[Axis, dict[Step, Step]]:
+    """Along each axis, the sharder that each step's order reaches."""
+    divides = plan.sharding.divides
+    return {
+        axis: plan.flow.nearest_after(
+            lambda step, axis=axis: step.role is Role.SHARD and axis in divides.get(step, Axis.NONE),  # type: ignore[misc]
+            through=keeps_order,
+        )
+        for axis in (Axis.WORKERS, Axis.RANKS)
+    }
+
+
+def sharded_mixtures(plan: Plan) -> dict[Step, dict[Axis, Step]]:
+    """Each SampleMultiplexer whose copies must agree, with its sharder along each axis where they must."""
+    found: dict[Step, dict[Axis, Step]] = {}
+    for axis, sharders in sharders_after(plan).items():
+        for step, sharder in sharders.items():
+            mixes = step.spec.mixes_at_random and len(step.inputs) > 1
+            if mixes and axis in plan.sharding.replicated[step]:
+                found.setdefault(step, {})[axis] = sharder
+    return found
+
+
+def shards_by_hand(step: Step) -> bool:
+    """Whether the user has given a step this rank's share, or it looks its rank up."""
+    has_share = step.spec.has_shard_groups and step.setting("num_of_instances") != 1
+    return has_share or Axis.RANKS in asks_about(step)
+
+
+def unshared_shuffles(plan: Plan) -> dict[Step, Step]:
+    """The shuffles that each rank seeds for itself, and the step that then takes the rank's share by hand."""
+    if plan.topology.group_size < 2 or plan.topology.shards_ranks:
+        return {}
+    by_hand = plan.flow.nearest_after(shards_by_hand, through=keeps_order)
+    divided = plan.flow.nearest_before(shards_by_hand)
+    shuffles = reordering_steps(plan.flow)
+    return {
+        step: sharder
+        for step, sharder in by_hand.items()
+        if step in shuffles and step not in divided and not sharder.setting("own_data")
+    }

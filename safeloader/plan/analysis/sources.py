@@ -1,4 +1,4 @@
-"""Inspect a source without reading it: its files, its count, and whether it can start again."""
+"""Inspect a source without reading it: its files, its count, its order, and whether it can start again."""
 
 from __future__ import annotations
 
@@ -100,3 +100,15 @@ def known_count(step: Step, at_most: int) -> float | None:
             return None
         step = step.inputs[0]
     return count_files(step.pipe, at_most) if step.length is None else step.length
+
+
+def is_ordered_by_salted_hash(items: Any) -> bool:
+    """Whether `items` is a set of strings or paths, which each new interpreter orders differently."""
+    if (
+        type(items) not in (set, frozenset)
+        or len(items) < 2
+        or os.environ.get("PYTHONHASHSEED", "").isdigit()
+    ):
+        return False
+    parts = (part for item in islice(items, 64) for part in (item if type(item) is tuple else (item,)))
+    return any(issubclass(type(part), str | bytes | os.PathLike) for part in parts)

@@ -1,1 +1,0 @@
-"""Facts about a plan that only the rules ask for."""
