@@ -21,9 +21,9 @@ import torch
 
 from safeloader.errors import IsolationError
 from safeloader.isolation import arrays, iterators
-from safeloader.isolation.generators import global_generators
 from safeloader.plan.model import build_graph
 from safeloader.plan.parts import PLAIN_TYPES, attributes_of
+from safeloader.rng import global_generators
 from safeloader.stages import spec_of
 from safeloader.upstream import stages
 from safeloader.upstream.api import DATAPIPE_TYPES

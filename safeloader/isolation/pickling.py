@@ -22,9 +22,9 @@ import torch
 from safeloader.isolation import arrays, iterators
 from safeloader.isolation.copying import uses_default_pickling
 from safeloader.isolation.culprits import find_culprit
-from safeloader.isolation.generators import generator_at, global_generators
 from safeloader.plan.model import build_graph
 from safeloader.plan.parts import PLAIN_TYPES, nested_types
+from safeloader.rng import generator_at, global_generators
 from safeloader.upstream import stages
 from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe
 

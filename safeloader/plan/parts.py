@@ -1,6 +1,6 @@
 """The one object walker: what an object holds, read without running any of its code.
 
-`parts_of` takes one step, `walk` searches a bounded sample, and `nested_types` scans everything quickly.
+`parts_of` takes one step, `search` and `walk` visit a bounded sample, and `nested_types` scans it all.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import dis
 import functools
 import sys
 from collections import Counter, deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import chain, islice
 from pathlib import PurePath
 from types import BuiltinMethodType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
@@ -73,13 +73,14 @@ def closure_of(function: FunctionType) -> dict[str, Any]:
 def globals_of(function: FunctionType) -> dict[str, Any]:
     """The globals that it reads, in its comprehensions and inner functions too."""
     module = function.__globals__
-    return {name: module[name] for name in _global_names(function.__code__) if name in module}
+    return {name: module[name] for name in variables(function.__code__, "LOAD_GLOBAL") if name in module}
 
 
-@functools.lru_cache(maxsize=1024)
-def _global_names(code: CodeType) -> tuple[str, ...]:
+@functools.lru_cache(maxsize=4096)
+def variables(code: CodeType, *operations: str) -> tuple[str, ...]:
+    """The names that the code uses in these ways, in its order."""
     instructions = (each for part in code_objects(code) for each in dis.get_instructions(part))
-    return tuple(dict.fromkeys(each.argval for each in instructions if each.opname == "LOAD_GLOBAL"))
+    return tuple(dict.fromkeys(each.argval for each in instructions if each.opname in operations))
 
 
 def parts_of(value: Any, sample: int = sys.maxsize) -> Iterator[Part]:
@@ -113,42 +114,49 @@ def _items(value: Any, base: Any, sample: int) -> Iterator[Part]:
             yield Part(".keys()", key, weight)
 
 
+def search(roots: Iterable[Part], inside: Callable[[Part, int], Iterable[Part]], most: int) -> Iterator[Part]:
+    """Each object once, nearest first. It stops looking inside objects once it has found `most` parts.
+
+    `inside` gives the parts of an object that is so many steps from its root.
+    """
+    pending = deque((root, 0) for root in roots)
+    seen: dict[int, Any] = {}  # It holds the objects, so that no id is used twice.
+    while pending:
+        part, depth = pending.popleft()
+        if id(part.value) in seen:
+            continue
+        seen[id(part.value)] = part.value
+        yield part
+        for inner in inside(part, depth) if most > 0 else ():
+            most -= 1
+            pending.append((Part(part.path + inner.path, inner.value, part.weight * inner.weight), depth + 1))
+
+
 def walk(roots: Iterable[Part], *, into_functions: bool, skip: Collection[int] = ()) -> Iterator[Part]:
-    """The roots and what they hold, nearest first, in bounded time however large they are.
+    """The roots and a sample of what they hold, in bounded time however large they are.
 
     Stages, classes, modules, and the objects whose `id` is in `skip` are left out.
     """
-    pending = deque((root, 0) for root in roots)
-    seen: set[int] = set()
-    budget = _MAX_VALUES
-    while pending:
-        part, depth = pending.popleft()
-        path, value, weight = part
-        if (
-            id(value) in seen
-            or id(value) in skip
-            or issubclass(type(value), (*DATAPIPE_TYPES, type, ModuleType))
-        ):
-            continue
-        seen.add(id(value))
-        yield part
-        is_function = type(value) is FunctionType
-        if (
-            type(value) in PLAIN_TYPES
-            or depth >= MAX_DEPTH
-            or budget <= 0
-            or (is_function and not into_functions)
-        ):
-            continue
-        helpers = (
+
+    def is_wanted(part: Part) -> bool:
+        return not (
+            id(part.value) in skip or issubclass(type(part.value), (*DATAPIPE_TYPES, type, ModuleType))
+        )
+
+    def inside(part: Part, depth: int) -> Iterable[Part]:
+        value, is_function = part.value, type(part.value) is FunctionType
+        if type(value) in PLAIN_TYPES or depth >= MAX_DEPTH or (is_function and not into_functions):
+            return ()
+        # The functions that it calls would lead through whole libraries.
+        called = (
             {id(each) for each in globals_of(value).values() if type(each) is FunctionType}
             if is_function
             else ()
         )
-        for inner in parts_of(value, _SAMPLE if weight == 1 else _NESTED_SAMPLE):
-            budget -= 1
-            if id(inner.value) not in helpers:  # Those would lead through whole libraries.
-                pending.append((Part(path + inner.path, inner.value, weight * inner.weight), depth + 1))
+        parts = parts_of(value, _SAMPLE if part.weight == 1 else _NESTED_SAMPLE)
+        return (each for each in parts if is_wanted(each) and id(each.value) not in called)
+
+    return search(filter(is_wanted, roots), inside, _MAX_VALUES)
 
 
 def contents_of(value: Any) -> Collection[Any]:

@@ -8,9 +8,7 @@ from contextlib import contextmanager
 
 import torch
 
-from safeloader.execution.reshuffles import DRAWING, draw_seed
-from safeloader.execution.state.draws import byte_tensor, tensor_bytes
-from safeloader.isolation.generators import global_states, restore_global_states
+from safeloader.rng import DRAWING, draw_seed, global_states, restore_global_states, set_state, state_of
 
 
 class Entropy:
@@ -32,7 +30,7 @@ class Entropy:
 
     def look(self) -> None:
         if self._private is not None:
-            self._last_seen = _state_of(torch.default_generator)
+            self._last_seen = state_of(torch.default_generator)
             if zlib.crc32(self._last_seen) in self._digests:
                 self._private, self.was_restored = None, True
 
@@ -40,7 +38,7 @@ class Entropy:
         self._private = None
 
     def state(self) -> bytes:
-        return _state_of(self._private or torch.default_generator)
+        return state_of(self._private or torch.default_generator)
 
     def epoch_seed(self) -> int:
         limits = torch.iinfo(torch.int64)
@@ -65,8 +63,8 @@ class Entropy:
 
     def _source(self) -> torch.Generator | None:
         if self._private is not None:
-            now = _state_of(torch.default_generator)
-            just_seeded = _state_of(torch.Generator().manual_seed(torch.initial_seed()))
+            now = state_of(torch.default_generator)
+            just_seeded = state_of(torch.Generator().manual_seed(torch.initial_seed()))
             if now == self._saved or now == just_seeded != self._last_seen:
                 self._private = None
         return self._private
@@ -74,9 +72,5 @@ class Entropy:
 
 def _generator_from(state: bytes) -> torch.Generator:
     generator = torch.Generator()
-    generator.set_state(byte_tensor(state))
+    set_state(generator, state)
     return generator
-
-
-def _state_of(generator: torch.Generator) -> bytes:
-    return tensor_bytes(generator.get_state())
