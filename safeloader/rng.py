@@ -196,6 +196,10 @@ class SharedGenerators:
     def is_needed(self) -> bool:
         return bool(self._calls_left or self._drawn)
 
+    @property
+    def has_drawn(self) -> bool:
+        return bool(self._drawn)
+
     def begin_pass(self, seed: int) -> None:
         self._pass_seed, self._calls_left, self._drawn = seed, _WATCHED_CALLS, set()
         self.reseed(seed)
@@ -238,6 +242,17 @@ class SharedGenerators:
                 return
             yield item
         yield from items
+
+    def release(self) -> bool:
+        """Stop sharing, from inside a call. True if a generator has been used in that call.
+
+        Such a generator stays as it is, because the stage may have given it a seed.
+        """
+        own, self._own = self._own or {}, None
+        used = moved_since({name: self._shared[name] for name in own})
+        restore_global_states({name: own[name] for name in own.keys() - used})
+        self._calls_left, self._drawn = 0, set()
+        return bool(used)
 
     def state_dict(self) -> tuple[Any, ...]:
         drawn = sorted(self._drawn)

@@ -81,11 +81,12 @@ class Runner:
         """Without `runs_nodes`, other code iterates the stages, and they are only watched."""
         state, options = self._state, self._options if runs_nodes else replace(self._options, optimize=False)
         assert state is not None
+        is_old = peers is None
         peers = replace(peers, role=self._name) if peers and runs_nodes else None
         graph = self._graph = graph_to_run(pipe)
         for stage in graph.stages:
             if isinstance(stage.pipe, EpochAware):
-                vars(stage.pipe)["_in_worker"] = self._name != "main"
+                vars(stage.pipe).update(_in_worker=self._name != "main", _is_old=is_old)
                 with contextlib.ExitStack() as stack:
                     for watch in state.watches.values():  # A sampler and a `map` may hold the same dataset.
                         stack.enter_context(watch.setting_epoch())
