@@ -204,15 +204,22 @@ class Blocks(IterDataPipe):
     "make",
     [
         lambda value: Blocks(W(500), value),
-        lambda value: SampleMultiplexer({W(200): 1, W(300): 1}, seed=value),
         lambda value: IterableWrapper([*range(250), value, *range(250)]),
         lambda value: IterableWrapper([{"text": str(value if row == 250 else 0)} for row in range(500)]),
     ],
-    ids=["setting", "seed", "list", "rows"],
+    ids=["setting", "list", "rows"],
 )
-def test_a_changed_setting_seed_or_middle_of_a_list_is_refused(make):
+def test_a_changed_setting_or_middle_of_a_list_is_refused(make):
     with pytest.raises(StateError, match="another pipeline"):
         resumed(make(3), state_of(make(2), 60))
+
+
+@pytest.mark.parametrize("seed", [3, None])
+def test_a_mixture_goes_on_with_its_saved_generator_whatever_its_seed(seed):
+    def make(seed):
+        return SampleMultiplexer({W(200): 1, W(300).map(str): 1}, seed=seed)
+
+    assert resumed(make(seed), state_of(make(2), 60)) == list(make(2))[60:]
 
 
 @pytest.mark.parametrize(
