@@ -63,6 +63,7 @@ def plan_checks(graph: Graph, replicated: Axis, *, has_hooks: bool, ours: type) 
             in_any_order=stage in last and stage in shuffled,
             shares_generators=bool(same[stage]) and is_users,
             is_thorough=is_compared or stage in last,
+            fix=vars(stage.pipe).get("fix", "") if "shown_as" in vars(stage.pipe) else "",
         )
         for source in stage.inputs:
             if isinstance(source.pipe, IterDataPipe) and (picks or source in noisy):
