@@ -492,8 +492,9 @@ CASES = {
     "more-ranks": on_two_ranks(shuffled, at=200, begun_on=(1, 2, 401)),
 }
 HUGGING_FACE = {
-    "stream": Case(lambda: of_rows(stream()), epoch=1),
-    "stream-workers": Case(lambda: of_rows(stream()), epoch=1, workers=2),
+    # These epochs have their shards in a shuffled order, which nobody asked for. Later ones no longer do.
+    "stream": Case(lambda: of_rows(stream()), epoch=1, epochs=1),
+    "stream-workers": Case(lambda: of_rows(stream()), epoch=1, workers=2, epochs=1),
     "stream-shuffled": Case(lambda: of_rows(stream(), shuffle=True), epoch=1),
     "stream-shuffled-workers": Case(lambda: of_rows(stream(), shuffle=True), epoch=1, workers=2),
     "stream-own-shuffle": Case(lambda: of_rows(stream().shuffle(seed=0, buffer_size=8)), epoch=1, workers=2),
@@ -549,7 +550,7 @@ def check(version, name, case):
         # Marks hold checksums of the items after them, and a mismatch is a warning.
         warnings.filterwarnings("error", ".*(repeat or|other items)")
         epochs, calls = resumed(pipe, case, recording["states"], case.epochs)
-    assert epochs == recording["epochs"]
+    assert epochs == [each[: case.epochs] for each in recording["epochs"]]
     assert calls <= recording["calls"] + 60
 
 
