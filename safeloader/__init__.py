@@ -22,6 +22,8 @@ from safeloader.loader import SafeDataLoader2
 from safeloader.profiling import Profile, profile
 from safeloader.runtime.stats import Stats
 from safeloader.sources.files import from_files
+from safeloader.sources.mix import mix
+from safeloader.sources.pack import pack
 from safeloader.upstream.api import (
     Adapter,
     CacheTimeout,
@@ -72,5 +74,7 @@ __all__ = [
     "from_dataset",
     "from_files",
     "lint",
+    "mix",
+    "pack",
     "profile",
 ]
