@@ -13,7 +13,7 @@ from safeloader.isolation.copying import isolate
 from safeloader.isolation.sharing import unchanging_data
 from safeloader.linting import Lint
 from safeloader.options import Options
-from safeloader.plan.analysis.sharders import unshared_shuffles
+from safeloader.plan.analysis.order import unshared_shuffles
 from safeloader.plan.depth import check_depth
 from safeloader.plan.model import build_graph
 from safeloader.plan.placement import Process, place

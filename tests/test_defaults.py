@@ -211,10 +211,9 @@ def far_apart(key, size):
         (W(9).map(Fetch("a")).batch(2), W(9).map(Fetch("b")).batch(3)),
         (W(9).map(Fetch("a")), W(9).map(Fetch("a")).map(str)),
         (W(9).shuffle(buffer_size=3), W(9).shuffle(buffer_size=4)),
-        (SampleMultiplexer({W(9): 1, W(8): 1}, seed=1), SampleMultiplexer({W(9): 1, W(8): 1}, seed=2)),
         (far_apart("a", 2), far_apart("b", 3)),
     ],
-    ids=["batch", "stage", "buffer", "seed", "beyond the stages that are shown"],
+    ids=["batch", "stage", "buffer", "beyond the stages that are shown"],
 )
 def test_other_stages_or_settings_of_built_in_ones_cannot_be_accepted(saved, now):
     with pytest.raises(StateError, match="another pipeline") as error:

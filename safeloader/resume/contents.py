@@ -1,4 +1,4 @@
-"""What a pipeline's sources hold: its lists of files, its other lists, and the seeds of its mixtures."""
+"""What a pipeline's sources hold: its lists of files, its other lists and its arrays."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import ctypes
 import json
 import mmap
 import os
-import random
 import re
 import zlib
 from collections.abc import Callable, Collection, Sequence
@@ -17,13 +16,11 @@ from typing import Any
 
 import torch
 
-from safeloader.errors import Checks, StateError
+from safeloader.errors import Checks
 from safeloader.isolation.arrays import is_array, root_of
-from safeloader.plan.analysis.seeding import was_seeded
 from safeloader.plan.callables import data_of
 from safeloader.plan.model import Graph, Stage
 from safeloader.resume.fingerprint import checksum
-from safeloader.stages import spec_of
 from safeloader.storage import listings
 
 _NAME_BYTES = 2000
@@ -64,9 +61,6 @@ class Contents:
     def required(self) -> dict[str, Any]:
         """What a resume cannot do without. An array may be made again with other rounding."""
         digests = {stage: _digest_of_list(data) for stage, data in self._others.items()}
-        digests |= {
-            stage: _digest_of_seed(stage.pipe) for stage in self._graph.stages if stage not in digests
-        }
         files = {
             str(stage.index): [count, checksums, names and base64.b64encode(names).decode()]
             for stage, (_, (count, checksums, names)) in self._listings.items()
@@ -81,14 +75,10 @@ class Contents:
         for index, digest in self.required["digests"].items():
             if saved["digests"].get(index, digest) != digest:
                 stage = self._graph.stages[int(index)]
-                message = (
-                    f"The state is from another pipeline: stage {index}, {stage.name}, has "
-                    f"{'other items' if stage in self._others else 'another seed'}. Build the pipeline as it "
-                    "was, or start afresh without this state."
+                checks.resume_differs(
+                    f"The state is from another pipeline: stage {index}, {stage.name}, has other items. "
+                    "Build the pipeline as it was, or start afresh without this state."
                 )
-                if stage not in self._others:
-                    raise StateError(message)
-                checks.resume_differs(message)
         for stage, (root, now) in self._listings.items():
             if in_mid_epoch and str(stage.index) in saved["files"]:
                 count, checksums, names = saved["files"][str(stage.index)]
@@ -168,10 +158,3 @@ def _digest_of_list(items: Sequence[Any]) -> int | None:
     except (TypeError, ValueError, RecursionError):
         return None
     return digest
-
-
-def _digest_of_seed(pipe: Any) -> int | None:
-    generator = vars(pipe).get("random") if spec_of(pipe).mixes_at_random else None
-    if type(generator) is random.Random and was_seeded(generator):
-        return zlib.crc32(repr(generator.getstate()).encode())
-    return None
