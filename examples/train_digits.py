@@ -15,6 +15,7 @@ import itertools
 import os
 import tarfile
 import tempfile
+import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -23,11 +24,10 @@ import torch
 import torch.distributed as dist
 from PIL import Image
 from torch import nn
-from tqdm import tqdm
 
 from safeloader import (
     DistributedReadingService,
-    LintError,
+    LoaderWarning,
     MultiProcessingReadingService,
     SafeDataLoader2,
     SequentialReadingService,
@@ -83,13 +83,11 @@ def decode(sample):
     return int(Path(sample["__key__"]).name), torch.from_numpy(pixels), int(sample[".cls"].read())
 
 
-def make_pipe(split="train", sharded=True):
+def make_pipe(split="train"):
     """Batches of ids, images and labels."""
     if not DATA.is_dir():
         write_shards()
-    shards = FileLister(str(DATA), f"{split}-*.tar").shuffle()
-    if sharded:
-        shards = shards.sharding_filter()
+    shards = FileLister(str(DATA), f"{split}-*.tar").shuffle().sharding_filter()
     return shards.open_files("b").load_from_tar().webdataset().map(decode).batch(32).collate()
 
 
@@ -97,7 +95,7 @@ def make_loader(pipe, adapter=None):
     service = MultiProcessingReadingService(WORKERS)
     if dist.is_initialized():
         service = SequentialReadingService(DistributedReadingService(), service)
-    # The default, "drop", would cut the rank with five shards down to the other's four.
+    # The default would leave out a last batch that not every rank can have. This counts every sample.
     return SafeDataLoader2(pipe, adapter, service, uneven_ranks="keep", max_skipped=1)
 
 
@@ -115,8 +113,7 @@ def from_all_ranks(value):
 
 def say(text):
     if rank() == 0:
-        with tqdm.external_write_mode():
-            print(text, flush=True)
+        print(text, flush=True)
 
 
 def in_step(loader):
@@ -166,28 +163,20 @@ def load(path, network, optimizer, loader):
     return Progress(**own["progress"])
 
 
-def show_refusal():
-    try:
-        make_loader(make_pipe(sharded=False))
-    except LintError as error:
-        say(f"Without its sharder, the pipe is refused:\n\n{error}\n")
-
-
 def train(network, epochs, checkpoint):
     model = nn.parallel.DistributedDataParallel(network) if dist.is_initialized() else network
     optimizer = torch.optim.Adam(network.parameters(), lr=0.01)
     pipe = make_pipe()
     with make_loader(pipe) as loader, make_loader(pipe, Shuffle(False)) as unshuffled:
         loader.seed(0)
-        progress = Progress()
+        progress, shown = Progress(), set()
         if checkpoint and checkpoint.exists():
             progress = load(checkpoint, network, optimizer, loader)
             say(f"resuming epoch {progress.epoch} after step {progress.step}")
 
         while progress.epoch <= epochs:
             name = f"epoch {progress.epoch}"
-            bar = tqdm(in_step(loader), name, initial=progress.step, leave=False, disable=rank() > 0)
-            for (ids, images, labels), mean_size in bar:
+            for (ids, images, labels), mean_size in in_step(loader):
                 optimizer.zero_grad()
                 loss = nn.functional.cross_entropy(model(images), labels, reduction="sum") / mean_size
                 loss.backward()
@@ -201,7 +190,9 @@ def train(network, epochs, checkpoint):
             seen = list(itertools.chain(*from_all_ranks(progress.seen)))
             say(f"{name}: {len(seen)} samples, {len(set(seen))} distinct, of {SAMPLES['train']}")
             for skipped in itertools.chain(*from_all_ranks(list(loader.skipped))):
-                say(f"{name} skipped {skipped.origin}, in {skipped.stage}: {skipped.error}")
+                if skipped.origin not in shown:  # Every epoch meets it again.
+                    shown.add(skipped.origin)
+                    say(f"{name} skipped {skipped.origin}, in {skipped.stage}: {skipped.error.split(':')[0]}")
             progress = Progress(progress.epoch + 1)
 
         if checkpoint:
@@ -214,13 +205,13 @@ def main():
     parser.add_argument("--checkpoint", type=Path, help="save to this file, and resume from it if it exists")
     options = parser.parse_args()
 
+    warnings.filterwarnings("ignore", "Skipped", LoaderWarning)  # It prints loader.skipped itself.
     if dist.is_torchelastic_launched():
         dist.init_process_group("gloo")
     torch.set_num_threads(1)  # The network is tiny, and the workers need the cores.
     torch.manual_seed(0)
     network = nn.Sequential(nn.Flatten(), nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
 
-    show_refusal()
     train(network, options.epochs, options.checkpoint)
     with make_loader(make_pipe("held-out"), Shuffle(False)) as held_out:
         say(f"held-out accuracy {accuracy(network, held_out)}")

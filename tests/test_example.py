@@ -54,21 +54,13 @@ def test_it_learns_from_every_sample_once_per_epoch(unbroken):
     assert float(held_out) > 90
 
 
-def test_it_shows_the_refusal_and_a_progress_bar_and_warns_only_of_the_corrupt_image(unbroken):
+def test_it_prints_a_few_lines_and_names_the_corrupt_image_once(unbroken):
+    assert len(unbroken.output.splitlines()) == 9
     assert re.search(
-        rf"error\[missing-sharding\].* arrives {2 * unbroken.launcher.ranks} times", unbroken.output
+        r"^epoch 1 skipped .*train-3.tar.*9999.*decode.*UnidentifiedImage", unbroken.output, re.M
     )
-    assert re.search(r"epoch 1: \d+it \[", unbroken.errors)
-    warnings = re.findall("(?:Lint|Loader)Warning: (.*)", unbroken.errors)
-    assert warnings
-    assert all("9999" in warning for warning in warnings)
-
-
-def test_it_reports_the_corrupt_image_in_each_epoch(unbroken):
-    skips = re.findall(
-        r"^epoch (\d) skipped .*train-3.tar.*9999.*decode.*UnidentifiedImage", unbroken.output, re.M
-    )
-    assert skips == ["1", "2", "3"]
+    assert (unbroken.output + unbroken.errors).count("/9999") == 1
+    assert not re.search("(Lint|Loader)Warning", unbroken.errors)
 
 
 @pytest.mark.one_in(2)
