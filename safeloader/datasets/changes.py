@@ -54,15 +54,19 @@ class LostChanges:
     """Make it from the script's own pipe, when the loader copies that."""
 
     def __init__(self, original: DataPipe, share: Collection[object]) -> None:
-        shared = set(map(id, share))
+        self._shared = set(map(id, share))
+        handles = _handles(original)
+        self._roots = {id(each.dataset) for each in handles}
+        self._copied = {each: self._settings_of(each) for each in handles}
 
+    def _settings_of(self, handle: Handle) -> Settings:
         def is_private(value: Any) -> bool:
-            return id(value) not in shared and (type(value) in CONTAINERS or is_copied(value))
+            # A sampler's dataset has a handle of its own.
+            is_others = id(value) in self._roots and value is not handle.dataset
+            is_copy = type(value) in CONTAINERS or is_copied(value)
+            return is_copy and not is_others and id(value) not in self._shared
 
-        self._settings_of = partial(settings_of, enters=is_private, large=False)
-        self._copied = {
-            each: self._settings_of(each) for each in _handles(original) if is_private(each.dataset)
-        }
+        return settings_of(handle, is_private, large=False) if is_private(handle.dataset) else {}
 
     def warn(self) -> None:
         """Call it before each epoch."""
@@ -97,8 +101,7 @@ def warn_of_repeated_order(pipes: Iterable[Any], reached: Collection[object]) ->
 
 
 def _handles(pipe: DataPipe) -> list[Handle]:
-    """The datasets first, since a sampler may hold its dataset too."""
-    held = (vars(stage.pipe).get("handle") for stage in reversed(build_graph(pipe).stages))
+    held = (vars(stage.pipe).get("handle") for stage in build_graph(pipe).stages)
     return [each for each in held if isinstance(each, Handle)]
 
 

@@ -28,6 +28,7 @@ from torch.utils.data import ChainDataset, ConcatDataset, IterableDataset, Stack
 
 from safeloader.datasets import hugging_face
 from safeloader.datasets.hugging_face import is_streaming
+from safeloader.execution.state.rollback import reseed
 from safeloader.isolation.arrays import is_array, is_read_only
 from safeloader.isolation.generators import global_generators, is_generator
 from safeloader.plan.parts import PLAIN_TYPES, attributes_of
@@ -64,14 +65,14 @@ class Handle:
         result.is_shared = copier.met_shared or (result.dataset is self.dataset and _is_users(self.dataset))
         return result
 
-    def set_dataset_epoch(self, epoch: int, state_format: int = 3) -> None:
+    def set_dataset_epoch(self, epoch: int, *, is_old: bool = False) -> None:
         if is_streaming(self.dataset):  # Each of its passes reads a copy, which gets the epoch.
             return
-        for each in self.with_epochs(state_format):
+        for each in self.with_epochs(is_old):
             each.set_epoch(epoch)
 
-    def with_epochs(self, state_format: int = 3) -> list[Any]:
-        if state_format < 3:  # That epoch began without the calls inside the user's own wrappers.
+    def with_epochs(self, is_old: bool = False) -> list[Any]:
+        if is_old:  # An epoch from a format 2 state began without the calls inside the user's own wrappers.
             return list(with_epochs(self.dataset, lambda value: isinstance(value, _TORCHS_WRAPPERS)))
         return list(with_epochs(self.dataset))
 
@@ -224,7 +225,10 @@ class _Copier:
     def _duplicate(self, value: Any, depth: int) -> Any:
         cls = type(value)
         if is_generator(value):
-            return copy.deepcopy(value)
+            generator = copy.deepcopy(value)
+            if self._is_thrown_away:  # So that ranks whose generators differ still give the same samples.
+                reseed(generator, "trial")
+            return generator
         if is_streaming(value):
             return hugging_face.copy_of(value)
         if cls in CONTAINERS:

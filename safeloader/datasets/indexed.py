@@ -11,25 +11,31 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Generator, Iterator, Sequence
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from operator import getitem
 from typing import Any
 
 from torch.utils.data import BatchSampler, DistributedSampler
 
 from safeloader.datasets.handles import Handle, has_state, parts, with_epochs
-from safeloader.datasets.order import Order, Pass, Permutation, Progress, Seeded, Seekable, derived_seed
+from safeloader.datasets.order import Order, Pass, Permutation, Progress, Seekable
 from safeloader.errors import ConfigError
 from safeloader.execution.node import EpochAware, Node
 from safeloader.execution.nodes import register_form
 from safeloader.execution.nodes.maps import called_on_each
 from safeloader.interruptions import raise_if_from_handler
+from safeloader.rng import SharedGenerators, derived_seed
 from safeloader.stages import Role, Spec, register
 from safeloader.stages.spec import same
 from safeloader.upstream.api import SHARDING_PRIORITIES, IterDataPipe
 from safeloader.upstream.worker_info import WorkerInfo, answering, worker_info
 
 _CHUNK = 2048  # Indices that are worked out at a time.
+_SAMPLED = 16384  # The same for a sampler: so many that a `break` seldom finds the workers at different ones.
+_SAME_INDICES = (
+    "have the sampler draw from the global generators, or from one with the same seed on every rank. If it "
+    'gives each rank indices of its own, pass sharded_by="ranks" to from_dataset'
+)
 
 
 def indexed_pipe(
@@ -57,7 +63,7 @@ def indexed_pipe(
     source: Any
     if sampler is not None:
         source = Sampled(Passes(None, False), SamplerHandle(sampler), is_batched)
-        source.shown_as = sampler_name
+        source.shown_as, source.fix = sampler_name, _SAME_INDICES
     else:
         source = Order(
             len(BatchSampler(dataset, batch_size, drop_last)) if batch_size else len(dataset), shuffle
@@ -77,6 +83,7 @@ def indexed_pipe(
         "indices",
         f"{name}[...]",
     )
+    pipe.fix = 'leave out sharded_by="ranks", since every rank has the same samples'
     return pipe
 
 
@@ -170,7 +177,7 @@ class Passes(EpochAware, Order):
 class SamplerHandle(Handle):
     """A sampler inside a stage."""
 
-    def with_epochs(self, state_format: int = 3) -> list[Any]:
+    def with_epochs(self, is_old: bool = False) -> list[Any]:
         """Not the dataset that it holds, which is called once already."""
 
         def is_sampler(value: Any) -> bool:
@@ -197,13 +204,22 @@ class Sampled(EpochAware, IterDataPipe[Any]):
         for number, epoch, seed in self.passes:
             if number and epoch is not None:
                 self.handle.set_dataset_epoch(epoch)
-            # Even for a single stream, so that the order depends on the loader's seed and not on the workers.
-            seeded = Seeded(seed)
-            try:
-                items = list(map(list, self.handle.dataset) if self.is_batched else self.handle.dataset)
-            finally:
-                seeded.end()
-            yield from items
+            # Even for a single stream, so that the order follows from the loader's seed.
+            generators = SharedGenerators()
+            generators.begin_pass(seed)
+            items = generators.call(iter, self.handle.dataset)
+            while chunk := generators.call(self._take, items):
+                yield from chunk
+
+    def _take(self, items: Iterator[Any]) -> list[Any]:
+        if not self.is_batched:
+            return list(islice(items, _SAMPLED))
+        batches, count = [], 0
+        for batch in items:
+            batches.append(list(batch))  # A batch sampler may refill one list.
+            if (count := count + len(batches[-1]) + 1) >= _SAMPLED:
+                break
+        return batches
 
     def __len__(self) -> int:
         return len(self.handle.dataset)
@@ -212,6 +228,7 @@ class Sampled(EpochAware, IterDataPipe[Any]):
 class Lookup(Handle):
     """The function of a `map`, so that a bad sample can be skipped or tried again like any other."""
 
+    looks_up_samples = True  # So a resume compares what it returns.
     info: WorkerInfo | None = None  # In a worker.
 
     def __call__(self, index: Any) -> Any:

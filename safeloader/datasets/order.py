@@ -7,11 +7,9 @@ share from them and goes straight to its own samples, so it spends no time on th
 
 from __future__ import annotations
 
-import hashlib
 import itertools
 import math
 import random
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +18,7 @@ import torch
 
 from safeloader.datasets.handles import Handle, separate_file_offsets
 from safeloader.execution.node import EpochAware
-from safeloader.isolation.generators import ON_CPU, global_states, moved_since, restore_global_states
+from safeloader.rng import derived_seed
 from safeloader.upstream.api import SHARDING_PRIORITIES, IterDataPipe
 
 _ROUNDS = 6
@@ -107,7 +105,8 @@ class Progress:
 class Reader(EpochAware, IterDataPipe[Any]):
     """Reads this stream's share, in a new order on each pass."""
 
-    _format = 2  # Of the state that the epoch comes from. The executor sets these two.
+    # The runner sets these two before each epoch.
+    _is_old = False  # The epoch comes from a format 2 state, and keeps the order that it began with.
     _in_worker = False
 
     def __init__(self, share: Any, handle: Handle) -> None:
@@ -122,7 +121,7 @@ class Reader(EpochAware, IterDataPipe[Any]):
             self.handle.catch_up(epoch)
         self._progress = Progress(epoch)
         self.handle.apply_changes()
-        self.handle.set_dataset_epoch(epoch, self._format)
+        self.handle.set_dataset_epoch(epoch, is_old=self._is_old)
 
     @property
     def order(self) -> Order:
@@ -144,7 +143,7 @@ class Reader(EpochAware, IterDataPipe[Any]):
     def announce(self, current: Pass, *, again: bool = False) -> None:
         """Give the dataset the pass's epoch, unless `set_epoch` has."""
         if current.epoch is not None and (current.number or again):
-            self.handle.set_dataset_epoch(current.epoch, self._format)
+            self.handle.set_dataset_epoch(current.epoch, is_old=self._is_old)
 
 
 class Seekable(Reader):
@@ -170,30 +169,6 @@ class Seekable(Reader):
     def close_pass(self, current: Pass) -> None:
         if self._progress.current is current:
             self._progress.current = None
-
-
-def derived_seed(*numbers: int | None) -> int:
-    """A seed of 62 bits that depends on all the numbers."""
-    return int.from_bytes(hashlib.blake2b(repr(numbers).encode(), digest_size=8).digest(), "little") >> 2
-
-
-class Seeded:
-    """Gives the global generators one seed until `end`."""
-
-    def __init__(self, seed: int) -> None:
-        self._own = global_states(ON_CPU)
-        random.seed(seed)
-        torch.default_generator.manual_seed(seed)
-        if "numpy" in self._own:
-            sys.modules["numpy.random"].seed(seed % 2**32)
-        self._seeded = global_states(self._own)
-
-    def end(self, *, keep_used: bool = False) -> bool:
-        """Puts the earlier states back. True if a seeded generator was used."""
-        own, self._own = self._own, {}
-        used = moved_since(self._seeded) if own else set()
-        restore_global_states({name: own[name] for name in own if not (keep_used and name in used)})
-        return bool(used)
 
 
 class Permutation:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 from torch.utils.data import ChainDataset
@@ -14,13 +16,26 @@ from torch.utils.data import ChainDataset
 from safeloader.datasets import hugging_face
 from safeloader.datasets.handles import Handle, has_state, parts
 from safeloader.datasets.hugging_face import is_streaming
-from safeloader.datasets.order import Order, Pass, Place, Reader, Seeded, Seekable, derived_seed
-from safeloader.datasets.ranks import own_ranks
+from safeloader.datasets.order import Order, Pass, Place, Progress, Reader, Seekable
 from safeloader.errors import ConfigError, StateError
 from safeloader.execution.digests import quick_digest
+from safeloader.execution.executor import Executor
+from safeloader.execution.taps import Sampler, SamplesItself
+from safeloader.plan.comparing import Check
+from safeloader.plan.model import Stage
+from safeloader.plan.sharding import Axis
+from safeloader.rng import SharedGenerators, derived_seed
 from safeloader.upstream.worker_info import answering, worker_info
 
 _END = object()
+_ONE_ORDER = (
+    "have it draw from the global generators, or from one that set_epoch seeds, so that it has one order "
+    'everywhere. If it divides itself, pass sharded_by="workers", "ranks" or "both" to from_dataset'
+)
+_OWN_SHARES = (
+    'tell from_dataset how the dataset divides itself: sharded_by="none" if it does not, or else "workers" '
+    'or "ranks"'
+)
 
 
 def stream_pipe(dataset: Any, shuffle: bool, sharded_by: str | None) -> Any:
@@ -64,17 +79,28 @@ class Division:
     draws_first: bool = True  # It may use a global generator before it asks for the number of workers.
 
 
-class Stream(Reader):
+class Stream(SamplesItself, Reader):
     """This stream's samples of an iterable dataset. A resume reads them again."""
+
+    _sampler: Sampler | None = None  # Reports the dataset's samples, for comparing the streams.
 
     @property
     def division(self) -> Division:
         return vars(self).setdefault("_division", Division())  # type: ignore[no-any-return]
 
+    def use_executor(self, executor: Executor, stage: Stage) -> None:
+        epoch, passes = self._progress.epoch, self._progress.passes
+        self._progress = Progress(epoch)  # The epoch may be starting again, as after a seek that failed.
+        if epoch is not None and passes > 1:
+            self.handle.set_dataset_epoch(epoch, is_old=self._is_old)
+        if executor.peers and executor.peers.replicated:
+            self._sampler = Sampler(executor, stage, type(self.handle.dataset).__name__, Check())
+            executor.on_release(partial(setattr, self, "_sampler", None))
+
     def __iter__(self) -> Iterator[Any]:
         current = self.new_pass()
         self.announce(current)
-        yield from self.begin(current)
+        yield from self.read(self.begin(current))
 
     def __len__(self) -> int:
         """Only for a single reader: a dataset that divides itself does not say how large each share is."""
@@ -82,28 +108,55 @@ class Stream(Reader):
 
     def begin(self, current: Pass) -> Reading:
         dataset, place = self.handle.dataset, self.place
-        if self.division.by_ranks is None and place.ranks > 1:
-            self.division.by_ranks = own_ranks(dataset) > 1
         left = Place(1, 0, place.workers, place.worker) if self.division.by_ranks else place
-        if not is_streaming(dataset):
-            return Reading(dataset, Share(left.streams, left.stream), Share(), current.seed, self.division)
-        split = hugging_face.split_among(dataset)
-        if split > 1 and place.ranks not in (1, split):
-            raise ConfigError(
-                f"The stream is split among {split} ranks, and the loader is reading for {place.ranks}. "
-                "Leave out split_dataset_by_node, since from_dataset divides the stream by itself."
-            )
-        stream = self._stream_for(current, left.streams)
-        told, kept = _shares_of_shards(stream.num_shards, left)
-        reading = Reading(stream if told.part < told.parts else (), told, kept, current.seed, self.division)
-        reading.divides = True
+        told, kept = Share(left.streams, left.stream), Share()
+        if is_streaming(dataset):
+            dataset = self._stream_for(current, left.streams)
+            told, kept = _shares_of_shards(dataset.num_shards, left)
+        reading = Reading(dataset if told.part < told.parts else (), told, kept, current.seed, self.division)
+        if is_streaming(dataset):
+            reading.divides = True
+        is_alone = told.parts == place.workers == 1 and not (self._in_worker or self._is_old)
+        if is_alone and streams_in(dataset):  # Such a stream shuffles in another way in a worker.
+            reading.as_worker = contextlib.nullcontext()
         return reading
+
+    def read(self, reading: Reading) -> Iterator[Any]:
+        """The samples that this stream keeps."""
+        done = reading.count
+        if (samples := reading.start()) is None:
+            return iter(())
+        count, index = reading.kept if reading.divides else reading.told
+        if self._sampler:
+            self._sampler.check = self._check_for(reading)
+            if not done:
+                self._sampler.begin_pass()
+            samples = self._sampler.watch(samples)
+        return islice(samples, (index - done) % count, None, count)
+
+    def _check_for(self, reading: Reading) -> Check:
+        """Streams that we divide by position need the same samples. All others need their own."""
+        ranks = Axis.RANKS if self.place.ranks > 1 else Axis.NONE
+        workers = Axis.WORKERS if self.place.workers > 1 else Axis.NONE
+        if reading.divides:
+            same = ranks if reading.kept.parts > 1 else Axis.NONE
+        else:
+            same = workers if self.division.by_ranks else workers | ranks
+        return Check(
+            same, (ranks | workers) & ~same, is_thorough=True, fix=_ONE_ORDER if same else _OWN_SHARES
+        )
 
     def _stream_for(self, current: Pass, readers: int) -> Any:
         """A Hugging Face stream for one pass, in smaller shards if there are too few."""
-        dataset, is_old = self.handle.dataset, self._format < 3
+        dataset, is_old = self.handle.dataset, self._is_old
+        split, ranks = hugging_face.split_among(dataset), self.place.ranks
+        if split > 1 and ranks not in (1, split):
+            raise ConfigError(
+                f"The stream is split among {split} ranks, and the loader is reading for {ranks}. Leave out "
+                "split_dataset_by_node, since from_dataset divides the stream by itself."
+            )
         # The ranks of a split stream may have unequal numbers of shards, and must not decide this apart.
-        may_reshard = hasattr(dataset, "reshard") and (is_old or hugging_face.split_among(dataset) == 1)
+        may_reshard = hasattr(dataset, "reshard") and (is_old or split == 1)
         stream = dataset.reshard() if may_reshard and dataset.num_shards < readers else dataset
         stream, epoch = hugging_face.copy_of(stream), dataset.epoch
         # Any epoch but 0 is the seed of a new order of its shards, and of its own shuffle.
@@ -137,11 +190,12 @@ class SeekableStream(Seekable, Stream):
             reading = self._reading = self.begin(current)
             if loaded and position:
                 reading.load_state_dict(position)
-            reading.on_first = partial(self._check_start, is_resumed=bool(loaded and position))
-            yield from reading
+            samples = self.read(reading)
+            self._check_start(reading, is_resumed=bool(loaded and position))
+            yield from samples
             if rewound and not reading.count:  # It took the state from the end of a pass for a position.
                 self._reading = self.begin(current)
-                yield from self._reading
+                yield from self.read(self._reading)
             self.start = b""
         finally:
             self.close_pass(current)
@@ -149,6 +203,7 @@ class SeekableStream(Seekable, Stream):
     def state_dict(self) -> dict[str, Any]:
         start = [pickle.loads(self.start)] if self.start else []
         state = {**super().state_dict(), "position": self._position, "start": start}
+        state["sampled"] = self._sampler and self._sampler.state_dict()
         if self._progress.current and self._reading and self._reading.told.part < self._reading.told.parts:
             state["position"] = self._reading.state_dict()
         elif not self.start and not is_streaming(self.handle.dataset):
@@ -158,6 +213,8 @@ class SeekableStream(Seekable, Stream):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self._position = copy.deepcopy(state["position"])
+        if self._sampler and state.get("sampled") and state["epoch"] == self._progress.epoch:
+            self._sampler.load_state_dict(state["sampled"])
         self.start = pickle.dumps(state["start"][0]) if state["start"] else b""
 
     def _rewind(self) -> bool:
@@ -171,12 +228,12 @@ class SeekableStream(Seekable, Stream):
             hugging_face.forget_state(stream)
         return is_elsewhere
 
-    def _check_start(self, sample: Any, *, is_resumed: bool) -> None:
+    def _check_start(self, reading: Reading, *, is_resumed: bool) -> None:
         """A dataset that keeps a loaded state would leave out its first samples in every later epoch."""
         dataset, resumed_at, self._resumed_at = self.handle.dataset, self._resumed_at, None
-        if is_streaming(dataset) or not (is_resumed or resumed_at):
+        if is_streaming(dataset) or reading.first is _END or not (is_resumed or resumed_at):
             return
-        here = quick_digest(sample), pickle.dumps(dataset.state_dict())
+        here = quick_digest(reading.first), pickle.dumps(dataset.state_dict())
         if is_resumed:
             self._resumed_at = here
         elif here == resumed_at:
@@ -195,27 +252,21 @@ class Reading:
 
     def __init__(self, dataset: Any, told: Share, kept: Share, seed: int, division: Division) -> None:
         """The dataset is `told` one share. If it divides itself, this stream has `kept` the other of that."""
-        self.dataset, self.told = dataset, told
+        self.dataset, self.told, self.kept = dataset, told, kept
         self.count = 0  # The samples that the dataset has yielded.
         self.divides: bool | None = None
-        self.on_first: Callable[[Any], object] = lambda sample: None
+        self.first: Any = _END  # Until it has been delivered.
         self._draws: bool | None = None  # From the global generators.
-        self._kept, self._seed, self._division = kept, seed, division
-        self._as_worker = answering(worker_info(*told, seed + told.part, dataset), self._note_asking)
+        self._seed, self._division = seed, division
+        self.as_worker: Any = answering(worker_info(*told, seed + told.part, dataset), self._note_asking)
         self._has_asked = False
-        self._seeded: Seeded | None = None
+        self._generators = SharedGenerators()
         self._samples: Iterator[Any] | None = None
 
-    def __iter__(self) -> Iterator[Any]:
-        sample = self._first() if self.divides is None else self._next()
-        if sample is not _END:
-            self.on_first(sample)
-        count, index = self._kept if self.divides else self.told
-        while sample is not _END:
-            self.count += 1
-            if (self.count - 1) % count == index:
-                yield sample
-            sample = self._next()
+    def start(self) -> Iterator[Any] | None:
+        """All the dataset's samples, or None if it has none. Reading the first settles `divides`."""
+        self.first = self._first() if self.divides is None else self._next()
+        return None if self.first is _END else self._counted()
 
     def state_dict(self) -> dict[str, Any]:
         division = [self.count, self.divides, self._draws]
@@ -232,6 +283,13 @@ class Reading:
         self._division.by_workers |= bool(self.divides) and self.told.parts > 1
         for stream in streams_in(self.dataset):
             hugging_face.use_state_once(stream)
+
+    def _counted(self) -> Iterator[Any]:
+        sample, self.first = self.first, _END
+        while sample is not _END:
+            self.count += 1
+            yield sample
+            sample = self._next()
 
     def _first(self) -> Any:
         division = self._division
@@ -258,27 +316,23 @@ class Reading:
         return sample
 
     def _pull(self) -> Any:
-        with self._as_worker:
+        with self.as_worker:
             if self._samples is None:
                 self._samples = iter(self.dataset)
             return next(self._samples, _END)
 
     def _pull_alike(self) -> Any:
         """The seed follows from the count, so a resume needs no state of a generator."""
-        seeded = self._seeded = Seeded(derived_seed(self._seed, self.count))
-        try:
-            return self._pull()
-        finally:
-            self._seeded = None
-            self._draws = seeded.end() or bool(self._draws)
+        self._generators.begin_pass(derived_seed(self._seed, self.count))
+        sample = self._generators.call(self._pull)
+        self._draws = self._draws or self._generators.has_drawn
+        return sample
 
     def _note_asking(self) -> None:
-        self._has_asked = True
-        division, seeded = self._division, self._seeded
-        if seeded and (division.by_workers or not division.is_stated):
-            # From here its draws are the stream's own, except from a generator that it may just have seeded.
-            self._seeded = None
-            division.draws_first = seeded.end(keep_used=True)
+        """A dataset that divides itself draws from the stream's own generators from here on."""
+        division, has_asked, self._has_asked = self._division, self._has_asked, True
+        if self.divides is None and not has_asked and (division.by_workers or not division.is_stated):
+            division.draws_first = self._generators.release()
 
 
 def _shares_of_shards(shards: int, place: Place) -> tuple[Share, Share]:

@@ -8,10 +8,10 @@ import torch.distributed as dist
 
 from safeloader.options import Options
 from safeloader.plan.operations import OPERATIONS
+from safeloader.ranks.datasets import compare_datasets
 from safeloader.ranks.group import SEED, Ranks, destroy_group
 from safeloader.ranks.lockstep import Lockstep
 from safeloader.ranks.parallel import StageGenerators
-from safeloader.ranks.sources import compare_datasets
 from safeloader.services.groups import members_of
 from safeloader.services.layer import Layer
 from safeloader.services.topology import overrides

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
-from safeloader import ConfigError, SafeDataLoader2, Shuffle, audit, from_dataset, lint
+from safeloader import ConfigError, SafeDataLoader2, Shuffle, StateError, audit, from_dataset, lint
 from safeloader.datasets.order import Permutation
 
 from tests.datasets.datasets import (
@@ -164,3 +164,39 @@ def test_set_epoch_reaches_the_dataset_inside_a_subset(service):
     epochs = epochs_of(from_dataset(Subset(dataset, [3, 4])), LOCAL_SERVICES[service]())
     assert epochs == [[(0, 3), (0, 4)], [(1, 3), (1, 4)]]
     assert dataset.epoch is None
+
+
+def test_a_dataset_that_differs_among_the_ranks_is_refused_with_both_cures():
+    def read(rank):
+        rows = [(index // 20, f"row {index}") for index in range(60)]
+        for dataset in rows[: 30 + rank], rows[rank::2], random.Random(rank).sample(rows, 60):
+            with pytest.raises(ConfigError, match=r'one seed for any split.*sharded_by="ranks"'):
+                epochs_of(from_dataset(dataset), DI())
+        pipe = from_dataset(ALL[rank::2], shuffle=True, batch_size=4, sharded_by="ranks").unbatch()
+        return epochs_of(pipe, SEQ(DI(), MP(2, "fork")), 1, uneven_ranks="keep")[0]
+
+    assert list(map(sorted, on_ranks(read))) == [ALL[::2], ALL[1::2]]
+
+
+def test_noise_roots_and_bad_samples_are_no_difference_among_the_ranks():
+    class Noisy(Indexed):
+        def __init__(self, root):
+            super().__init__()
+            self.root, self.generator = root, random.Random()
+
+        def __getitem__(self, index):
+            noise = random.random(), random.SystemRandom().random(), self.generator.random()
+            return index, f"{self.root}/{1 // index and index}.jpg", noise
+
+    def read(rank):
+        random.seed(rank)
+        pipe = from_dataset(Noisy(f"/host{rank}"), sampler=ALL[1:])
+        return [index for index, *_ in epochs_of(pipe, DI(), 1)[0]]
+
+    assert on_ranks(read) == [ALL[1::2], ALL[2::2]]
+
+
+def test_a_resume_over_a_reordered_dataset_is_refused():
+    orders = iter([ALL, ALL[::-1]])
+    with pytest.raises(StateError, match="resume-differs"):
+        resumed(lambda: from_dataset(next(orders), batch_size=2), 0, after=20)

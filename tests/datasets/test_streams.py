@@ -1,11 +1,23 @@
 import itertools
+import os
+import queue
 import random
+from functools import partial
 
 import pytest
 import torch.distributed as dist
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from safeloader import ConfigError, LoaderWarning, SafeDataLoader2, audit, from_dataset, lint
+from safeloader import (
+    ConfigError,
+    LintError,
+    LoaderWarning,
+    SafeDataLoader2,
+    StateError,
+    audit,
+    from_dataset,
+    lint,
+)
 
 from torchdata.datapipes.iter import IterableWrapper
 from torchdata.datapipes.map import SequenceWrapper
@@ -29,7 +41,7 @@ from tests.datasets.datasets import (
     epochs_on_ranks,
     resumed,
 )
-from tests.support import DI, MP, SEQ, on_ranks
+from tests.support import DI, MP, SEQ, on_ranks, soak
 
 pytestmark = pytest.mark.filterwarnings("error::safeloader.LoaderWarning", "error::safeloader.LintWarning")
 KINDS = [Plain, ShuffledByGlobals, ShuffledByEpoch, ShuffledInPlace, ByWorker, KeepsItsPlace, SkipsOnceLoaded]
@@ -83,20 +95,205 @@ class LogsTheWorldSize(IterableDataset):
         yield from ALL
 
 
-def test_a_division_by_rank_that_from_dataset_may_have_misjudged_is_warned_about():
+class CountsGraphNodes(IterableDataset):
+    num_nodes = 50
+
+    def __iter__(self):
+        yield from ALL[: self.num_nodes] + ALL[self.num_nodes :]
+
+
+class ByWorkerInALibrary(IterableDataset):
+    def __iter__(self):
+        print(os.environ.get("WORLD_SIZE"), dist.get_rank(), dist.get_world_size())
+        yield from ByWorker()
+
+
+class KeepsItsShare(IterableDataset):
+    share = None
+
+    def __iter__(self):
+        if self.share is None:
+            info = get_worker_info()
+            self.share = slice(info.id, None, info.num_workers)
+        yield from ALL[self.share]
+
+
+class Noisy(IterableDataset):
+    """Its noise differs on every reading, and so does its root on every host."""
+
+    def __init__(self, samples):
+        self.samples, self.generator = samples, random.Random()
+
+    def __iter__(self):
+        for sample in self.samples:
+            path = f"/host{dist.get_rank()}/{sample}.jpg"
+            yield sample, path, random.SystemRandom().random(), self.generator.random()
+
+
+def first_field(sample):
+    return sample[0] if isinstance(sample, tuple) else sample
+
+
+ON_RANKS = {
+    "other names": lambda rank: ByOtherNames(rank, 2),
+    "holds a split": lambda rank: Holds(ALL[rank::2]),
+    "holds all or nothing": lambda rank: Holds(ALL * rank),
+    "asks for its rank": lambda rank: AsksOnlyForItsRank(),
+    "logs the world size": lambda rank: LogsTheWorldSize(),
+    "num_nodes": lambda rank: CountsGraphNodes(),
+    "library": lambda rank: ByWorkerInALibrary(),
+    "keeps its share": lambda rank: KeepsItsShare(),
+    "noise": lambda rank: Noisy(ALL),
+    "noise and a split": lambda rank: Noisy(ALL[rank::2]),
+}
+
+
+@pytest.mark.parametrize("workers", [0, soak(2)])
+def test_the_division_by_rank_is_found_by_reading(workers):
     def read(rank):
-        for dataset, words in (
-            (ByOtherNames(rank, 2), "differs among the ranks in part"),
-            (Holds(ALL[rank::2]), "differs among the ranks in samples"),
-            (list(range(10 + rank)), "differs among the ranks in length"),
-            (AsksOnlyForItsRank(), "asks for its rank"),
-            (LogsTheWorldSize(), "every rank gets every sample"),
+        os.environ["WORLD_SIZE"] = "2"
+        pipes = {name: from_dataset(make(rank)).map(first_field) for name, make in ON_RANKS.items()}
+        service = SEQ(DI(), MP(workers, "fork"))
+        return {name: epochs_of(pipe, service, uneven_ranks="keep") for name, pipe in pipes.items()}
+
+    first, second = on_ranks(read)
+    for name in ON_RANKS:
+        assert [sorted(one + other) for one, other in zip(first[name], second[name], strict=True)] == [
+            ALL,
+            ALL,
+        ], name
+
+
+def test_a_dataset_that_keeps_its_share_gives_the_dataloaders_epochs_and_resumes():
+    loader = DataLoader(KeepsItsShare(), None, num_workers=2, persistent_workers=True)
+    assert epochs_of(from_dataset(KeepsItsShare()), MP(2, "fork"), 3) == [list(loader) for _ in range(3)]
+    expected, actual = resumed(lambda: from_dataset(KeepsItsShare()), 2, after=20, epoch=1)
+    assert actual == expected
+
+
+class Unseeded(IterableDataset):
+    def __iter__(self):
+        yield from random.Random().sample(ALL[dist.get_rank() :: 2], 30)
+
+
+class Drains(IterableDataset):
+    def __init__(self, samples):
+        self.queue = queue.Queue()
+        for sample in samples:
+            self.queue.put(sample)
+
+    def __iter__(self):
+        while not self.queue.empty():
+            yield self.queue.get()
+
+
+def test_where_reading_cannot_tell_the_loader_asks_and_has_used_nothing_up():
+    def read(rank):
+        for dataset, why in (
+            (Unseeded(), "other samples each time"),
+            (Drains(ALL[rank:60:2]), "because of a Queue"),
+            (Holds(each for each in ALL[rank:60:2]), "because of a generator"),
         ):
-            loader = SafeDataLoader2(from_dataset(dataset), None, DI(), strictness="off")
-            with loader, pytest.warns(LoaderWarning, match=words):
-                iter(loader)
+            with pytest.raises(ConfigError, match=rf"{type(dataset).__name__} .*{why}.*sharded_by"):
+                epochs_of(from_dataset(dataset), DI())
+            (epoch,) = epochs_of(from_dataset(dataset, sharded_by="ranks"), DI(), 1, uneven_ranks="keep")
+            assert set(epoch) <= set(ALL[rank::2])
+            assert len(set(epoch)) == 30
 
     on_ranks(read)
+
+
+def test_a_split_that_some_ranks_share_is_refused():
+    with pytest.raises(AssertionError, match="gives some ranks the same first samples"):
+        on_ranks(lambda rank: epochs_of(from_dataset(Holds(ALL[rank % 2 :: 2])), DI()), 3)
+
+
+class LogsItsWorkers(IterableDataset):
+    def __iter__(self):
+        print(get_worker_info().num_workers)
+        yield from ALL
+
+
+class SeededByWorker(IterableDataset):
+    def __iter__(self):
+        yield from random.Random(get_worker_info().id).sample(ALL, SIZE)
+
+
+class ShufflesLate(IterableDataset):
+    def __iter__(self):
+        yield from range(2000)
+        yield from random.sample(range(2000, 4000), 2000)
+
+
+@pytest.mark.parametrize(
+    ("kind", "rule"),
+    [(LogsItsWorkers, "identical"), (SeededByWorker, "disagree"), (ShufflesLate, "disagree")],
+)
+def test_a_wrong_guess_about_the_workers_raises(kind, rule):
+    with pytest.raises(LintError, match=rf"(?s)streams-{rule}.*{kind.__name__}.*sharded_by"):
+        epochs_of(from_dataset(kind()), MP(2, "fork"))
+
+
+def test_sharded_by_states_what_is_guessed_wrongly():
+    assert epochs_of(from_dataset(LogsItsWorkers(), sharded_by="none"), MP(2, "fork")) == [ALL, ALL]
+    for kind, sharded_by in (LogsItsWorkers, "none"), (ByWorker, "workers"), (ByRankAndWorker, "both"):
+        (epoch,) = epochs_on_ranks(partial(from_dataset, kind(), sharded_by=sharded_by), epochs=1)
+        assert sorted(epoch) == ALL
+
+
+class KeepsAnUnseededGenerator(IterableDataset):
+    def __init__(self):
+        self.generator = random.Random()
+
+    def __iter__(self):
+        yield from self.generator.sample(ALL, SIZE)
+
+
+@pytest.mark.parametrize(
+    ("make", "rule"),
+    [
+        (lambda: from_dataset(LogsItsWorkers()), "identical"),
+        (lambda: from_dataset(Plain(), sharded_by="ranks"), "identical"),
+        (lambda: from_dataset(AsksOnlyForItsRank(), sharded_by="none"), "disagree"),
+        (lambda: from_dataset(KeepsAnUnseededGenerator()), "disagree"),
+        (lambda: from_dataset(ALL, sharded_by="ranks"), "identical"),
+        (lambda: from_dataset(ALL, sampler=ALL[dist.get_rank() : 60 : 2]), "disagree"),
+    ],
+)
+def test_a_wrong_division_among_the_ranks_raises(make, rule):
+    with pytest.raises(AssertionError, match=rf"(?s)streams-{rule}.*sharded_by"):
+        on_ranks(lambda rank: epochs_of(make(), DI()))
+
+
+def test_a_state_dict_that_needs_arguments_is_left_alone():
+    class NeedsArguments(Plain):
+        def state_dict(self, num_samples_yielded, num_workers):
+            raise NotImplementedError
+
+        def load_state_dict(self, state):
+            raise NotImplementedError
+
+    expected, actual = resumed(lambda: from_dataset(NeedsArguments()), 2, after=20)
+    assert actual == expected == [ALL[20:], ALL]
+
+
+def test_a_dataset_that_never_forgets_a_loaded_state_is_refused():
+    class Sticky(IterableDataset):
+        start = done = 0
+
+        def __iter__(self):
+            for index in range(self.start, SIZE):
+                self.done = index + 1
+                yield index
+
+        def state_dict(self):
+            return {"done": self.done}
+
+        def load_state_dict(self, state):
+            self.start = state["done"]
+
+    with pytest.raises(StateError, match="Sticky begins a new epoch where the resumed one went on"):
+        resumed(lambda: from_dataset(Sticky()), 0, after=30)
 
 
 def test_the_parts_of_a_chain_are_each_divided_in_their_own_way():
