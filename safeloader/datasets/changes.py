@@ -24,10 +24,10 @@ from safeloader.datasets.handles import (
 )
 from safeloader.errors import ConfigError, warn_user
 from safeloader.isolation.arrays import is_array
-from safeloader.isolation.generators import is_generator
 from safeloader.isolation.pickling import dumps
 from safeloader.plan.model import build_graph
 from safeloader.plan.parts import PLAIN_TYPES
+from safeloader.rng import is_generator
 from safeloader.stages import spec_of
 from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe
 

@@ -28,10 +28,9 @@ from torch.utils.data import ChainDataset, ConcatDataset, IterableDataset, Stack
 
 from safeloader.datasets import hugging_face
 from safeloader.datasets.hugging_face import is_streaming
-from safeloader.execution.state.rollback import reseed
 from safeloader.isolation.arrays import is_array, is_read_only
-from safeloader.isolation.generators import global_generators, is_generator
 from safeloader.plan.parts import PLAIN_TYPES, attributes_of
+from safeloader.rng import global_generators, is_generator, reseed
 from safeloader.upstream.api import DATAPIPE_TYPES
 
 FEW_ITEMS = 1000

@@ -30,8 +30,9 @@ from safeloader.stages.spec import same
 from safeloader.upstream.api import SHARDING_PRIORITIES, IterDataPipe
 from safeloader.upstream.worker_info import WorkerInfo, answering, worker_info
 
-_CHUNK = 2048  # Indices that are worked out at a time.
-_SAMPLED = 16384  # The same for a sampler: so many that a `break` seldom finds the workers at different ones.
+# Indices that are worked out at a time. After a `break`, all workers have then nearly always run a sampler
+# equally far, which matters if it remembers anything.
+_CHUNK = 16384
 _SAME_INDICES = (
     "have the sampler draw from the global generators, or from one with the same seed on every rank. If it "
     'gives each rank indices of its own, pass sharded_by="ranks" to from_dataset'
@@ -213,11 +214,11 @@ class Sampled(EpochAware, IterDataPipe[Any]):
 
     def _take(self, items: Iterator[Any]) -> list[Any]:
         if not self.is_batched:
-            return list(islice(items, _SAMPLED))
+            return list(islice(items, _CHUNK))
         batches, count = [], 0
         for batch in items:
             batches.append(list(batch))  # A batch sampler may refill one list.
-            if (count := count + len(batches[-1]) + 1) >= _SAMPLED:
+            if (count := count + len(batches[-1]) + 1) >= _CHUNK:
                 break
         return batches
 
@@ -283,6 +284,11 @@ class BatchesNode(Node):
                 )
             if not (type(batch) is list and indices and not batch):  # Every sample of it was skipped.
                 yield batch
+
+    @staticmethod
+    def sampled_part(batch: Any) -> Any:
+        """Its first sample stands for a batch where runs are compared, since all of it would take too long."""
+        return batch[0] if type(batch) is list and batch else batch
 
     def origin_of(self, item: Any) -> str:
         return f"index {item!r}"
