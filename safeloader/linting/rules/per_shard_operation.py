@@ -118,9 +118,12 @@ def _split_groups(plan: Plan, reported: set[Step]) -> Iterator[Problem]:
         sharding.divides.__contains__, through=lambda step: not may_unpack(step)
     )
     for step in plan.flow.with_role(Role.GROUP):
-        fills_buckets = step.setting("guaranteed_group_size") != step.setting("group_size")
+        # Any items may share a bucket or a packed row.
+        any_will_do = step.name == "pack" or step.setting("guaranteed_group_size") != step.setting(
+            "group_size"
+        )
         sharder, axes = sharders.get(step), sharding.divided[step]
-        if sharder and axes and sharder not in reported and not (fills_buckets or step.opaque):
+        if sharder and axes and sharder not in reported and not (any_will_do or step.opaque):
             yield Problem(
                 step,
                 f"{sharder.label} deals the items of one group among the {sharding.describe(axes)}, "
