@@ -7,7 +7,7 @@ import fcntl
 import glob
 import hashlib
 import io
-import itertools
+import math
 import os
 import re
 import time
@@ -81,12 +81,13 @@ def expand(pattern: str, retries: int) -> list[str]:
         pattern = os.path.expanduser(pattern)
         if os.path.isfile(pattern):  # Its name may have brackets or braces.
             return [os.path.abspath(pattern)]
+    ranges = re.findall(r"\{(\d+)\.\.(\d+)", pattern)
+    if math.prod(abs(int(last) - int(first)) + 1 for first, last in ranges) > MOST_FILES:
+        raise ConfigError(f"{public(pattern)} names more than {MOST_FILES:,} files, which is the limit.")
     try:
-        names = list(itertools.islice(braceexpand.braceexpand(pattern, escape=False), MOST_FILES + 1))
+        names = list(braceexpand.braceexpand(pattern, escape=False))
     except ValueError:
         raise ConfigError(f"The braces in {public(pattern)} do not match.") from None
-    if len(names) > MOST_FILES:
-        raise ConfigError(f"{public(pattern)} names more than {MOST_FILES:,} files, which is the limit.")
     return [url for name in names for url in _matches(name, retries)]
 
 

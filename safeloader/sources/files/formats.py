@@ -12,6 +12,7 @@ import os
 import re
 import sys
 import tarfile
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -218,8 +219,6 @@ class Tar(Format):
     label = "key"
 
     def blocks(self, source: Source) -> Iterator[Block]:
-        if not self.file.size:
-            return
         start = end = count = 0
         earlier: dict[str, str] = {}  # An extension of each key.
         try:
@@ -251,7 +250,7 @@ class Tar(Format):
     def _grouped(self, stream: Any) -> Iterator[tuple[dict[str, Any], int]]:
         """Each sample, and the offset at which it ends."""
         archive = split(self.file.url)[1]
-        reader, prefix = TarReader(archive, _Forward(stream), "r:"), archive + os.sep
+        reader, prefix = TarReader(archive, None, "r:", file=_Forward(stream)), archive + os.sep
         sample: dict[str, Any] = {}
         current, start, end = None, 0, 0
         try:
@@ -307,8 +306,6 @@ class Parquet(Format):
         return False
 
     def blocks(self, source: Source) -> Iterator[Block]:
-        if not self.file.size:
-            return
         metadata, first = _read_footer(source), 0
         for number in range(metadata.num_row_groups):
             group = metadata.row_group(number)
@@ -320,8 +317,9 @@ class Parquet(Format):
     def batches(self, source: Source, block: Block, columns: Columns) -> Iterator[Batch]:
         import pyarrow.parquet
 
-        footer = _footer_of(self.file)
-        footer[:] = footer or [_read_footer(source)]
+        lock, footer = _footer_of(self.file, os.getpid())
+        with lock:
+            footer[:] = footer or [_read_footer(source)]
         file = pyarrow.parquet.ParquetFile(source, metadata=footer[0], buffer_size=1 << 20, pre_buffer=False)
         names = file.schema_arrow.names
         if missing := [name for name in columns or () if name not in names]:
@@ -348,9 +346,9 @@ class Parquet(Format):
 
 
 @functools.lru_cache(maxsize=128)
-def _footer_of(file: File) -> list[Any]:
+def _footer_of(file: File, process: int) -> tuple[threading.Lock, list[Any]]:
     """A place for the parsed footer, which each row group of the file needs."""
-    return []
+    return threading.Lock(), []
 
 
 def _read_footer(source: Source) -> Any:

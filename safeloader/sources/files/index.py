@@ -282,7 +282,7 @@ def _make(file: File, retries: int, progress: Callable[[int], object]) -> Entry:
     try:
         with Source(file, retries) as source:
             source.on_read = on_read
-            for block in form.blocks(source):
+            for block in form.blocks(source) if file.size else ():
                 if form.compression and blocks:  # It cannot be entered in the middle.
                     whole = blocks.pop()
                     block = whole._replace(

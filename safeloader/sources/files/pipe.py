@@ -35,6 +35,7 @@ from safeloader.stages.spec import Role, Spec, same
 from safeloader.upstream.api import IterDataPipe
 
 _PRIME = 2**61 - 1
+_PIECES_PER_MARK = WINDOW // 2
 # By process id. A pool's threads end when the last pass that uses it does.
 _pools: weakref.WeakValueDictionary[int, ThreadPoolExecutor] = weakref.WeakValueDictionary()
 
@@ -166,6 +167,7 @@ class Pass:
     def __init__(self, reader: FileReader, catalogue: Catalogue, seed: int | None, retries: int = 0) -> None:
         self.seed, self.done = seed, 0
         self.lost: set[int] = set()  # The files whose remaining samples `max_skipped` has left out.
+        self.on_progress: Callable[[], object] = bool  # Called after every `_PIECES_PER_MARK` or so.
         self._reader, self._catalogue, self._retries = reader, catalogue, retries
         self._stream = reader.share.instance_id
         self._layout = catalogue.layout(reader.share.num_of_instances)
@@ -207,8 +209,12 @@ class Pass:
         with contextlib.closing(self._fetched(int(share.windows[first]))) as fetched:
             for number in range(first, len(share.windows) - 1):
                 self._window = None  # The last window's memory is freed first.
-                count = share.windows[number + 1] - share.windows[number]
-                yield self._permuted([*itertools.chain(*itertools.islice(fetched, count))], number, columns)
+                start, stop = share.windows[number : number + 2]
+                if start // _PIECES_PER_MARK != stop // _PIECES_PER_MARK:
+                    self.on_progress()
+                yield self._permuted(
+                    [*itertools.chain(*itertools.islice(fetched, stop - start))], number, columns
+                )
 
     def _permuted(self, pieces: list[Piece], number: int, columns: Columns) -> Iterator[Any]:
         """The window's remaining samples. Each batch gives its own in the order in which they are due."""
@@ -370,13 +376,17 @@ class Reading(Node):
             guard(self._damaged.error())
         self._damaged = None
         self._pass = reading = Pass(self.pipe, self._catalogue, seed, self.executor.options.retries)
-        reading.done = done
+        reading.done, reading.on_progress = done, self._ask_for_mark
         reading.lost.update(lost)
         try:
             yield from reading.samples(guard if skips.are_possible else None)
         except Exception as error:
             self.blame(error, NO_ITEM)
             raise
+
+    def _ask_for_mark(self) -> None:
+        """A resume starts at the last mark, and should not fetch an earlier window."""
+        self.executor.wants_mark = True
 
 
 def _raise_if_error(value: Any) -> Any:
