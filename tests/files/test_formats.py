@@ -1,6 +1,7 @@
 """Files as people have them, files that are broken, and wrong arguments."""
 
 import copy
+import functools
 import gzip
 import json
 import math
@@ -117,7 +118,7 @@ def test_columns_picks_fields_and_refuses_unknown_ones(data, suffix):
 def test_a_bad_line_is_named_and_can_be_skipped(data, name, line, cause):
     (data / name).write_bytes(compressed(b"\n".join([*LINES[:30], b"", line, *LINES[30:]]), name))
     pipe = from_files(data / name, shuffle=True)
-    for read in list, epoch_of:
+    for read in list, epoch_of, functools.partial(epoch_of, optimize=False):
         with pytest.raises(ValueError, match=f"{name} line 32 .*{cause}"):
             read(copy.deepcopy(pipe))
     with loader_of(pipe, max_skipped=1) as loader:
@@ -127,17 +128,24 @@ def test_a_bad_line_is_named_and_can_be_skipped(data, name, line, cause):
         ]
 
 
-@pytest.mark.parametrize("optimize", [True, False])
 @pytest.mark.parametrize(
     ("suffix", "origin"), [("tar", "key 000033"), ("jsonl", "line 4"), ("parquet", "row 3")]
 )
-def test_a_later_stages_error_names_the_sample(data, suffix, origin, optimize):
+def test_a_later_stages_error_names_the_sample(data, suffix, origin):
     pipe = from_files(write_all(data, suffix, [30, 30]), shuffle=True).map(
         lambda row: 1 / (int(row["id"]) - 33)
     )
-    with loader_of(pipe, optimize=optimize) as loader, pytest.raises(ZeroDivisionError) as caught:
+    with loader_of(pipe) as loader, pytest.raises(ZeroDivisionError) as caught:
         list(loader)
-    assert not optimize or f"001.{suffix} {origin}" in str(caught.value)
+    assert f"001.{suffix} {origin}" in str(caught.value)
+
+
+def test_a_bad_parquet_value_is_one_skip(data):
+    texts = pa.array([b"a", b"b", b"\xff", b"d"]).view(pa.string())
+    pq.write_table(pa.table({"id": range(4), "text": texts}), data / "a.parquet")
+    with loader_of(from_files(data / "a.parquet", shuffle=True), max_skipped=1) as loader:
+        assert sorted(numbers(loader)) == [0, 1, 3]
+        assert loader.skipped[0].origin == f"{data / 'a.parquet'} row 2"
 
 
 def huge_member():
@@ -158,10 +166,10 @@ BROKEN = {  # The content, the cause, and how many samples are whole.
     "cut.jsonl.zst": (compressed(LINES[0], ".zst")[:-3], "ended before", 0),
     "cut-in-a-sample.tar": (TAR[: 1024 * 7], "cut|damaged", 3),
     "cut-in-a-member.tar": (TAR[: 1024 * 6 + 513], "damaged", 3),
-    "zeros.tar": (TAR[: 1024 * 7].ljust(4 << 20, b"\0"), "damaged", 3),
+    "zeros.tar": (TAR[: 1024 * 7].ljust(512 * 999, b"\0"), "damaged", 3),
     "unsorted.tar": (tar_of([(name, b"1") for name in ("a.id", "b.id", "a.x", "b.x")]), "--sort=name", 0),
     "twice.tar": (tar_of([("a.id", b"1"), ("a.id", b"2")]), "two members named a.id", 0),
-    "huge.tar": (huge_member(), "video is larger than 512 MiB", 0),
+    "huge.tar": (huge_member(), "video.mp4 is larger than 512 MiB", 0),
     "cut.parquet": (b"PAR1" + bytes(100), "no parquet footer", 0),
     "missing.tar": (None, "No such file", 0),
 }

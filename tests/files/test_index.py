@@ -8,12 +8,12 @@ import shutil
 import numpy as np
 import pytest
 
-from safeloader import LoaderWarning, SafeDataLoader2, StateError, from_files
+from safeloader import LoaderWarning, SafeDataLoader2, SafeLoaderError, StateError, from_files
 from safeloader.cli import main
 from safeloader.sources.files.index import NAME
 
 from tests.files.shards import MAIN_SUFFIXES, epoch_of, loader_of, numbers, write, write_all
-from tests.support import MP, in_processes, on_ranks, soak
+from tests.support import DI, MP, in_processes, on_ranks, soak
 
 
 def size_of(folder):
@@ -48,6 +48,20 @@ def test_it_is_made_once_for_the_whole_job(data, server, tmp_path, has_group):
 
     assert (on_ranks(count) if has_group else in_processes(*[lambda: count(0)] * 2)) == [800, 800]
     assert server.take_bytes() == size_of(data)
+
+
+def test_ranks_with_other_files_raise_before_the_first_batch(data):
+    write_all(data, "jsonl", [10] * 3)
+
+    def run(rank):
+        pipe = from_files([data / "000.jsonl", data / f"00{1 + rank}.jsonl"])
+        with SafeDataLoader2(pipe, reading_service=DI()) as loader, pytest.raises(SafeLoaderError) as caught:
+            next(iter(loader))
+        return str(caught.value)
+
+    for message in on_ranks(run):
+        assert "from_files" in message
+        assert "002.jsonl" in message
 
 
 def test_one_rank_may_index_alone(data):

@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 
 import fsspec
@@ -53,6 +54,18 @@ def test_nothing_is_fetched_before_the_first_sample_and_the_next_blocks_after_it
     next(samples)
     wait_until(lambda: len(server.sent) >= 60)
     assert server.take_bytes() < size_of(data) / 3
+
+
+def test_any_file_system_of_fsspec_works_and_no_thread_is_left(data):
+    write_all(data, "jsonl", [300] * 2)
+    folder = f"memory://{data.parent.name}"
+    fsspec.filesystem("memory").put(f"{data}/", folder, recursive=True)
+    pipe, threads = from_files(f"{folder}/*.jsonl", shuffle=True), threading.active_count()
+    assert epoch_of(pipe) == epoch_of(from_files(data / "*", shuffle=True))
+    with loader_of(pipe) as loader:
+        next(iter(loader))
+        assert threading.active_count() > threads
+    wait_until(lambda: threading.active_count() <= threads)
 
 
 def test_parquet_reads_no_other_columns(data, server):
@@ -217,11 +230,12 @@ def s3(monkeypatch):
             moto.kill()
 
 
+@pytest.mark.soak
 def test_a_job_on_s3(data, s3, tmp_path):
     def job():
         bucket = fsspec.filesystem("s3")
         bucket.mkdir("data")
-        for shard in range(35):  # Enough for a brace pattern to list the folder.
+        for shard in range(35):  # Enough for one listing to replace a request for each.
             path = data / f"{shard:02}.{MAIN_SUFFIXES[shard % 4]}"
             write(path, range(3 * shard, 3 * shard + 3))
             bucket.put_file(str(path), f"data/set/{path.name}")

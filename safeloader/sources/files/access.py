@@ -225,7 +225,7 @@ class Source(io.RawIOBase):
         self.has_failed = False  # The last read did, so an error is not the fault of the file's contents.
         self._position = 0
         self._loaded: list[tuple[int, bytes]] = []
-        self._connection: Any = None
+        self._connection: _Response | None = None
 
     def fetch(self, start: int, stop: int) -> bytes:
         file, stop = self.file, min(stop, self.file.size)
@@ -271,13 +271,11 @@ class Source(io.RawIOBase):
         return data
 
     def _from_fsspec(self, start: int, stop: int) -> bytes:
-        if self._connection is None:
-            filesystem, path = locate(self.file.url)
-            self._connection = filesystem.open(path, "rb", cache_type="none")
-            details = getattr(self._connection, "details", None) or filesystem.info(path)
-            self._check(_listed_file(self.file.url, details))
-        self._connection.seek(start)
-        return bytes(self._connection.read(stop - start))
+        filesystem, path = locate(self.file.url)
+        options = {} if filesystem.async_impl else {"cache_type": "none"}  # The others would read ahead.
+        data: bytes = filesystem.cat_file(path, start=start, end=stop, **options)
+        self._check(describe(self.file.url))  # Afterwards, so that the bytes cannot be of a later version.
+        return data
 
     def _from_http(self, start: int, stop: int) -> bytes:
         """A server without ranges sends the whole file. That answer then serves the later reads too."""

@@ -10,13 +10,13 @@ import itertools
 import json
 import os
 import re
+import struct
 import sys
 import tarfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple
-
-import numpy as np
 
 from safeloader.errors import ConfigError
 from safeloader.sources.files.access import File, Source, changed, is_remote, public, split
@@ -29,7 +29,10 @@ _BATCH_BYTES = 256 << 10  # What is taken at a time from a file that is read fro
 _KEYS_CHECKED = 100_000
 _SUFFIX = re.compile(r"\.(?:(tar|jsonl|ndjson|json)(?:\.(gz|zst|zstd))?|tgz|parquet)$", re.IGNORECASE)
 
+_TAR_HEADER = struct.Struct("100s24x12s20xc188xB")  # The name, size, type, and first byte of the prefix.
+
 Columns = tuple[str, ...] | None
+Member = tuple[str, bytes, int]  # Of a tar: its name, its content, and the offset at which it ends.
 
 
 class Block(NamedTuple):
@@ -80,7 +83,7 @@ class Format:
             raise changed(self.file.url)
         return iter(batches)
 
-    def samples(self, batch: Batch, order: Sequence[int], columns: Columns) -> Iterator[Any]:
+    def samples(self, batch: Batch, order: memoryview, columns: Columns) -> Iterator[Any]:
         """Those at the given places. A bad sample is given as its error, so that the others can follow."""
         raise NotImplementedError
 
@@ -161,7 +164,7 @@ class JsonLines(Format):
     def _batches_in(self, data: bytes, block: Block) -> Iterator[Batch]:
         yield _lines(data, block.first)
 
-    def samples(self, batch: Batch, order: Sequence[int], columns: Columns) -> Iterator[Any]:
+    def samples(self, batch: Batch, order: memoryview, columns: Columns) -> Iterator[Any]:
         (lines, numbers), parse = batch, json.JSONDecoder().raw_decode
 
         def parsed(index: int) -> Any:
@@ -222,7 +225,7 @@ class Tar(Format):
         start = end = count = 0
         earlier: dict[str, str] = {}  # An extension of each key.
         try:
-            for sample, end in self._grouped(self._from_start(source)):
+            for sample, end in _grouped(self._members(self._from_start(source).read1)):
                 key, extension = sample["__key__"], next(reversed(sample))
                 if earlier.get(key, extension) not in sample:
                     raise Unusable(f"the members of {key} are not together. Make it with tar --sort=name")
@@ -238,45 +241,49 @@ class Tar(Format):
         yield Block(start, end - start, count, 0)
 
     def _batches(self, stream: Any, block: Block) -> Iterator[Batch]:
-        samples = itertools.islice(self._grouped(stream), block.samples)  # Damage may follow them.
+        samples = itertools.islice(
+            _grouped(self._members(stream.read1)), block.samples
+        )  # Damage may follow them.
         for _, run in itertools.groupby(samples, key=lambda pair: pair[1] // _BATCH_BYTES):
             rows = [sample for sample, _ in run]
             yield Batch(rows, [sample["__key__"] for sample in rows])
 
     def _batches_in(self, data: bytes, block: Block) -> Iterator[Batch]:
-        rows = [sample for sample, _ in self._grouped(io.BytesIO(data + bytes(1024)))]
+        rows = [sample for sample, _ in _grouped(self._members_in(data))]
         yield Batch(rows, [sample["__key__"] for sample in rows])
 
-    def _grouped(self, stream: Any) -> Iterator[tuple[dict[str, Any], int]]:
-        """Each sample, and the offset at which it ends."""
+    def _members(self, read: Callable[[int], bytes]) -> Iterator[Member]:
+        """The reader is given no way to seek, so it reads each byte once."""
         archive = split(self.file.url)[1]
-        reader, prefix = TarReader(archive, None, "r:", file=_Forward(stream)), archive + os.sep
-        sample: dict[str, Any] = {}
-        current, start, end = None, 0, 0
+        reader, prefix = TarReader(archive, None, "r:", file=SimpleNamespace(read=read)), archive + os.sep
+        end = 0
         try:
             for path, member in reader:
-                folder, slash, name = path.removeprefix(prefix).rpartition("/")
-                stem, _, extension = name.partition(".")
-                if not (stem and extension):  # Such as README, or the `._` members that macOS adds.
-                    continue
-                if (key := folder + slash + stem) != current:
-                    if sample:
-                        yield sample, end
-                    current, sample, start = key, {"__key__": key}, end
-                if (extension := extension.lower()) in sample:
-                    raise Unusable(f"it has two members named {key}.{extension}")
-                if (end := abs(reader.offset)) - start > LARGEST_SAMPLE:
-                    raise _too_large(key)
-                sample[extension] = member.read()
+                start, end = end, abs(reader.offset)
+                if end - start > LARGEST_SAMPLE:
+                    raise _too_large(path)
+                yield path.removeprefix(prefix), member.read(), end
         except (tarfile.ReadError, EOFError):
-            # The sample in hand is whole only if the damage is known to be in another one.
-            if sample and reader.failed_at and not reader.failed_at.startswith(f"{prefix}{current}."):
-                yield sample, end
+            if reader.failed_at:  # If it belongs to a new sample, the last one is whole.
+                yield reader.failed_at.removeprefix(prefix), b"", end
             raise
-        if sample:
-            yield sample, end
 
-    def samples(self, batch: Batch, order: Sequence[int], columns: Columns) -> Iterator[Any]:
+    def _members_in(self, data: bytes) -> Iterator[Member]:
+        """Indexing has checked these headers, so plain ones are only taken apart, in a third of the time."""
+        start, unpack, encoding = 0, _TAR_HEADER.unpack_from, sys.getfilesystemencoding()
+        while start < len(data):
+            field, digits, kind, has_prefix = unpack(data, start)
+            name = field.partition(b"\0")[0].decode(encoding, "surrogateescape").removeprefix("./")
+            digits = digits.rstrip(b"\0 ")
+            if kind != b"0" or has_prefix or not digits.isdigit() or "./" in name or "//" in name:
+                rest = iter((data[start:], bytes(1024)))  # With an end marker.
+                yield from self._members(lambda size: next(rest, b""))  # noqa: B023
+                return
+            end = (start := start + 512) + int(digits, 8)
+            yield name, data[start:end], end
+            start = end + 511 & -512
+
+    def samples(self, batch: Batch, order: memoryview, columns: Columns) -> Iterator[Any]:
         rows, keys = batch
 
         def taken(index: int) -> Any:
@@ -286,14 +293,28 @@ class Tar(Format):
         return map(taken, order)
 
 
-class _Forward:
-    """A stream that cannot seek, so that each of its bytes is read once."""
-
-    def __init__(self, stream: Any) -> None:
-        self.read = stream.read1  # `read` would lose the bytes that came just before a fault.
-
-    def seekable(self) -> bool:
-        return False
+def _grouped(members: Iterator[Member]) -> Iterator[tuple[dict[str, Any], int]]:
+    """Each sample, and the offset at which it ends."""
+    sample: dict[str, Any] = {}
+    current, last_end = None, 0
+    for name, content, end in members:
+        key, _, extension = name.partition(".")
+        if "/" in extension:  # The dot was in a folder's name.
+            extension = name.rpartition("/")[2].partition(".")[2]
+            key = name[: -len(extension) - 1]
+        if not extension:
+            continue
+        if key != current:
+            if not key or key[-1] == "/":  # A hidden member, such as the `._` ones of macOS.
+                continue
+            if sample:
+                yield sample, last_end
+            current, sample = key, {"__key__": key}
+        if (extension := extension.lower()) in sample:
+            raise Unusable(f"it has two members named {key}.{extension}")
+        sample[extension], last_end = content, end
+    if sample:
+        yield sample, last_end
 
 
 class Parquet(Format):
@@ -320,29 +341,43 @@ class Parquet(Format):
         lock, footer = _footer_of(self.file, os.getpid())
         with lock:
             footer[:] = footer or [_read_footer(source)]
-        file = pyarrow.parquet.ParquetFile(source, metadata=footer[0], buffer_size=1 << 20, pre_buffer=False)
+        ranges = _byte_ranges(footer[0].row_group(block.start), columns)
+        is_small = sum(stop - start for start, stop in ranges) <= 2 * BLOCK_BYTES
+        file = pyarrow.parquet.ParquetFile(
+            source, metadata=footer[0], buffer_size=0 if is_small else 1 << 20, pre_buffer=False
+        )
         names = file.schema_arrow.names
         if missing := [name for name in columns or () if name not in names]:
             raise ValueError(f"{self.name} has no column {missing[0]!r}, which columns names. It has {names}")
-        ranges = _byte_ranges(footer[0].row_group(block.start), columns)
-        if sum(stop - start for start, stop in ranges) <= 2 * BLOCK_BYTES:
-            for start, stop in ranges:
-                source.preload(start, stop)
-        rows, first = min(block.samples * _BATCH_BYTES // (block.size + 1) + 1, 1 << 14), block.first
+        for start, stop in ranges if is_small and is_remote(self.file.url) else ():
+            source.preload(start, stop)
+        rows, first = min(block.samples * BLOCK_BYTES // (block.size + 1) + 1, 1 << 14), block.first
         for batch in file.iter_batches(rows, [block.start], columns, use_threads=False):
             yield Batch(
                 batch.select(columns) if columns else batch, range(first, first := first + len(batch))
             )
 
-    def samples(self, batch: Batch, order: Sequence[int], columns: Columns) -> Iterator[Any]:
+    def samples(self, batch: Batch, order: memoryview, columns: Columns) -> Iterator[Any]:
+        import pyarrow
+
+        # `pyarrow.array` would import pandas in each worker.
+        places = pyarrow.Array.from_buffers(pyarrow.int64(), len(order), [None, pyarrow.py_buffer(order)])
         # Python's objects are several times larger than Arrow's, so only a few rows are converted at a time.
-        rows, names = batch.rows, batch.rows.schema.names
-        step = min(len(rows) * (64 << 10) // (rows.nbytes + 1) + 1, 1024)
-        for start in range(0, len(order), step):
-            values = [
-                column.to_pylist() for column in rows.take(np.asarray(order[start : start + step])).columns
+        step = min(len(batch.rows) * _BATCH_BYTES // (batch.rows.nbytes + 1) + 1, 1024)
+        parts = (places[start : start + step] for start in range(0, len(order), step))
+        return itertools.chain.from_iterable(self._converted(batch, part) for part in parts)
+
+    def _converted(self, batch: Batch, places: Any) -> Iterable[Any]:
+        rows = batch.rows.take(places)
+        try:
+            values = [column.to_pylist() for column in rows.columns]
+        except (ValueError, OverflowError) as error:  # Such as text that is not UTF-8.
+            if len(rows) == 1:
+                return [self._bad(batch.labels[places[0].as_py()], f"has a bad value ({error})")]
+            return [
+                row for each in range(len(rows)) for row in self._converted(batch, places[each : each + 1])
             ]
-            yield from map(dict, map(zip, itertools.repeat(names), zip(*values, strict=True)))
+        return map(dict, map(zip, itertools.repeat(rows.schema.names), zip(*values, strict=True)))
 
 
 @functools.lru_cache(maxsize=128)

@@ -70,7 +70,8 @@ class Index:
         self._cache_dir = cache_dir
         urls = _urls(patterns)
         self.entries = _entries_of(_describe_all(urls, RETRIES), cache_dir, RETRIES)
-        self._is_new = any(map(is_remote, urls))  # Listing those again at once would double the wait.
+        # Listing many or remote files again for the first epoch would double the wait.
+        self._is_new = len(urls) > 1000 or any(map(is_remote, urls))
         # Workers have copies of this object. They learn of a change from this file.
         self._news = os.path.join(tempfile.gettempdir(), f"safeloader-{uuid.uuid4().hex}.npz")
         self._time = time.time_ns()

@@ -19,20 +19,23 @@ import numpy as np
 from safeloader.sources.files.formats import BLOCK_BYTES, Block, format_of
 from safeloader.sources.files.index import Entry
 
-WINDOW = 32  # Pieces.
-_LEAST_WINDOWS = 8  # Blocks are joined only while a share still has this many windows.
+WINDOW = 32  # A window has about this many pieces of the largest size, or more of smaller ones.
+_MOST_PIECES = 128
+_LEAST_WINDOWS = 8  # In a small share, so that a resume still reads only a small part of it.
 _SAMPLE_BYTES = 64  # What Python needs to hold a sample, beside its data.
 
 Array = np.ndarray[Any, np.dtype[np.int64]]
+Costs = np.ndarray[Any, np.dtype[np.float64]]
 
 
 @dataclass(frozen=True)
 class Share:
-    """One stream's pass. The first three arrays have an entry for each piece, in the order of reading."""
+    """One stream's pass. The first four arrays have an entry for each piece, in the order of reading."""
 
     blocks: Array
     starts: Array  # The first sample of the block that belongs to the piece.
     stops: Array
+    costs: Costs  # How much of a window the piece fills.
     windows: Array  # The first piece of each window, and then the number of pieces.
     positions: Array  # How many samples come before each window, and then their total.
 
@@ -43,18 +46,12 @@ class Layout:
     def __init__(self, entries: Sequence[Entry], streams: int) -> None:
         self._streams = streams
         self._permuted: tuple[int | None, Array, Array] | None = None
-        blocks = np.concatenate([entry.blocks for entry in entries])
-        files = np.repeat(np.arange(len(entries)), [len(entry.blocks) for entry in entries])
-        # Neighbouring blocks are joined, to save requests. A file without ranges becomes one block.
-        target = min(int(blocks[:, 1].sum()) // (streams * WINDOW * _LEAST_WINDOWS) + 1, BLOCK_BYTES)
-        joins = np.array([format_of(entry.file).has_byte_ranges for entry in entries])[files]
-        has_ranges = np.array([entry.file.has_ranges for entry in entries])[files]
-        is_first = ~joins | (np.diff(files, prepend=-1) != 0)
-        is_first |= has_ranges & (np.diff(blocks[:, 0] // target, prepend=-1) != 0)
-        firsts = np.flatnonzero(is_first)
-        joined = blocks[firsts]
-        joined[:, 1:3] = np.add.reduceat(blocks[:, 1:3], firsts)
-        self._blocks, self._files = joined[joined[:, 2] > 0], files[firsts][joined[:, 2] > 0]
+        # Small blocks are joined, which saves requests, and memory in a huge share.
+        size = sum(int(entry.blocks[:, 1].sum()) for entry in entries) // streams + 1
+        target = min(max(min(size // (WINDOW * _LEAST_WINDOWS), 64 << 10), size >> 14, 1), BLOCK_BYTES)
+        starts = range(0, len(entries), 1024)  # So many files at a time need little memory.
+        blocks, files = zip(*(_joined(entries[at : at + 1024], at, target) for at in starts), strict=True)
+        self._blocks, self._files = np.concatenate(blocks), np.concatenate(files)
 
     def block(self, number: int) -> tuple[int, Block]:
         """The number of its file, and the block."""
@@ -69,6 +66,8 @@ class Layout:
         owners, firsts = np.repeat(np.arange(len(blocks)), parts), np.cumsum(parts) - parts
         total = len(owners)
         numbers, windows = np.arange(total) - firsts[owners], np.arange(total + 1)
+        least = 1 / min(max(total // _LEAST_WINDOWS, WINDOW), _MOST_PIECES)
+        costs = np.maximum(weights / parts / WINDOW, least)
         if seed is not None and total:
             lanes = (firsts * WINDOW // total)[owners]
             lengths = np.bincount(lanes)
@@ -76,13 +75,12 @@ class Layout:
             # All lanes end together, however long they are.
             sequence = np.argsort((places + lanes / WINDOW) / lengths[lanes], kind="stable")
             owners, numbers = owners[sequence], numbers[sequence]
-            # A piece with one huge sample counts as several, which bounds a window's bytes.
-            costs = np.maximum(np.rint(weights / parts).astype(np.int64), 1)[owners]
-            count = max(round(int(costs.sum()) / WINDOW), 1)
-            window_of = (np.cumsum(costs) - costs) * count // costs.sum()
+            filled = np.append(0, np.cumsum(costs[owners]))
+            window_of = np.floor(filled[:-1] * max(round(filled[-1]), 1) / filled[-1])
             windows = np.append(np.flatnonzero(np.diff(window_of, prepend=-1)), total)
         starts, stops = (starts[owners] + counts[owners] * (numbers + end) // parts[owners] for end in (0, 1))
-        return Share(blocks[owners], starts, stops, windows, np.append(0, np.cumsum(stops - starts))[windows])
+        positions = np.append(0, np.cumsum(stops - starts))[windows]
+        return Share(blocks[owners], starts, stops, costs[owners], windows, positions)
 
     def _cut(self, seed: int | None, stream: int) -> tuple[Array, Array, Array]:
         """The blocks of a stream, and the range of samples that it has in each."""
@@ -97,6 +95,19 @@ class Layout:
         last = np.searchsorted(bounds, high) if high > low else first
         before, after = bounds[first:last], bounds[first + 1 : last + 1]
         return order[first:last], np.maximum(before, low) - before, np.minimum(after, high) - before
+
+
+def _joined(entries: Sequence[Entry], first_file: int, target: int) -> tuple[Array, Array]:
+    """Blocks of about `target` bytes, and their files. A file without ranges becomes one block."""
+    blocks = np.concatenate([entry.blocks for entry in entries])
+    files = np.repeat(np.arange(len(entries)), [len(entry.blocks) for entry in entries])
+    can_join = np.array([format_of(entry.file).has_byte_ranges for entry in entries])[files]
+    has_ranges = np.array([entry.file.has_ranges for entry in entries])[files]
+    is_first = ~can_join | (np.diff(files, prepend=-1) != 0)
+    firsts = np.flatnonzero(is_first | (has_ranges & (np.diff(blocks[:, 0] // target, prepend=-1) != 0)))
+    joined = blocks[firsts]
+    joined[:, 1:3] = np.add.reduceat(blocks[:, 1:3], firsts)
+    return joined[joined[:, 2] > 0], files[firsts][joined[:, 2] > 0] + first_file
 
 
 def permutation(size: int, seed: int | None, *more: int) -> Array:

@@ -28,7 +28,7 @@ from safeloader.execution.skips import SKIPPED
 from safeloader.interruptions import raise_if_from_handler
 from safeloader.plan.model import Stage
 from safeloader.sources.files.access import DiskCache, Source, changed, is_remote, public, split
-from safeloader.sources.files.formats import BLOCK_BYTES, Batch, Block, Columns, Format, format_of
+from safeloader.sources.files.formats import Batch, Block, Columns, Format, format_of
 from safeloader.sources.files.index import Entry, Index
 from safeloader.sources.files.order import WINDOW, Layout, permutation
 from safeloader.stages.spec import Role, Spec, same
@@ -130,11 +130,11 @@ class FileReader(EpochAware, IterDataPipe[dict[str, Any]]):
 
     def __init__(self, share: Any, columns: Columns, cache: DiskCache | None) -> None:
         self.share = share
-        self.columns = columns
+        self._columns = columns
         self._disk_cache = cache
 
     def set_epoch(self, epoch: int) -> None:
-        pass
+        """Nothing to do, since it remembers nothing."""
 
     @property
     def order(self) -> FileOrder:
@@ -172,23 +172,24 @@ class Pass:
         self._stream = reader.share.instance_id
         self._layout = catalogue.layout(reader.share.num_of_instances)
         self._share = self._layout.share(seed, self._stream)
+        # Its pieces, the position at which it was entered, and the piece and place of each sample from there.
         self._window: tuple[list[Piece], int, Any, Any] | None = None
 
     def samples(self, guard: Callable[[Any], Any] | None = None) -> Generator[Any, None, None]:
         """`guard` is given an error or anything else, and returns SKIPPED or that thing."""
-        for samples in self._windows():
-            for self.done, sample in enumerate(samples, self.done + 1):  # noqa: B020
-                if guard:
-                    # The file and the sample are judged apart, so that a resume knows which was skipped.
-                    piece = self._last()[0]
-                    if piece.file in self.lost or guard(piece.error) is SKIPPED:
-                        self.lost.add(piece.file)
-                    elif guard(sample) is not SKIPPED:
-                        yield sample
-                elif type(sample) is dict:
+        samples = itertools.chain.from_iterable(self._windows())
+        for self.done, sample in enumerate(samples, self.done + 1):  # noqa: B020
+            if guard:
+                # The file and the sample are judged apart, so that a resume knows which was skipped.
+                piece = self._last()[0]
+                if piece.file in self.lost or guard(piece.error) is SKIPPED:
+                    self.lost.add(piece.file)
+                elif guard(sample) is not SKIPPED:
                     yield sample
-                else:
-                    raise sample
+            elif type(sample) is dict:
+                yield sample
+            else:
+                raise sample
 
     @property
     def origin(self) -> tuple[Any, ...] | None:
@@ -204,7 +205,7 @@ class Pass:
         return pieces[owners[self.done - start - 1]], places[self.done - start - 1]
 
     def _windows(self) -> Iterator[Iterator[Any]]:
-        share, columns = self._share, self._reader.columns
+        share = self._share
         first = int(np.searchsorted(share.positions, self.done, "right")) - 1
         with contextlib.closing(self._fetched(int(share.windows[first]))) as fetched:
             for number in range(first, len(share.windows) - 1):
@@ -212,11 +213,9 @@ class Pass:
                 start, stop = share.windows[number : number + 2]
                 if start // _PIECES_PER_MARK != stop // _PIECES_PER_MARK:
                     self.on_progress()
-                yield self._permuted(
-                    [*itertools.chain(*itertools.islice(fetched, stop - start))], number, columns
-                )
+                yield self._permuted([*itertools.chain(*itertools.islice(fetched, stop - start))], number)
 
-    def _permuted(self, pieces: list[Piece], number: int, columns: Columns) -> Iterator[Any]:
+    def _permuted(self, pieces: list[Piece], number: int) -> Iterator[Any]:
         """The window's remaining samples. Each batch gives its own in the order in which they are due."""
         sizes = np.array([len(piece.batch.labels) for piece in pieces])
         order = permutation(sizes.sum(), self.seed, self._stream, number)
@@ -226,11 +225,11 @@ class Pass:
         ends = np.cumsum(np.bincount(owners, minlength=len(pieces)))
         by_piece = np.split(places[np.argsort(owners, kind="stable")], ends[:-1])
         sources = [
-            itertools.repeat(error) if error else form.samples(batch, due.data, columns)
+            itertools.repeat(error) if error else form.samples(batch, due.data, self._reader._columns)
             for (_, form, batch, error), due in zip(pieces, by_piece, strict=True)
         ]
         self._window = pieces, self.done, owners.data, places.data
-        yield from map(next, map(sources.__getitem__, owners.data))
+        return map(next, map(sources.__getitem__, owners.data))
 
     def _fetched(self, first: int) -> Generator[list[Piece], None, None]:
         """The share's pieces from this one on. Remote ones are read a window ahead, in threads."""
@@ -238,17 +237,18 @@ class Pass:
             yield from (block.take(start, stop) for block, start, stop in self._reads(first))
             return
         pool = _pools.setdefault(os.getpid(), ThreadPoolExecutor(WINDOW, "safeloader-files"))
-        ahead: deque[tuple[Future[list[Piece]], float]] = deque()
+        ahead: deque[Future[list[Piece]]] = deque()
+        filled, taken = np.cumsum(self._share.costs), first
         try:
-            for block, start, stop in self._reads(first):
-                size = block.bytes_per_sample * (stop - start)
-                ahead.append((block.take_later(pool, start, stop), max(size / BLOCK_BYTES, 1)))
-                while sum(cost for _, cost in ahead) > WINDOW:
-                    yield ahead.popleft()[0].result()
+            for index, (block, start, stop) in enumerate(self._reads(first), first):
+                ahead.append(block.take_later(pool, start, stop))
+                while filled[index] - filled[taken] >= 1:
+                    yield ahead.popleft().result()
+                    taken += 1
             while ahead:
-                yield ahead.popleft()[0].result()
+                yield ahead.popleft().result()
         finally:
-            for future, _ in reversed(ahead):
+            for future in reversed(ahead):
                 future.cancel()
 
     def _reads(self, first: int) -> Iterator[tuple[OpenBlock, int, int]]:
@@ -259,7 +259,7 @@ class Pass:
             file, block = self._layout.block(number)
             if number not in opened:
                 source = Source(self._catalogue.entries[file].file, self._retries, reader._disk_cache)
-                opened[number] = OpenBlock(file, source, block, reader.columns, self.lost)
+                opened[number] = OpenBlock(file, source, block, reader._columns, self.lost)
             yield opened.pop(number) if stop == block.samples else opened[number], start, stop
 
 
@@ -267,7 +267,6 @@ class OpenBlock:
     """A block whose pieces are taken in turn."""
 
     def __init__(self, file: int, source: Source, block: Block, columns: Columns, lost: set[int]) -> None:
-        self.bytes_per_sample = block.size / block.samples
         self._file, self._source, self._lost = file, source, lost
         self._format = format_of(source.file)
         self._open = functools.partial(self._format.batches, source, block, columns)
@@ -321,9 +320,6 @@ class Positions(Node):
     @classmethod
     def reads(cls, stage: Stage) -> bool:
         return True
-
-    def items(self) -> Generator[Any, Any, None]:
-        raise NotImplementedError
 
     def keep(self) -> Any:
         return self.pipe._basis, self.pipe._passes
@@ -403,6 +399,7 @@ stages.register(
         "from_files",
         Role.SOURCE,
         node="file_order",
+        listed=lambda pipe: Catalogue.of(pipe._files).descriptions,
         refresh=lambda pipe, retries: pipe._files.refresh(retries),
     ),
     Spec(
