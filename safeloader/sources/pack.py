@@ -225,15 +225,16 @@ class Packing(Node):
     rows: Rows
 
     @property
+    def origin(self) -> Any:
+        return self.origin_input and "rows" in vars(self) and self.rows.origins
+
+    @property
     def follows_origin(self) -> bool:
         return False
 
     def documents(self) -> Iterator[Document]:
         self.rows = Rows(self.pipe, self.origin_input)
         return (each for each in called_on_each(self, self.rows.document, self.open_input()) if each.size)
-
-    def tracked_origin(self) -> Any:
-        return self.rows.origins
 
 
 class Cutting(Packing, Expanding):
