@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import multiprocessing
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from safeloader.plan.topology import Topology
@@ -40,6 +41,17 @@ def topology_of(service: object, world_size: int | None = None, group: RankGroup
         custom_services=tuple(
             type(part).__name__ for part in all_services(service) if overrides(part, "initialize")
         ),
+    )
+
+
+def as_streams(topology: Topology, num_streams: int | None) -> Topology:
+    """Under `num_streams`, the pipeline is divided as by one rank with that many workers."""
+    if not num_streams:
+        return topology
+    # Ranks that no service divides the data among are still copies of one another.
+    group_size = 1 if topology.shards_ranks else topology.group_size
+    return replace(
+        topology, workers=int(num_streams), group_size=group_size, shards_ranks=False, shards_workers=True
     )
 
 
