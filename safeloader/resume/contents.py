@@ -1,10 +1,12 @@
-"""What a pipeline's sources hold: its lists of files, its other lists and its arrays."""
+"""What a pipeline's sources hold: its lists of files, its other lists, its arrays and a mix's weights."""
 
 from __future__ import annotations
 
 import base64
 import ctypes
 import json
+import logging
+import math
 import mmap
 import os
 import re
@@ -16,13 +18,16 @@ from typing import Any
 
 import torch
 
-from safeloader.errors import Checks
+from safeloader.errors import Checks, StateError
 from safeloader.isolation.arrays import is_array, root_of
 from safeloader.plan.callables import data_of
-from safeloader.plan.model import Graph, Stage
+from safeloader.plan.model import Graph, Stage, build_graph
 from safeloader.resume.fingerprint import checksum
 from safeloader.storage import listings
 
+Weights = dict[str, dict[str, float]]  # For each `mix`, by its key, the weight of each source.
+_logger = logging.getLogger("safeloader")
+_LISTED_CHANGES = 20
 _NAME_BYTES = 2000
 _CHUNK = 10_000
 _ENDS = 32
@@ -50,7 +55,9 @@ class Contents:
         self._others = {stage: data for stage, data in lists.items() if stage not in self.file_lists}
         self._files |= {stage: data for stage, data in held.items() if _is_array_of_paths(data)}
         self._arrays = {stage: data for stage, data in held.items() if _is_array_of_numbers(data)}
-        self._graph = graph
+        self.graph, self._share = graph, share
+        self._mixes = {str(stage.key): stage for stage in graph.stages if stage.spec.named_inputs}
+        self.weights: Weights = {key: vars(each.pipe)["weights_by_name"] for key, each in self._mixes.items()}
 
     @cached_property
     def saved(self) -> dict[str, Any]:
@@ -68,13 +75,46 @@ class Contents:
         return {
             "digests": {str(stage.index): each for stage, each in digests.items() if each},
             "files": files,
+            **({"weights": self.weights} if self.weights else {}),
         }
+
+    def without_added_sources(self, saved: Weights) -> Contents:
+        """Of the pipeline as it was before any `mix` gained a source. A StateError if one has lost any."""
+        added: set[int] = set()
+        for key in sorted(saved.keys() & self._mixes.keys()):
+            stage, names = self._mixes[key], self.weights[key]
+            if missing := sorted(saved[key].keys() - names):
+                raise StateError(
+                    f"The state has the source {missing[0]!r}, which is missing from this mix. To retire a "
+                    "source, keep it and give it the weight 0."
+                )
+            sources = zip(names, stage.inputs, strict=True)
+            added.update(id(source.pipe) for name, source in sources if name not in saved[key])
+        if not added:
+            return self
+        inputs = {
+            id(stage.pipe): [each.pipe for each in stage.inputs if id(each.pipe) not in added]
+            for stage in self.graph.stages
+        }
+        return Contents(build_graph(self.graph.output.pipe, lambda pipe: inputs[id(pipe)]), self._share)
+
+    def changed_shares(self, saved: Weights) -> list[str]:
+        """A few words for each source that has another share than it had."""
+        changes = []
+        for key in sorted(saved.keys() & self.weights.keys()):
+            then, now = _shares(saved[key]), _shares(self.weights[key])
+            changes += [
+                f"{name} from {then.get(name, 0):.4g} to {share:.4g}"
+                for name, share in now.items()
+                if share != then.get(name, 0)
+            ]
+        return changes
 
     def check(self, saved: dict[str, Any], checks: Checks, *, in_mid_epoch: bool) -> None:
         """For a pipeline whose stages are the saved ones."""
         for index, digest in self.required["digests"].items():
             if saved["digests"].get(index, digest) != digest:
-                stage = self._graph.stages[int(index)]
+                stage = self.graph.stages[int(index)]
                 checks.resume_differs(
                     f"The state is from another pipeline: stage {index}, {stage.name}, has other items. "
                     "Build the pipeline as it was, or start afresh without this state."
@@ -94,7 +134,7 @@ class Contents:
         for index, digest in saved.get("arrays", {}).items():
             if self.saved.get("arrays", {}).get(index, digest) != digest:
                 on_difference(
-                    f"The array of stage {index}, {self._graph.stages[int(index)].name}, holds other values "
+                    f"The array of stage {index}, {self.graph.stages[int(index)].name}, holds other values "
                     "than when this state was saved. If its samples have changed or moved, the rest of this "
                     "epoch may repeat or lose samples."
                 )
@@ -109,6 +149,17 @@ class Contents:
                 root, (_, _, names) = _summary(list(map(_without_credentials, paths)), room)
             found[stage] = root, (count, checksums, names)
         return found
+
+
+def log_changes(changes: list[str]) -> None:
+    listed, more = ", ".join(changes[:_LISTED_CHANGES]), len(changes) - _LISTED_CHANGES
+    listed += f", and {more:,} more" if more > 0 else ""
+    _logger.warning("The weights of mix change at this resume. As shares of 1: %s", listed)
+
+
+def _shares(weights: dict[str, float]) -> dict[str, float]:
+    whole = math.fsum(weights.values())
+    return {name: weight / whole for name, weight in weights.items()}
 
 
 def _summary(paths: list[str], room: int) -> tuple[str, listings.Summary]:
