@@ -24,7 +24,15 @@ from types import MethodType
 from typing import Any
 
 import torch
-from torch.utils.data import ChainDataset, ConcatDataset, IterableDataset, StackDataset, Subset
+from torch.utils.data import (
+    ChainDataset,
+    ConcatDataset,
+    Dataset,
+    IterableDataset,
+    Sampler,
+    StackDataset,
+    Subset,
+)
 
 from safeloader.datasets import hugging_face
 from safeloader.datasets.hugging_face import is_streaming
@@ -44,6 +52,7 @@ _READ_ONCE = (
     *(Iterator, queue.Queue, queue.SimpleQueue, socket.socket, multiprocessing.connection.Connection),
     *(multiprocessing.queues.Queue, multiprocessing.queues.SimpleQueue, multiprocessing.managers.BaseProxy),
 )
+_separated: set[int] = set()  # The processes whose inherited files have offsets of their own.
 Path = tuple[Any, ...]  # Attribute names and keys.
 Settings = dict[Path, tuple[Any, Any]]  # For each attribute, its value and a summary of what that holds.
 
@@ -62,6 +71,7 @@ class Handle:
         copier = _Copier(self.dataset, memo)
         result = type(self)(copier.copy(self.dataset, _DEPTH))
         result.is_shared = copier.met_shared or (result.dataset is self.dataset and _is_users(self.dataset))
+        result.number = self.number
         return result
 
     def set_dataset_epoch(self, epoch: int, *, is_old: bool = False) -> None:
@@ -182,7 +192,10 @@ def separate_file_offsets(dataset: Any) -> None:
     for _, each in parts(dataset):
         with contextlib.suppress(OSError, ValueError):
             held |= {each.fileno()} if isinstance(each, io.IOBase) and each.readable() else set()
-    for descriptor in map(int, os.listdir("/dev/fd")):
+    # Only once, before any thread of this process reads.
+    inherited = set() if os.getpid() in _separated else set(map(int, os.listdir("/dev/fd")))
+    _separated.add(os.getpid())
+    for descriptor in held | inherited:
         with contextlib.suppress(OSError):
             flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
             is_read = flags & os.O_ACCMODE == os.O_RDONLY or descriptor in held
@@ -296,8 +309,9 @@ def _members(value: Any) -> Iterable[tuple[Any, Any]]:
         return attributes_of(value).items() if _is_users(value) else ()
     items = value.values() if type(value) is dict else value
     first = next(iter(items), None)
-    is_listed = _is_data_source(first) or is_streaming(first) or isinstance(first, io.IOBase)
-    if len(value) > 32 and not is_listed:
+    are_datasets = isinstance(first, Dataset | Sampler) or is_streaming(first)
+    may_be_parts = len(value) <= FEW_ITEMS and (_is_data_source(first) or isinstance(first, io.IOBase))
+    if len(value) > 32 and not (are_datasets or may_be_parts):
         return ()
     return value.items() if type(value) is dict else enumerate(value)
 

@@ -287,7 +287,7 @@ class BatchesNode(Node):
 
     @staticmethod
     def sampled_part(batch: Any) -> Any:
-        """Its first sample stands for a batch where runs are compared, since all of it would take too long."""
+        """Where runs are compared, a batch's first sample stands for it. All would take too long."""
         return batch[0] if type(batch) is list and batch else batch
 
     def origin_of(self, item: Any) -> str:

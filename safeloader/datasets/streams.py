@@ -172,7 +172,9 @@ class Stream(SamplesItself, Reader):
 class SeekableStream(Seekable, Stream):
     """The same, for a dataset with `state_dict` and `load_state_dict`, which a resume calls."""
 
-    _resumed_at: tuple[int, bytes] | None = None  # The first sample after a load, and the state after it.
+    # Checksums of a first sample and the dataset's state after it: in this pass, and after a load.
+    _began_at: tuple[int, int] | None = None
+    _resumed_at: tuple[int, int] | None = None
 
     def __init__(self, share: Any, handle: Handle) -> None:
         super().__init__(share, handle)
@@ -203,7 +205,7 @@ class SeekableStream(Seekable, Stream):
     def state_dict(self) -> dict[str, Any]:
         start = [pickle.loads(self.start)] if self.start else []
         state = {**super().state_dict(), "position": self._position, "start": start}
-        state["sampled"] = self._sampler and self._sampler.state_dict()
+        state |= {"sampled": self._sampler and self._sampler.state_dict(), "began_at": self._began_at}
         if self._progress.current and self._reading and self._reading.told.part < self._reading.told.parts:
             state["position"] = self._reading.state_dict()
         elif not self.start and not is_streaming(self.handle.dataset):
@@ -212,7 +214,7 @@ class SeekableStream(Seekable, Stream):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self._position = copy.deepcopy(state["position"])
+        self._position, self._began_at = copy.deepcopy(state["position"]), state.get("began_at")
         if self._sampler and state.get("sampled") and state["epoch"] == self._progress.epoch:
             self._sampler.load_state_dict(state["sampled"])
         self.start = pickle.dumps(state["start"][0]) if state["start"] else b""
@@ -231,12 +233,14 @@ class SeekableStream(Seekable, Stream):
     def _check_start(self, reading: Reading, *, is_resumed: bool) -> None:
         """A dataset that keeps a loaded state would leave out its first samples in every later epoch."""
         dataset, resumed_at, self._resumed_at = self.handle.dataset, self._resumed_at, None
-        if is_streaming(dataset) or reading.first is _END or not (is_resumed or resumed_at):
+        if is_streaming(dataset) or reading.first is _END:
             return
-        here = quick_digest(reading.first), pickle.dumps(dataset.state_dict())
-        if is_resumed:
-            self._resumed_at = here
-        elif here == resumed_at:
+        here = quick_digest(reading.first), quick_digest(dataset.state_dict())
+        if is_resumed:  # An endless dataset may be back at its start.
+            self._resumed_at = here if self._began_at not in (None, here) else None
+            return
+        self._began_at = here
+        if here == resumed_at:
             raise StateError(
                 f"{type(dataset).__name__} begins a new epoch where the resumed one went on, so its "
                 "first samples would be lost. Have its __iter__ use a loaded state once, and then forget it."

@@ -296,6 +296,21 @@ def test_a_dataset_that_never_forgets_a_loaded_state_is_refused():
         resumed(lambda: from_dataset(Sticky()), 0, after=30)
 
 
+def test_a_dataset_that_is_resumed_where_it_starts_over_is_not_refused():
+    class Loops(KeepsItsPlace):
+        def __iter__(self):
+            while self.next < 40:
+                self.next += 1
+                yield self.next % 8
+            self.next = 0
+
+        def state_dict(self):
+            return {"next": self.next % 8}
+
+    expected, actual = resumed(lambda: from_dataset(Loops()), 0, after=18)
+    assert actual[1] == expected[1]
+
+
 def test_the_parts_of_a_chain_are_each_divided_in_their_own_way():
     (epoch,) = epochs_of(from_dataset(ByWorker() + Plain()), MP(2, "fork"), epochs=1)
     assert sorted(epoch) == sorted(ALL * 2)
