@@ -31,7 +31,7 @@ from safeloader.plan.plan import Loader, Plan
 from safeloader.plan.topology import Topology
 from safeloader.services.checks import check_count, check_service
 from safeloader.services.groups import checked_group, size_of
-from safeloader.services.topology import default_start_method, topology_of
+from safeloader.services.topology import as_streams, default_start_method, topology_of
 from safeloader.stages import Role
 from safeloader.upstream.api import DATAPIPE_TYPES, Adapter, DataLoader2, DataPipe, MapDataPipe, iter_pipes
 from safeloader.upstream.internals import unsharded_pipe, unwrapped_dataset
@@ -148,6 +148,7 @@ class Lint(Adapter):  # type: ignore[misc]
         strictness: "strict", "standard", "lenient" or "off".
         rules: A severity, or "off", for each rule that should not have its own.
         process_group: The data-parallel ranks, if they are not the whole job.
+        num_streams: The argument of that name of a SafeDataLoader2.
     """
 
     def __init__(
@@ -157,6 +158,7 @@ class Lint(Adapter):  # type: ignore[misc]
         strictness: Strictness = "standard",
         rules: Mapping[str, str] | None = None,
         process_group: Any = None,
+        num_streams: int | None = None,
     ) -> None:
         check_service(reading_service)
         check_strictness(strictness)
@@ -165,6 +167,7 @@ class Lint(Adapter):  # type: ignore[misc]
         self.rules = checked_rules(rules)
         self.checks = run_time_checks(strictness, self.rules)
         self.process_group = checked_group(process_group)
+        self.num_streams = num_streams
         self.report = Report()
         self.share: tuple[object, ...] = ()
         self._of_original: list[Finding] | None = None
@@ -182,7 +185,8 @@ class Lint(Adapter):  # type: ignore[misc]
         if self.strictness == "off":
             return datapipe
         loader = Loader.UPSTREAM if self._of_original is None else Loader.SAFE
-        plan = Plan(datapipe, topology_of(self.reading_service, group=self.process_group), loader, self.share)
+        topology = as_streams(topology_of(self.reading_service, group=self.process_group), self.num_streams)
+        plan = Plan(datapipe, topology, loader, self.share)
         self.report = self.examine(plan, self.rules)
         findings = shown(self.strictness, self.report)
         if refuses(self.strictness, self.report):
