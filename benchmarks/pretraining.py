@@ -97,10 +97,11 @@ def tokens_per_second(name, kind, split, duration):
     torch.set_num_threads(1)
     batches = LOADERS[name](corpora(kind), split)
     assert tuple(next(batches).shape) == (BATCH_SIZE, LENGTH)
-    start = time.perf_counter()
-    for count, _ in enumerate(batches, 1):
-        if (elapsed := time.perf_counter() - start) > duration:
-            return count * BATCH_SIZE * LENGTH / elapsed
+    start, count = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - start) < duration:
+        next(batches)
+        count += 1
+    return count * BATCH_SIZE * LENGTH / elapsed
 
 
 def packing(options):
