@@ -14,21 +14,22 @@ from typing import Any
 from torch.utils.data.graph import traverse_dps
 
 from safeloader.auditing import engine
-from safeloader.auditing.evaluation import compare
+from safeloader.auditing.evaluation import compare, tapped
+from safeloader.auditing.passes import Passes, PassFailed, RankProcesses, without_internals
+from safeloader.auditing.reading import (
+    Parallelism,
+    PassConfig,
+    Pipeline,
+    can_tap,
+)
 from safeloader.auditing.report import AuditReport
-from safeloader.auditing.running.passes import Passes
-from safeloader.auditing.running.processes import RankProcesses
-from safeloader.auditing.running.records import Parallelism, PassConfig, PassFailed, Pipeline
-from safeloader.auditing.running.traces import without_internals
 from safeloader.isolation.copying import isolate
 from safeloader.isolation.pickling import SourcesFirst, dumps, explain_unpicklable
 from safeloader.linting import lint
-from safeloader.plan.callables import entry_functions
-from safeloader.plan.flow import Step, has_role
+from safeloader.plan.flow import Step
 from safeloader.services.arguments import shared_from
 from safeloader.services.checks import check_seconds
-from safeloader.stages import Role
-from safeloader.upstream.api import DataPipe, MapDataPipe, MultiProcessingReadingService, iter_pipes
+from safeloader.upstream.api import DataPipe, MultiProcessingReadingService
 
 __all__ = ["assert_loadable"]
 
@@ -74,12 +75,12 @@ def assert_loadable(
         passes = passes.for_pipeline(variant)
         outcome = _outcome(passes, run, must_end=limit is None)
         if not outcome.ok:
-            later = _has_faults(outcome) and not outcome.epochs[0].faults
+            later = bool(outcome.epochs) and not outcome.epochs[0].faults and outcome.outcome == "failed"
             check = f"{'second epoch' if later else 'same samples'} in {name}"
-            stage = outcome.failed_stage or outcome.stage or _first_that(_has_faults, passes, run).label
+            stage = outcome.failed_stage or outcome.stage or pipeline.flow.output.label
             raise _failure(check, stage, str(outcome))
-        if _is_empty(outcome):
-            raise _failure("any samples", _first_that(_is_empty, passes, run).label, str(outcome))
+        if not outcome.epochs[0].samples:
+            raise _failure("any samples", _first_empty_step(passes, run).label, str(outcome))
 
 
 def _failure(check: str, stage: str, detail: str) -> AssertionError:
@@ -130,7 +131,7 @@ def _variants(pipeline: Pipeline) -> Iterator[tuple[str, Pipeline]]:
         yield f"torch's DataLoader with num_workers={count}", replace(pipeline, classic_workers=count)
 
 
-def _outcome(passes: Passes, run: PassConfig, *, must_end: bool = False) -> AuditReport:
+def _outcome(passes: Passes, run: PassConfig, *, must_end: bool) -> AuditReport:
     try:
         if must_end:
             engine.check_ended(passes, run)
@@ -139,35 +140,9 @@ def _outcome(passes: Passes, run: PassConfig, *, must_end: bool = False) -> Audi
         return AuditReport(failure=str(failure), failed_stage=failure.stage)
 
 
-def _has_faults(outcome: AuditReport) -> bool:
-    return any(epoch.faults for epoch in outcome.epochs)
-
-
-def _is_empty(outcome: AuditReport) -> bool:
-    return outcome.ok and not outcome.epochs[0].samples
-
-
-def _first_that(fails: Callable[[AuditReport], bool], passes: Passes, run: PassConfig) -> Step:
-    """Read the pipeline up to each stage that might be at fault, as long as there is time."""
-    pipeline = passes.pipeline
-    flow = pipeline.flow
-    is_sharder = has_role(Role.SHARD, Role.DISPATCH)
-    sharded_later = flow.nearest_after(is_sharder)
-    for step in flow.steps[:-1]:
-        if step.role in (Role.FORK, Role.DEMUX, Role.SPLIT):  # Only their children can be read.
-            continue
-        pipe = step.members[-1].pipe
-        if step in sharded_later:
-            pipe = iter_pipes.ShardingFilter(
-                pipe.to_iter_datapipe() if isinstance(pipe, MapDataPipe) else pipe
-            )
-        part = Passes(replace(pipeline, pipe=pipe), deadline=passes.deadline)
-        outcome = _outcome(part, run)
-        if time.monotonic() > passes.deadline:
-            return next(
-                (each for each in flow.steps[step.index :] if entry_functions(each.pipe)), flow.output
-            )
-        # A crash does not count: only a later stage may make its items fit to leave a worker.
-        if fails(outcome):
-            return step
+def _first_empty_step(passes: Passes, run: PassConfig) -> Step:
+    flow = passes.pipeline.flow
+    empty = (step for step in filter(can_tap, flow.steps) if not len(passes.digests(tapped(run, [step]))))
+    with contextlib.suppress(PassFailed):
+        return next(empty, flow.output)
     return flow.output

@@ -6,7 +6,7 @@ import torch
 from safeloader import ConfigError
 from safeloader.testing import assert_loadable
 
-from tests.auditing.stages import ByHand, Custom, GlobalShuffle, Unseen
+from tests.auditing.stages import ByHand, Custom, GlobalShuffle, UnseededShuffle, Unseen
 from tests.support import W, dispatched, sharded, within
 
 
@@ -62,8 +62,8 @@ FAILURES = {
     ),
     "same samples in SafeDataLoader2 with num_workers=1": ("ByHand", lambda: ByHand(6, slip=-1)),
     "same samples in SafeDataLoader2 with num_workers=2": (
-        "GlobalShuffle",
-        lambda: GlobalShuffle(W(1000)).sharding_filter(),
+        "UnseededShuffle",
+        lambda: UnseededShuffle(W(1000)).sharding_filter(),
     ),
     "same samples in torch's DataLoader with num_workers=2": (
         "sharding_round_robin_dispatch",
@@ -80,6 +80,12 @@ def test_a_failure_names_the_check_and_the_stage(check):
     with pytest.raises(AssertionError) as failure:
         assert_loadable(make().map(str))
     assert str(failure.value).startswith(f'The check "{check}" failed at {stage}:')
+
+
+@pytest.mark.soak
+def test_a_shuffle_that_only_our_loader_keeps_in_step_fails_under_torchs():
+    with pytest.raises(AssertionError, match='DataLoader with num_workers=2" failed at GlobalShuffle'):
+        assert_loadable(GlobalShuffle(W(1000)).sharding_filter())
 
 
 def test_a_hang_fails_at_the_deadline(leaves_nothing):

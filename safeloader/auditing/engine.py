@@ -1,21 +1,33 @@
-"""`audit()`: check its arguments, and turn whatever happens into a report."""
+"""`audit()`: check its arguments, turn whatever happens into a report, and try a resume."""
 
 from __future__ import annotations
 
+import contextlib
 import inspect
+import pickle
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from safeloader.auditing.evaluation import as_written, evaluate
-from safeloader.auditing.report import AuditReport
-from safeloader.auditing.resuming import try_resume
-from safeloader.auditing.running.passes import Passes
-from safeloader.auditing.running.records import Parallelism, PassConfig, PassFailed, Pipeline
+from safeloader.auditing.evaluation import as_written, evaluate, tapped
+from safeloader.auditing.passes import Passes, PassFailed
+from safeloader.auditing.reading import (
+    Parallelism,
+    PassConfig,
+    Pipeline,
+    can_tap,
+)
+from safeloader.auditing.report import AuditReport, ResumeReport
+from safeloader.auditing.samples import Epoch
 from safeloader.errors import ConfigError
+from safeloader.execution.state.declared import declared_by
+from safeloader.linting import lint
+from safeloader.linting.strictness import checked_rules
 from safeloader.options import BALANCE, Options, Resume, UnevenRanks
 from safeloader.plan.analysis.order import endless_steps
+from safeloader.resume.progress import RankProgress
+from safeloader.resume.state import read_state
 from safeloader.services import arguments, checks
 from safeloader.services.groups import size_of
 from safeloader.upstream.api import DataLoader2, DataPipe, ReadingServiceInterface
@@ -41,6 +53,7 @@ def audit(
     retries: int = 0,
     optimize: bool = True,
     resume: Resume | None = "auto",
+    rules: Mapping[str, str] | None = None,
 ) -> AuditReport:
     """Run a pipeline with real workers and ranks, and compare what arrives with a plain serial pass.
 
@@ -63,6 +76,7 @@ def audit(
         retries: As the loader will be given it.
         optimize: As the loader will be given it.
         resume: As the loader will be given it, for a trial of a resume. None leaves that trial out.
+        rules: As the loader will be given it. Only the rules that are checked at run time matter here.
     """
     check_pipe(datapipe)
     checks.check_service(reading_service)
@@ -84,7 +98,9 @@ def audit(
         retries=retries,
     )
     shared = arguments.shared_from(share)
-    pipeline = Pipeline(datapipe, reading_service, int(world_size), key, timeout, options, shared)
+    pipeline = Pipeline(
+        datapipe, reading_service, int(world_size), key, timeout, options, shared, checked_rules(rules)
+    )
     arguments.check_options(options, pipeline.topology)
     arguments.check_against_graph(pipeline.flow.graph, options, pipeline.topology)
     run = PassConfig(
@@ -92,14 +108,19 @@ def audit(
     )
     passes = Passes(pipeline, progress=progress)
     try:
+        stop = passes.run_checked(as_written(run))
         if limit is None:
             check_ended(passes, as_written(run))
         report = evaluate(passes, run)
     except PassFailed as failure:
         return AuditReport(failure=str(failure), failed_stage=failure.stage)
+    if stop and report.outcome == "failed":
+        return replace(report, hints=(*report.hints, "in training, the loader would stop with a LintError"))
+    if stop:  # Random content can hide from the counts what the loader's own comparison sees.
+        return replace(report, failure=str(stop))
     if resume is None or report.outcome == "failed":
         return report
-    return replace(report, resume=try_resume(passes, run, passes.run(as_written(run)).epochs[0]))
+    return replace(report, resume=_try_resume(passes, run, passes.run(as_written(run)).epochs[0]))
 
 
 def check_pipe(datapipe: Any) -> None:
@@ -144,3 +165,83 @@ def _too_long() -> ConfigError:
         f"This pipeline yields more than {MOST_WITHOUT_LIMIT:,} samples, so it needs a limit. Write "
         "limit=10000 to check its start, or a limit above its length to check all of it."
     )
+
+
+def _try_resume(passes: Passes, run: PassConfig, first: Epoch) -> ResumeReport | None:
+    """Save a state in mid-epoch, resume from it in new processes, and compare what follows.
+
+    Returns None if `first`, an epoch of the pipeline as written, is too short to have a middle.
+    """
+    items = min(len(delivery.sizes) for delivery in first)
+    if items < 2:
+        return None
+    # A later epoch shows what stages keep from the one before.
+    unedited = PassConfig(
+        Parallelism.FULL, run.seed, run.limit, min(run.epochs, 2), lockstep=True, unedited=True
+    )
+    at = (unedited.epochs, items // 2)
+    try:
+        saved = passes.run(replace(unedited, save_at=items // 2)).epochs[-1]
+        if any(delivery.state is None for delivery in saved):
+            return None
+        states = tuple(delivery.state for delivery in saved if delivery.state)
+        resumed = passes.run(replace(unedited, epochs=1, states=states, rebuilt=True, save_at=1)).epochs[0]
+    except PassFailed as failure:
+        return ResumeReport(
+            *at, exact=False, stage=failure.stage or _inexact_stage(passes, unedited), failure=str(failure)
+        )
+    slow = next(_reasons_to_replay(passes.pipeline, states), None)
+    later = tuple(delivery.state for delivery in resumed if delivery.state)
+    if not slow and (slow := next(_reasons_to_replay(passes.pipeline, later), None)):  # The seek went wrong.
+        slow += f" ({stages})" if (stages := _stages_with_a_state(passes.pipeline)) else ""
+    for before, after in zip(saved, resumed, strict=True):
+        rest = before.digests[sum(before.sizes[: items // 2]) :]
+        if after.digests[: len(rest) if before.limited else None] != rest:
+            return ResumeReport(*at, exact=False, stage=_inexact_stage(passes, unedited), slow_because=slow)
+    return ResumeReport(*at, exact=True, slow_because=slow)
+
+
+def _reasons_to_replay(pipeline: Pipeline, states: tuple[bytes, ...]) -> Iterator[str]:
+    """Why a resume cannot seek: first what the saved states say, and then what the lint says."""
+    for state in states:
+        position = read_state(pickle.loads(state)[0]).position
+        if position.carried:
+            yield f"{position.carried} depends on the earlier epochs, which are read again too"
+        for progress in map(RankProgress.from_text, position.progress):
+            yield from (mark.slow_because for mark in progress.marks if mark and mark.slow_because)
+    if pipeline.options.resume == "replay":
+        yield 'resume="replay" asks for that'
+    for finding in lint(pipeline.pipe, pipeline.service, world_size=pipeline.world_size).findings:
+        if finding.rule == "slow-resume":
+            yield finding.message.partition(", so ")[0]
+
+
+def _inexact_stage(passes: Passes, run: PassConfig) -> str | None:
+    """The first stage that gives other items in a second run, or else those that save their own state."""
+    with contextlib.suppress(PassFailed):
+        for step in filter(can_tap, passes.pipeline.flow.steps):
+            once, again = (passes.run(replace(tapped(run, [step]), rebuilt=each)) for each in (False, True))
+            if any(map(_differ, once.epochs, again.epochs)):
+                return step.label
+    return _stages_with_a_state(passes.pipeline)
+
+
+def _stages_with_a_state(pipeline: Pipeline) -> str | None:
+    steps = (
+        step for step in pipeline.flow.steps if any(declared_by(each) is not None for each in step.members)
+    )
+    return " or ".join(step.label for step in steps) or None
+
+
+def _differ(one: Epoch, other: Epoch) -> bool:
+    """Under a limit, workers read different amounts ahead, so only each one's first items count."""
+    for first, second in zip(one, other, strict=True):
+        for worker in {*first.workers, *second.workers}:
+            mine, theirs = (
+                [digest for digest, maker in zip(each.digests, each.workers, strict=True) if maker == worker]
+                for each in (first, second)
+            )
+            count = min(len(mine), len(theirs)) if first.limited else None
+            if mine[:count] != theirs[:count]:
+                return True
+    return False

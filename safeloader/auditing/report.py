@@ -54,7 +54,7 @@ class Share:
 
 @dataclass(frozen=True)
 class EpochReport:
-    """What `drop_last` and uneven ranks leave out is no fault, and is still counted in `samples`."""
+    """The counts of one epoch. `samples` includes those that `drop_last` and uneven ranks leave out."""
 
     samples: int
     expected: int | None  # None where serial passes do not tell.
@@ -65,7 +65,7 @@ class EpochReport:
     shares: tuple[Share, ...] = ()
     dropped_by_drop_last: int = 0
     dropped_by_uneven_ranks: int = 0
-    left_over: int = 0  # Items that a packer makes in a serial pass from what its workers each have left.
+    left_over: int = 0  # Items that a packer does not make, because each worker has an unfinished one.
 
     @property
     def faults(self) -> int:
@@ -105,10 +105,10 @@ class ResumeReport:
 
 @dataclass(frozen=True, repr=False)
 class AuditReport:
-    """The counts are those of the epoch in which each is worst. None stands for "could not be told"."""
+    """What an audit found. Each count is that of its worst epoch, and None means that it could not tell."""
 
     epochs: tuple[EpochReport, ...] = ()
-    failure: str | None = None  # How the pipeline crashed or hung.
+    failure: str | None = None  # How the pipeline crashed or hung, or why the loader would stop it.
     failed_stage: str | None = None  # Where, if that was in the user's code.
     order_changes: bool | None = None  # From one epoch to the next.
     seed_repeats: bool | None = None  # The same seed gave the same samples in the same order.

@@ -152,6 +152,7 @@ def _audit(arguments: argparse.Namespace) -> int:
             retries=options.retries,
             optimize=options.optimize,
             resume=None if arguments.no_resume else options.resume,
+            rules={name: "off" for name, action in options.checks.actions.items() if action != "raise"},
         )
     if options.epoch_length is not None:
         unchecked = f"epochs of epoch_length={options.epoch_length}. The pipe was read without it"

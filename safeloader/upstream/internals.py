@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import gc
 import sys
-from types import GeneratorType
 from typing import Any
 
 from torch.utils.data.datapipes import datapipe as torch_datapipe
@@ -75,18 +73,6 @@ def items_yielded(pipe: DataPipe) -> int:
 def is_loaded_map(pipe: DataPipe) -> bool:
     """Whether a `to_map_datapipe` has read its source."""
     return vars(pipe).get("_map") is not None
-
-
-def ids_being_read() -> set[int]:
-    """The `id` of each pipe with a suspended pass. torch keeps no list of them, so this searches the heap."""
-    generators = (each for each in gc.get_objects() if type(each) is GeneratorType)
-    frames = (each.gi_frame for each in generators if each.gi_code.co_name == "wrap_generator")
-    return {
-        id(names["datapipe"])
-        for names in (frame.f_locals for frame in frames if frame)
-        if "iterator_id" in names
-        and names["iterator_id"] == vars(names["datapipe"]).get("_valid_iterator_id")
-    }
 
 
 def unwrapped_dataset(dataset: Any) -> Any:

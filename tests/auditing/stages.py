@@ -25,6 +25,13 @@ class GlobalShuffle(Custom):
         yield from items
 
 
+class UnseededShuffle(Custom):
+    def __iter__(self):
+        items = list(self.source)
+        random.Random().shuffle(items)
+        yield from items
+
+
 class Unseen(Custom):
     """Forgets to clear its memory for the next epoch."""
 

@@ -10,7 +10,8 @@ import numpy
 import pytest
 import torch
 
-from safeloader.auditing.running.digests import digest_of, label_of
+from safeloader.auditing.samples import label_of
+from safeloader.execution.digests import full_digest
 
 
 @dataclass
@@ -42,32 +43,34 @@ DISTINCT = [
 
 
 def test_different_content_has_different_digests():
-    assert len(set(map(digest_of, DISTINCT))) == len(DISTINCT)
+    assert len(set(map(full_digest, DISTINCT))) == len(DISTINCT)
 
 
 def test_a_digest_survives_the_way_from_a_worker():
-    assert [digest_of(pickle.loads(pickle.dumps(each))) for each in DISTINCT] == list(
-        map(digest_of, DISTINCT)
+    assert [full_digest(pickle.loads(pickle.dumps(each))) for each in DISTINCT] == list(
+        map(full_digest, DISTINCT)
     )
 
 
 def test_an_image_counts_by_its_pixels():
     image = pytest.importorskip("PIL.Image")
-    first, same, other = (digest_of(image.new("L", (2, 2), shade)) for shade in (0, 0, 1))
+    first, same, other = (full_digest(image.new("L", (2, 2), shade)) for shade in (0, 0, 1))
     assert first == same != other
 
 
 def test_layout_and_identity_do_not_count():
     grid = torch.arange(6.0).reshape(2, 3)
     assert (
-        digest_of(grid.T) == digest_of(grid.T.contiguous().requires_grad_()) == digest_of(grid.T.to_sparse())
+        full_digest(grid.T)
+        == full_digest(grid.T.contiguous().requires_grad_())
+        == full_digest(grid.T.to_sparse())
     )
-    assert digest_of(grid.numpy().T) == digest_of(grid.numpy().T.copy())
-    assert digest_of({"a": 1, "b": 2}) == digest_of({"b": 2, "a": 1})
-    assert digest_of(Box(threading.Lock())) == digest_of(Box(threading.Lock()))
+    assert full_digest(grid.numpy().T) == full_digest(grid.numpy().T.copy())
+    assert full_digest({"a": 1, "b": 2}) == full_digest({"b": 2, "a": 1})
+    assert full_digest(Box(threading.Lock())) == full_digest(Box(threading.Lock()))
     loop = [1]
     loop.append(loop)
-    assert digest_of(loop) == digest_of(copy.deepcopy(loop))
+    assert full_digest(loop) == full_digest(copy.deepcopy(loop))
 
 
 def test_a_label_is_one_short_line():

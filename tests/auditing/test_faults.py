@@ -8,13 +8,13 @@ import numpy
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils.data import get_worker_info
+from torch.utils.data import WeightedRandomSampler, get_worker_info
 
 from safeloader import ConfigError
 
 from torchdata.datapipes.iter import IterableWrapper, SampleMultiplexer
 
-from tests.auditing.stages import ByHand, Custom, GlobalShuffle, Unseen, audit
+from tests.auditing.stages import ByHand, Custom, GlobalShuffle, UnseededShuffle, Unseen, audit
 from tests.pipelines import CountsEpochs, Jitter
 from tests.support import DI, MP, SEQ, InMainProcess, W, sharded
 
@@ -36,9 +36,40 @@ def test_a_missing_sharder_is_counted_and_its_workers_are_named():
 
 
 @pytest.mark.parametrize(("service", "ranks"), [(TWO, 1), (DI(), 2)], ids=["workers", "ranks"])
-def test_a_shuffle_by_the_global_generator_duplicates_as_much_as_it_loses(service, ranks):
-    report = audit(GlobalShuffle(W(1000)).sharding_filter(), service, world_size=ranks)
-    assert 200 < report.duplicated == report.missing < 300
+def test_a_shuffle_by_an_unseeded_generator_duplicates_as_much_as_it_loses(service, ranks):
+    report = audit(UnseededShuffle(W(1000)).sharding_filter(), service, world_size=ranks, epochs=1)
+    assert 150 < report.duplicated == report.missing < 350
+    assert (report.failure, report.stage) == (None, "UnseededShuffle")
+    assert "the loader would stop with a LintError" in str(report)
+
+
+@pytest.mark.parametrize(("service", "ranks"), [(TWO, 1), (DI(), 2)], ids=["workers", "ranks"])
+def test_a_shuffle_by_the_global_generator_is_right(service, ranks):
+    pipe = GlobalShuffle(W(1000)).sharding_filter()
+    report = audit(pipe.prefetch() if ranks == 1 else pipe, service, world_size=ranks)
+    assert (report.outcome, report.order_changes, report.seed_repeats) == ("passed", True, True)
+
+
+def test_a_fault_that_random_content_hides_from_the_counts_is_found_by_the_run_time_rules():
+    pipe = UnseededShuffle(W(200)).sharding_filter().map(lambda item: (item, random.random()))
+    report = audit(pipe, TWO, epochs=1)
+    assert (report.outcome, report.duplicated) == ("failed", 0)
+    assert "error[streams-disagree]: UnseededShuffle" in report.failure
+    assert audit(pipe, TWO, epochs=1, rules={"streams-disagree": "off"}).outcome == "partial"
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(
+    "source",
+    [
+        lambda: W(400).filter(lambda item: random.random() < 0.5),
+        lambda: IterableWrapper(WeightedRandomSampler(range(1, 401), 400)),
+    ],
+    ids=["filter", "weighted sampler"],
+)
+def test_a_random_choice_before_the_sharder_is_no_fault(source):
+    report = audit(source().sharding_filter(), SEQ(DI(), TWO), world_size=2, key=int)
+    assert (report.ok, report.seed_repeats, report.same_draws) == (True, True, ()), report
 
 
 @pytest.mark.parametrize(("slip", "expected"), [(1, (1, 0, 0)), (-1, (0, 2, 0)), (0, (0, 0, 0))])
@@ -85,16 +116,10 @@ def test_a_source_may_shard_by_its_rank():
     assert audit(pipe, DI(), world_size=2).ok
 
 
-@pytest.mark.parametrize(
-    "source",
-    [
-        lambda: SampleMultiplexer({W(30): 1, W(30).map(str): 1}),
-        lambda: IterableWrapper(set(map(str, range(60)))),
-    ],
-    ids=["unseeded multiplexer", "set of strings"],
-)
-def test_what_each_rank_would_build_in_its_own_way_differs_between_them(source):
-    assert audit(source().sharding_filter(), DI(), world_size=2).duplicated > 0
+def test_a_set_of_strings_has_another_order_on_each_rank():
+    assert (
+        audit(IterableWrapper(set(map(str, range(60)))).sharding_filter(), DI(), world_size=2).duplicated > 0
+    )
 
 
 def mixture_cut_short(join="zip", before_sharder=lambda pipe: pipe):
@@ -126,7 +151,7 @@ def test_a_key_finds_duplicates_in_a_later_epoch_of_such_a_mixture():
             items = list(self.source)
             self.epochs += 1
             if self.epochs > 1:
-                random.shuffle(items)
+                random.Random().shuffle(items)
             yield from items
 
     def audited(**stages):

@@ -45,13 +45,6 @@ SHRUNK = {
         "refused",
         False,
     ),
-    "two unseeded mixtures": (
-        Case(
-            "mixture(mixture(stream(24), stream(24), seed=None).sharding_filter(), stream(0), seed=1)", 0, 2
-        ),
-        "refused",
-        False,
-    ),
     "an unsharded shuffle in the middle of a zip": (
         Case(
             "stream(24).sharding_filter().zip(table(31).to_iter_datapipe().shuffle())"

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.utils.data import get_worker_info
 
+from safeloader import mix, pack
 from safeloader.testing import assert_loadable
 
 from torchdata.datapipes.iter import IterDataPipe, SampleMultiplexer
@@ -182,3 +183,43 @@ def test_a_fault_that_only_the_first_run_has_is_not_ok(tmp_path, drop_last, outc
     report = audit(W(10).sharding_filter().filter(cached).batch(2, drop_last), TWO)
     assert report.outcome == outcome
     assert "first run" in str(report)
+
+
+def test_finding_a_packer_takes_the_same_few_readings_however_many_stages_there_are(tmp_path):
+    def counted(number):
+        if number == 0:
+            with open(tmp_path / "readings", "a") as file:
+                file.write("x")
+        return number
+
+    pipe = Passes(Packs(Passes(Passes(Passes(sharded(100).map(counted))).map(document))))
+    report = audit(pipe, TWO)
+    assert (report.outcome, report.stage, report.left_over) == ("partial", "Packs", 1)
+    assert len((tmp_path / "readings").read_text()) == 9
+
+
+def tokens(number):
+    return [number] * (1 + number % 7)
+
+
+@pytest.mark.parametrize("split", [True, False])
+@pytest.mark.one_in(2)
+def test_pack_is_judged_by_the_documents_that_go_into_it(split):
+    def audited(source):
+        pipe = pack(source.map(tokens), 16, split=split).batch(4, drop_last=True).collate()
+        return audit(pipe, TWO, key=lambda document: document[0], epochs=1)
+
+    right = audited(W(300).shuffle().sharding_filter())
+    assert (right.outcome, right.epochs[0].samples) == ("passed", 300), right
+    assert right.dropped_by_drop_last < 8
+    assert (audited(ByHand(300, slip=1)).duplicated, audited(ByHand(300, slip=-1)).missing) == (1, 2)
+
+
+@pytest.mark.soak
+def test_a_packed_mix_shows_a_source_that_is_not_sharded():
+    def audited(second):
+        sources = {"a": sharded(5000).map(tokens), "b": second.map(lambda number: tokens(number + 5000))}
+        return audit(pack(mix(sources, {"a": 2, "b": 1}, size=len), 16).batch(4).collate(), TWO, limit=80)
+
+    assert audited(W(5000).shuffle().sharding_filter()).outcome == "partial"
+    assert audited(W(5000)).duplicated > 0

@@ -1,23 +1,144 @@
-"""Take batches apart, so that the place of a batch's edge is no fault.
+"""Find the samples in an item, and reduce each to a digest.
 
-A collate function may pad, pack or reduce, which cannot be undone. So the functions that follow a `batch`
-are made to carry its samples along beside their result.
+Workers end their batches at other samples than a serial pass does, so batches are taken apart. A collate
+function may pad, pack or reduce, which cannot be undone. The functions after a `batch` are therefore made to
+carry its samples along beside their result.
 """
 
 from __future__ import annotations
 
+import contextlib
 import copy
-from collections.abc import Iterable
-from dataclasses import dataclass
+import reprlib
+from array import array
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.utils.data import DataChunk
 
+from safeloader.errors import ConfigError
+from safeloader.execution.digests import full_digest
+from safeloader.execution.skips import Skipped
+from safeloader.isolation.arrays import is_array
 from safeloader.plan.callables import names_in, reachable_functions
 from safeloader.plan.flow import Flow, Step, has_role
 from safeloader.stages import Role, spec_of
+
+_SHOWN_VALUES = 4
+_LABEL_LENGTH = 120
+_LABELLED = 128  # The first samples are described, in case they turn out to be examples.
+
+
+MAIN_PROCESS = -1  # In place of a worker's number.
+
+
+@dataclass
+class Delivery:
+    """What one rank got in one epoch, or the next part of that."""
+
+    digests: array[int] = field(default_factory=lambda: array("q"))  # One for each sample.
+    sizes: array[int] = field(default_factory=lambda: array("i"))  # The number of samples in each item.
+    workers: array[int] = field(default_factory=lambda: array("h"))  # Who supplied each item.
+    labels: dict[int, str] = field(default_factory=dict)  # Descriptions of a few samples, by their digests.
+    stages: dict[int, Delivery] = field(default_factory=dict)  # What each step gave, if there were taps.
+    dropped: int = 0  # Samples that taps recorded and then left out, as `drop_last` would.
+    limited: bool = False  # The limit ended the epoch.
+    random: bool = False  # Random numbers may have decided which samples came.
+    skipped: tuple[Skipped, ...] = ()  # What `max_skipped` left out.
+    state: bytes | None = None  # The loader's and the global generators', if the pass was to save them.
+
+    def add(self, digests: list[int], labels: dict[int, str], worker: int) -> None:
+        """Note one item."""
+        self.digests.extend(digests)
+        self.sizes.append(len(digests))
+        self.workers.append(worker)
+        self.labels.update(labels)
+
+    def extend(self, more: Delivery) -> None:
+        self.digests += more.digests
+        self.sizes += more.sizes
+        self.workers += more.workers
+        self.labels.update(more.labels)
+        self.stages, self.dropped, self.state = more.stages, more.dropped, self.state or more.state
+        self.limited, self.random, self.skipped = more.limited, more.random, more.skipped
+
+    def at(self, steps: Iterable[int]) -> Delivery:
+        """What these steps gave, in place of what the loader delivered."""
+        together = Delivery()
+        for step in sorted(steps):
+            together.extend(self.stages.get(step, Delivery()))
+        return replace(together, limited=self.limited, random=self.random, skipped=self.skipped)
+
+
+Epoch = list[Delivery]  # One for each rank.
+
+
+@dataclass
+class Digester:
+    """Gives the digests of the samples in an item, and descriptions of a few."""
+
+    split: Splitter
+    key: Callable[[Any], Any] | None
+    key_may_fail: bool  # The samples may have another form here than the one that the key was written for.
+    wanted: set[int]  # Digests whose samples are still to be described.
+    count: int = 0
+
+    def __call__(self, item: Any) -> tuple[list[int], dict[int, str]]:
+        digests, labels = [], {}
+        for identity in map(self._identify, self.split(item)):
+            digests.append(digest := full_digest(identity))
+            self.count += 1
+            if self.count <= _LABELLED or digest in self.wanted:
+                self.wanted.discard(digest)
+                with contextlib.suppress(Exception):  # An example is not worth failing for.
+                    labels[digest] = label_of(identity)
+        return digests, labels
+
+    def _identify(self, sample: Any) -> Any:
+        try:
+            return sample if self.key is None else self.key(sample)
+        except Exception as error:
+            if self.key_may_fail:
+                return sample
+            raise ConfigError(
+                f"key= raised {type(error).__name__} for the sample {label_of(sample)}. It gets one sample, "
+                "as it is before any batch or collate."
+            ) from error
+
+
+def as_tensor(values: array[int]) -> Tensor:
+    dtype = {2: torch.int16, 4: torch.int32, 8: torch.int64}[values.itemsize]
+    return torch.frombuffer(values, dtype=dtype) if values else torch.empty(0, dtype=dtype, device="cpu")
+
+
+def digests_in(epoch: Iterable[Delivery]) -> Tensor:
+    return torch.cat([as_tensor(delivery.digests) for delivery in epoch])
+
+
+def label_of(sample: object) -> str:
+    """A short description, for a report's examples."""
+    text = " ".join(_Labels().repr(sample).split())
+    return text if len(text) <= _LABEL_LENGTH else f"{text[: _LABEL_LENGTH - 3]}..."
+
+
+class _Labels(reprlib.Repr):
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxstring = self.maxother = 80
+
+    def repr1(self, x: Any, level: int) -> str:
+        if isinstance(x, bytes):
+            return f"{x[:24]!r}{'...' if len(x) > 24 else ''}"
+        if is_array(x) or (isinstance(x, torch.Tensor) and x.layout is torch.strided and not x.is_nested):
+            name, flat = "array" if is_array(x) else "tensor", x.reshape(-1)
+            values = self.repr1(flat[:_SHOWN_VALUES].tolist() if x.ndim else x.tolist(), level)
+            return f"{name}({values}, shape={tuple(x.shape)})" if x.ndim else f"{name}({values})"
+        return super().repr1(x, level)
 
 
 @dataclass(frozen=True)
@@ -75,7 +196,7 @@ def keep_samples(flow: Flow, *, forgiving: bool) -> None:
 
 
 def unreadable_batches(flow: Flow) -> list[Step]:
-    """The batches whose edges move with the sharding, and that reach a stage which may act on them."""
+    """The `batch` steps after the sharder whose batches reach a stage that may look into them."""
     hidden = flow.nearest_after(lambda step: step.role is Role.FILTER or _looks_inside(step))
     sharded_later = flow.nearest_after(has_role(Role.SHARD, Role.DISPATCH))
     return [

@@ -1,1 +1,0 @@
-"""Run one pass over a pipeline in processes of its own, and record digests of what it yields."""

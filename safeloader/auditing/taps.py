@@ -1,0 +1,173 @@
+"""Record what goes on inside a running pipeline, in whichever process: its samples and its generators."""
+
+from __future__ import annotations
+
+import json
+import os
+import pickle
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from safeloader.auditing.samples import MAIN_PROCESS, Delivery, Digester
+from safeloader.execution.digests import full_digest
+from safeloader.execution.hooks import call_hook
+from safeloader.isolation.generators import generator_at, global_generators, is_generator
+from safeloader.plan.callables import callables_of
+from safeloader.plan.flow import Step, has_role
+from safeloader.plan.plan import Plan
+from safeloader.stages import Role, Spec, register
+from safeloader.stages.spec import same
+from safeloader.upstream.api import DataPipe, IterDataPipe, WorkerInfo
+
+_LOOK_AFTER = frozenset({1, 2, 4, 8, 16, 32, 64})  # Items of the first epoch.
+
+
+class Tap(IterDataPipe[Any]):
+    """Hands on the items of a stage, and lets a log see them."""
+
+    def __init__(self, datapipe: Any, log: _SampleLog | _GeneratorLog) -> None:
+        self.datapipe, self.log = datapipe, log
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self.log.watch(self)
+
+    def __len__(self) -> int:
+        return len(self.datapipe)
+
+
+# The loader must not take a tap for the user's code, which would change how it shares the generators.
+register(Spec(Tap, "tap", Role.PASS, same))
+
+
+class Recording:
+    """The samples that the steps give on one rank, in a file for each epoch and process."""
+
+    def __init__(self, folder: Path) -> None:
+        self._current = folder / "current"
+
+    def insert(self, step: Step, digester: Digester, full_size: int) -> None:
+        """Turn the step's last stage into a tap on a copy of itself, so that its readers need no editing."""
+        pipe = step.members[-1].pipe
+        inner = object.__new__(type(pipe))
+        inner.__dict__ = pipe.__dict__
+        pipe.__dict__ = {"datapipe": inner, "log": _SampleLog(self._current, step.index, digester, full_size)}
+        pipe.__class__ = Tap
+
+    def begin_epoch(self, epoch: int) -> None:
+        self._current.with_name(str(epoch)).mkdir(parents=True)
+        self._current.with_name("next").symlink_to(str(epoch))
+        self._current.with_name("next").replace(self._current)
+
+    def add_to(self, delivery: Delivery, undivided: Collection[int], rank: int, ranks: int) -> None:
+        """Before the sharder, each stream reads everything. Of those steps, it counts only for its share."""
+        streams: dict[int, dict[tuple[int, int], int]] = defaultdict(dict)
+        for worker, (step, tap, *_) in self._entries() if undivided else ():
+            streams[step].setdefault((worker, tap), len(streams[step]))
+        counts: Counter[tuple[int, int, int]] = Counter()
+        for worker, (step, tap, digests, labels, is_dropped) in self._entries():
+            counts[step, worker, tap] += 1
+            share = rank + ranks * streams[step].get((worker, tap), 0)
+            if (
+                step not in undivided
+                or counts[step, worker, tap] % (ranks * len(streams[step]) or 1) == share
+            ):
+                delivery.stages.setdefault(step, Delivery()).add(digests, {}, worker)
+            delivery.labels.update(labels)
+            delivery.dropped += len(digests) if is_dropped else 0
+
+    def _entries(self) -> Iterator[tuple[int, Any]]:
+        pids = sorted(int(path.name) for path in self._current.iterdir())
+        workers = [
+            pid for pid in pids if pid != os.getpid()
+        ]  # They were started in the order of their numbers.
+        for pid in pids:
+            with (self._current / str(pid)).open("rb") as file:
+                while True:
+                    try:
+                        yield workers.index(pid) if pid in workers else MAIN_PROCESS, pickle.load(file)
+                    except (EOFError, pickle.UnpicklingError):  # After a limit, a worker may be in mid-write.
+                        break
+
+
+@dataclass(frozen=True)
+class _SampleLog:
+    current: Path  # A link to the folder of the current epoch.
+    step: int
+    digester: Digester
+    full_size: int  # Shorter batches are recorded and then dropped, as the stage's `drop_last` would.
+
+    def watch(self, tap: Tap) -> Iterator[Any]:
+        # A worker that is still reading the last epoch must keep writing to that epoch's file.
+        path, digester = self.current.resolve() / str(os.getpid()), replace(self.digester)
+        for item in tap.datapipe:
+            is_dropped = bool(self.full_size) and len(item) < self.full_size
+            with path.open("ab", 0) as file:  # Many streams with many taps cannot all keep a file open.
+                file.write(pickle.dumps((self.step, id(tap), *digester(item), is_dropped)))
+            if not is_dropped:
+                yield item
+
+
+@dataclass(frozen=True)
+class Observer:
+    """A worker_reset_fn that runs the user's, and then has the worker write down its generators' states."""
+
+    users_hook: Any
+    folder: Path
+    rank: int
+
+    def __call__(self, pipe: DataPipe, info: WorkerInfo, seeds: Any) -> DataPipe:
+        pipe = call_hook("worker_reset_fn", self.users_hook, pipe, info, seeds)
+        return Tap(pipe, _GeneratorLog(self.folder / f"draws-{self.rank}-{info.worker_id}"))
+
+
+@dataclass(frozen=True)
+class _GeneratorLog:
+    path: Path
+
+    def watch(self, tap: Tap) -> Iterator[Any]:
+        if self.path.exists():  # One epoch is enough.
+            yield from tap.datapipe
+            return
+        flow = Plan(tap.datapipe).flow
+        sharded_later = flow.nearest_after(has_role(Role.SHARD))  # There, equal draws are right.
+        generators = generators_of(step for step in flow.steps if step not in sharded_later)
+        for home in global_generators().values():
+            generators[f"the global generator of {home[0].partition('.')[0]}"] = generator_at(*home)
+        self._write(generators)
+        for count, item in enumerate(tap.datapipe, 1):
+            if count in _LOOK_AFTER:
+                self._write(generators)
+            yield item
+
+    def _write(self, generators: dict[str, Any]) -> None:
+        with self.path.open("a") as file:
+            print(json.dumps({name: full_digest(each) for name, each in generators.items()}), file=file)
+
+
+def drawn_alike(folder: Path) -> tuple[str, ...]:
+    """The generators that two workers had in one state, and that both went on to draw from."""
+    workers_at: dict[tuple[str, int], set[Path]] = defaultdict(set)
+    for path in folder.glob("draws-*"):
+        looks = [json.loads(line) for line in path.read_text().splitlines()]
+        for look in looks:
+            for name, state in look.items():
+                if state != looks[-1][name]:
+                    workers_at[name, state].add(path)
+    return tuple(sorted({name for (name, _), workers in workers_at.items() if len(workers) > 1}))
+
+
+def generators_of(steps: Iterable[Step]) -> dict[str, Any]:
+    """The generators that these steps and their functions hold, by the path to each."""
+    found: dict[str, Any] = {}
+    for step in steps:
+        is_seeded_by_service = step.spec.self_seeding and not step.opaque
+        if not is_seeded_by_service and (step.opaque or callables_of(step.pipe) or step.spec.mixes_at_random):
+            skip = {*global_generators(), *map(id, found.values())}
+            for held in step.parts(into_functions=True, skip=skip):
+                if is_generator(held.value):
+                    name = f"{step.label}.{held.path}"
+                    found[f"{name} (step {step.index})" if name in found else name] = held.value
+    return found
