@@ -58,9 +58,7 @@ def rates(name, workers, folder, options):
             pass
         return len(dataset) / (time.perf_counter() - start)
 
-    results = interleaved(1 + options.rounds, CONTENDERS, epoch)
-    loaders.clear()  # Stops the workers, whose queues would otherwise leak.
-    return {contender: each[1:] for contender, each in results.items()}
+    return {name: each[1:] for name, each in interleaved(1 + options.rounds, CONTENDERS, epoch).items()}
 
 
 def main():
