@@ -7,7 +7,7 @@ from functools import partial
 from types import FrameType, SimpleNamespace
 from typing import Any, NoReturn, TypeVar
 
-from safeloader.driver import Driver
+from safeloader.coordinator import Coordinator
 from safeloader.upstream.api import DataLoader2
 
 T_co = TypeVar("T_co", covariant=True)
@@ -46,9 +46,10 @@ def refuse_as_dataset(caller: FrameType) -> None:
 
 
 class LoaderHooks(DataLoader2[T_co]):  # type: ignore[misc]
-    """The base of `SafeDataLoader2`. It passes those calls to the driver."""
+    """The base of `SafeDataLoader2`. It passes those calls to the coordinator."""
 
-    _driver: Driver
+    _coordinator: Coordinator
+    _state_dict: dict[str, Any] | None
 
     __getitem__ = _Absent(_NOT_A_DATASET)
     dataset: Any = _Absent(_NOT_A_DATALOADER.format("dataset"))
@@ -62,7 +63,7 @@ class LoaderHooks(DataLoader2[T_co]):  # type: ignore[misc]
     @property
     def sampler(self) -> Any:
         """Has `set_epoch`, through which Lightning says which epoch it is about to run."""
-        return SimpleNamespace(set_epoch=partial(self._driver.set_epoch, self))
+        return SimpleNamespace(set_epoch=partial(self._coordinator.set_epoch, self))
 
     @property
     def batch_sampler(self) -> None:
@@ -70,22 +71,21 @@ class LoaderHooks(DataLoader2[T_co]):  # type: ignore[misc]
         return None
 
     def _restore_checkpoint_beginning_of_epoch(self) -> None:
-        self._driver.position.rewind()
-        self._state_dict: dict[str, Any] | None = None
+        self._coordinator.rewind(self)
 
     def _pause(self) -> None:
-        self._driver.guard_iterator()
-        if self._driver.is_resharding:  # The loader's own service is not running.
+        self._coordinator.guard_iterator()
+        if self._coordinator.stands_in:  # The loader's own service is not running.
             self._is_paused = True
         else:
             super()._pause()
 
     def _resume(self) -> None:
-        if self._driver.is_resharding:
+        if self._coordinator.stands_in:
             self._is_paused = False
         else:
             super()._resume()
 
     def _limit(self, num_batches: int | None) -> None:
-        if not self._driver.is_resharding:
+        if not self._coordinator.stands_in:
             super()._limit(num_batches)

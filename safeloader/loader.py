@@ -1,4 +1,4 @@
-"""SafeDataLoader2, which joins the copy, the lint, the saved states and the driver of its runs."""
+"""SafeDataLoader2, which joins the copy, the lint, the saved states and the coordinator."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from typing_extensions import Self
 
-from safeloader.driver import Driver
+from safeloader.coordinator import Coordinator
 from safeloader.execution.skips import Skipped
 from safeloader.hooks import LoaderHooks, refuse_as_dataset
 from safeloader.isolation.copying import isolate
@@ -51,6 +51,7 @@ class SafeDataLoader2(LoaderHooks[T_co]):
         max_skipped: Bad samples or shards that may be left out, per epoch and rank.
         retries: Further attempts after an I/O error.
         epoch_length: Items per epoch and rank, where the pipeline has no length.
+        num_streams: A fixed number of copies of the pipeline, for the same batches on any ranks and workers.
     """
 
     _terminated = True  # Until construction has succeeded, there is nothing to shut down.
@@ -74,6 +75,7 @@ class SafeDataLoader2(LoaderHooks[T_co]):
         max_skipped: int = 0,
         retries: int = 0,
         epoch_length: int | None = None,
+        num_streams: int | None = None,
     ) -> None:
         arguments.check_datapipe(datapipe)
         adapters = arguments.adapters_from(datapipe_adapter_fn)
@@ -81,7 +83,16 @@ class SafeDataLoader2(LoaderHooks[T_co]):
         checks.check_unused(reading_service)
         group = checked_group(process_group)
         self._options = Options(
-            timeout, max_restarts, uneven_ranks, optimize, resume, group, max_skipped, retries, epoch_length
+            timeout,
+            max_restarts,
+            uneven_ranks,
+            optimize,
+            resume,
+            group,
+            max_skipped,
+            retries,
+            epoch_length,
+            num_streams,
         )
         arguments.check_options(self._options, topology_of(reading_service, group=group))
         self._share = arguments.shared_from(share)
@@ -94,14 +105,14 @@ class SafeDataLoader2(LoaderHooks[T_co]):
         if datapipe is not None:
             template = Template(datapipe, self._adapt, self._lint, self._share, self._options)
 
-        self._driver = Driver()
+        self._coordinator = Coordinator()
         super().__init__(None)  # Given the pipe, upstream would pickle it twice.
         shut_down_at_exit(self)
         self.datapipe_adapter_fns = adapters or None
         self.reading_service: Any = service
         self._state_dict = None
         if template:
-            self._driver.adopt(self, template)
+            self._coordinator.adopt(self, template)
 
     @property
     def report(self) -> Report:
@@ -111,30 +122,29 @@ class SafeDataLoader2(LoaderHooks[T_co]):
     @property
     def skipped(self) -> list[Skipped]:
         """The samples and shards that `max_skipped` has left out of this epoch, on this rank."""
-        return self._driver.skipped()
+        return self._coordinator.skipped()
 
     @property
     def stats(self) -> Stats:
         """The items, seconds and waiting of the current or last epoch."""
-        return self._driver.stats()
+        return self._coordinator.stats()
 
     def seed(self, seed: int) -> None:
         """Seed the next epoch and those after it. After a load, the saved seed keeps the position."""
-        if self._driver.position.set_seed(arguments.check_seed(seed)):
-            self._state_dict = None
+        self._coordinator.seed(self, arguments.check_seed(seed))
 
     @searching_once()
     def __iter__(self) -> SafeIterator[T_co]:
         if self._terminated:
             raise RuntimeError("Cannot iterate over a loader that has been shut down. Make a new one.")
-        return self._driver.iterate(self)
+        return self._coordinator.iterate(self)
 
     def __len__(self) -> int:
         """Exactly how many items this rank gets in a whole epoch; a TypeError if that is not certain."""
         if self.datapipe is None:
             raise TypeError("The loader has no length until it has a pipe.")
         refuse_as_dataset(sys._getframe(1))
-        return self._driver.template(self).length()
+        return self._coordinator.template(self).length()
 
     def __bool__(self) -> bool:
         return True
@@ -143,7 +153,7 @@ class SafeDataLoader2(LoaderHooks[T_co]):
         """Stop the workers and release everything. Safe to call again."""
         if not self._terminated:
             self._terminated = True
-            self._driver.shutdown(self)
+            self._coordinator.shutdown(self)
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         # A copied or unpickled loader has not run `__init__`, so `shut_down_at_exit` does not know of it.
@@ -155,12 +165,12 @@ class SafeDataLoader2(LoaderHooks[T_co]):
 
     def state_dict(self, include_datapipe: bool = True) -> dict[str, Any]:
         """The position and the seeds. Without the pickled pipe it is small, and cheap at every step."""
-        return self._driver.state_dict(self, include_datapipe)
+        return self._coordinator.state_dict(self, include_datapipe)
 
     @searching_once()
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go to a saved position. A StateError leaves the loader as it was."""
-        self._driver.load(self, state_dict)
+        self._coordinator.load(self, state_dict)
 
     @classmethod
     def from_state(
@@ -180,6 +190,7 @@ class SafeDataLoader2(LoaderHooks[T_co]):
         max_skipped: int = 0,
         retries: int = 0,
         epoch_length: int | None = None,
+        num_streams: int | None = None,
     ) -> Self:
         """A loader over the state's pipe, at its position. This unpickles: use only states that you trust."""
         given = locals()

@@ -48,6 +48,7 @@ class Options:
     max_skipped: int = 0
     retries: int = 0
     epoch_length: int | None = None
+    num_streams: int | None = None
     checks: Checks = field(default_factory=Checks)  # From `strictness` and `rules`.
     # Counts the loaders that this process has made.
     serial: int = field(default_factory=itertools.count().__next__, compare=False)

@@ -7,13 +7,16 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import torch
+
 from safeloader.datasets.changes import LostChanges, warn_of_repeated_order
-from safeloader.errors import warn_user
+from safeloader.errors import ConfigError, StateError, warn_user
+from safeloader.isolation.arrays import is_array
 from safeloader.isolation.copying import isolate
 from safeloader.isolation.sharing import unchanging_data
 from safeloader.linting import Lint
 from safeloader.options import Options
-from safeloader.plan.analysis.order import unshared_shuffles
+from safeloader.plan.analysis.order import endless_steps, unshared_shuffles
 from safeloader.plan.depth import check_depth
 from safeloader.plan.model import build_graph
 from safeloader.plan.placement import Process, place
@@ -26,15 +29,26 @@ from safeloader.resume.contents import Contents
 from safeloader.resume.fingerprint import PORTABLE, fingerprint_of
 from safeloader.resume.pipes import Adapt
 from safeloader.resume.position import Position
-from safeloader.resume.setup import Setup, check_own_state, check_pipeline, check_topology
+from safeloader.resume.setup import Setup, check_pipeline
 from safeloader.resume.state import Saved
-from safeloader.resume.streams import DISTRIBUTED, Streams, check_resharding, streams_of
+from safeloader.resume.streams import (
+    DISTRIBUTED,
+    Dealt,
+    Streams,
+    check_fixed_streams,
+    check_resharding,
+    streams_of,
+)
 from safeloader.services import arguments
 from safeloader.services.groups import has_process_group, members_of, rank_in
 from safeloader.services.length import epoch_length
-from safeloader.services.topology import restores_itself, topology_of
+from safeloader.services.topology import as_streams, topology_of
 from safeloader.stages import Role
 from safeloader.upstream.api import DataPipe, MapDataPipe
+
+_AFRESH = (
+    "stages that carry something from one epoch to the next, such as a mixture's generator, start afresh"
+)
 
 
 class Template:
@@ -53,6 +67,7 @@ class Template:
             strictness=like.strictness,
             rules=like.rules,
             process_group=options.process_group,
+            num_streams=options.num_streams,
         )
         self.lint.inspect_original(original, share)
         copy = isolate(original, share)
@@ -61,7 +76,7 @@ class Template:
         self.pipe: DataPipe = adapt(pipe) if adapt else pipe
         self.adapted = adapt is not None
         self._share, self._large_data = share, copy.large_data
-        self._options = options
+        self.options = options
         self._graph = build_graph(self.pipe)
         check_depth(self._graph)
         self._check()
@@ -74,22 +89,48 @@ class Template:
             stage.spec.role is Role.CYCLE and vars(stage.pipe).get("count", 0) is None
             for stage in self._graph.stages
         )
-        placed = place(self._graph, self._topology.workers)
-        self._shuffles = any(stage.spec.self_seeding for stage in placed)
+        placed = place(self._graph, self._as_divided.workers)
+        self.shuffles = any(stage.spec.self_seeding for stage in placed)
         self.shuffles_in_main_process = any(
             stage.spec.self_seeding and process is Process.MAIN for stage, process in placed.items()
         )
 
     def topology(self) -> Topology:
-        return topology_of(self.lint.reading_service, group=self._options.process_group)
+        return topology_of(self.lint.reading_service, group=self.options.process_group)
 
     def streams(self) -> Streams:
         """Those of an epoch that begins now."""
-        return streams_of(self.lint.reading_service, self._options, self.topology().ranks)
+        return streams_of(self.lint.reading_service, self.options, self.topology().ranks)
+
+    def dealt(self) -> Dealt:
+        """How an epoch that begins now is dealt to the ranks."""
+        streams, length = self.streams(), self.options.epoch_length
+        ranks = self.topology().ranks if streams.in_step else 1
+        balanced = self.options.uneven_ranks in ("balance", "keep")
+        return Dealt(ranks, balanced, [None] * streams.sequences, end=length and int(length) * ranks)
+
+    @cached_property
+    def goes_on(self) -> bool:
+        """Whether each epoch takes the next `epoch_length` items of an endless pipeline."""
+        if self.options.epoch_length is None or self._topology.custom_services:
+            return False
+        flow = Plan(self.pipe, self._as_divided).flow
+        return flow.output in endless_steps(flow)
+
+    @cached_property
+    def shared_data(self) -> tuple[object, ...]:
+        """What streams in one process do not copy. A stage may shuffle its own lists and indices in place."""
+        large = (
+            each
+            for stage in self._graph.stages
+            for each in self._large_data.get(id(stage.pipe), ())
+            if (stage.spec.data and not stage.spec.opaque) or _is_array_of_data(each)
+        )
+        return *self._share, *large
 
     def working_copy(self, streams: Streams | None = None) -> DataPipe:
         """`streams` are those of a saved run, if the copy will run as one of them."""
-        topology = self._topology
+        topology = self._as_divided
         if streams:
             topology = replace(
                 topology, workers=streams.workers, shards_ranks=DISTRIBUTED in streams.services
@@ -105,7 +146,7 @@ class Template:
         """Before an epoch, and so outside `timeout`: index the files that have changed."""
         for stage in self._graph.stages:
             if stage.spec.refresh:
-                stage.spec.refresh(stage.pipe, self._options.retries)
+                stage.spec.refresh(stage.pipe, self.options.retries)
                 self._lengths.clear()
 
     def warn_of_repeated_order(self) -> None:
@@ -130,8 +171,8 @@ class Template:
             int(topology.workers),
             topology.ranks,
             topology.shards_ranks,
-            lockstep=topology.ranks > 1 and self._options.uneven_ranks != "keep",
-            rank=rank_in(self._options.process_group),
+            lockstep=topology.ranks > 1 and self.options.uneven_ranks != "keep",
+            rank=rank_in(self.options.process_group),
             job_size=len(members_of(None)),
             ranks_digest=self._ranks_digest if topology.ranks > 1 else self._exact_digest,
             ranks_alike=ranks_alike,
@@ -139,80 +180,75 @@ class Template:
 
     def check_pipeline(self, saved: Saved) -> None:
         assert saved.setup is not None
-        rank, epoch = rank_in(self._options.process_group), saved.position.epoch
-        style, checks = formats.fingerprint_style(saved.version), self._options.checks
+        rank, epoch = rank_in(self.options.process_group), saved.position.epoch
+        style, checks = formats.fingerprint_style(saved.version), self.options.checks
         current = (
             self.fingerprint
             if style is PORTABLE
             else fingerprint_of(self._graph, style, self.contents.file_lists)
         )
         check_pipeline(saved.setup, current, self._graph, rank, checks)
-        in_mid_epoch = bool(epoch and epoch.delivered and not epoch.finished)
+        in_mid_epoch = bool(
+            epoch and epoch.dealt.used(epoch.delivered) and (self.goes_on or not epoch.finished)
+        )
         if saved.contents and (saved.setup.rank == rank or saved.setup.ranks_alike):
             self.contents.check(saved.contents, checks, in_mid_epoch=in_mid_epoch)
         if saved.contents and saved.setup.rank == rank and in_mid_epoch:
             self.contents.check_arrays(saved.contents, formats.on_other_content(saved.version, checks))
 
-    def check_topology(self, saved: Saved) -> None:
-        setup, position = self.setup(), saved.position
-        group_known = has_process_group() or not setup.distributed
-        if saved.setup and position.streams and not (group_known and self.runs_as_begun(position)):
-            position.ranks_alike = saved.setup.ranks_alike or saved.setup.job_size == 1
-            if group_known:
-                self.reshard(position)
-                check_own_state(saved.setup, setup, position)
-            return
-        check_topology(
-            saved.setup,
-            saved.position.epoch,
-            setup,
-            has_service=self.lint.reading_service is not None,
-            group_known=group_known,
-        )
-
     def runs_as_begun(self, position: Position) -> bool:
-        """Whether this loader's own services make the streams that the position's epoch began with."""
+        """Whether this loader makes the streams that the position's epoch began with, on the same ranks."""
         streams, epoch = position.streams, position.epoch
-        return not (streams and epoch) or streams.runs_as(
-            self.streams(), seeded=epoch.seeds_stages or epoch.finished
+        if not (streams and epoch):
+            return True
+        seeded = epoch.seeds_stages or epoch.finished
+        return streams.matches(self.streams(), seeded=seeded) and not epoch.dealt.has_moved
+
+    def check_move(self, saved: Streams, *, ranks_alike: bool) -> None:
+        """Raise a StateError unless this loader can run the saved streams."""
+        plan = Plan(self.pipe, self.topology())
+        check_resharding(saved, self.streams(), plan, self.lint.reading_service, ranks_alike=ranks_alike)
+
+    def refuse_division_by_rank(self, streams: Streams) -> None:
+        """For a dataset that divides itself by rank, and so has to stay on the ranks that it began on."""
+        if streams.is_fixed:
+            raise ConfigError(
+                "num_streams needs copies of the pipeline that can run on any rank, but the dataset of "
+                "from_dataset divides itself among the ranks. Give every rank the whole dataset."
+            )
+        if streams.ranks != self.topology().ranks:
+            raise StateError(
+                f"The state was saved in mid-epoch on {streams}, and these ranks cannot take over, because a "
+                "dataset divides itself among the ranks. Resume as it was saved."
+            )
+
+    def warn_of_other_streams(self, saved: Streams, *, carries_over: bool) -> None:
+        now = self.streams()
+        if saved.is_fixed and saved == now:
+            return
+        if self.cycles_for_ever:
+            later = (
+                "An endless pipeline keeps them until it starts again, which may be never. Give a new run "
+                "the num_streams that its largest cluster needs"
+            )
+        else:
+            later = f"The next epoch uses the new topology{f', where {_AFRESH}' if carries_over else ''}"
+        warn_user(
+            f"The state was saved on {saved}, and this loader has {now}. The rest of this epoch keeps the "
+            f"saved run's streams, and so its items and their order. {later}."
         )
 
-    def reshard(self, position: Position) -> None:
-        """Count the position in this loader's steps. A StateError if it cannot finish that epoch."""
-        assert position.streams is not None
-        now, service = self.streams(), self.lint.reading_service
-        if position.is_resuming or restores_itself(service):
-            plan = Plan(self.pipe, self.topology())
-            check_resharding(position.streams, now, plan, service, ranks_alike=position.ranks_alike)
-        position.deal_to(now.ranks, balanced=self._options.uneven_ranks in ("balance", "keep"))
-
-    def take_over(self, saved: Saved, own_seed: int | None) -> None:
-        """Outside the lockstep, another rank's state gives this one its count and seeds, but no marks."""
-        setup, position = self.setup(), saved.position
-        if saved.setup is None or saved.setup.rank == setup.rank or setup.lockstep:
-            return
-        if position.streams and position.streams.in_step and position.streams.ranks > 1:
-            return
-        position.forget_marks()
-        epoch = position.epoch
-        same_seed = epoch and epoch.seed is not None and own_seed in (None, epoch.seed)
-        if (
-            position.is_resuming
-            and position.delivered
-            and self._shuffles
-            and not (same_seed or setup.distributed)
-        ):
-            warn_user(
-                f"Rank {setup.rank} resumes in mid-epoch from rank {saved.setup.rank}'s state, with that "
-                "rank's seed. If the ranks had different seeds or none, the rest of this epoch may repeat or "
-                "miss samples. Give every rank the same loader.seed(), or its own state.",
-            )
+    def warn_of_fresh_start(self, saved: Streams | None) -> None:
+        warn_user(
+            f"The state was saved on {saved or 'other streams'}, and this loader has {self.streams()}. "
+            f"So {_AFRESH}."
+        )
 
     def length(self, *, drops: bool = False) -> int:
         """`drops`: of an epoch that ends with the shortest rank, whatever `uneven_ranks` says."""
-        if self._options.epoch_length is not None:
-            return self._options.epoch_length
-        if self._options.max_skipped:
+        if self.options.epoch_length is not None:
+            return self.options.epoch_length
+        if self.options.max_skipped:
             raise TypeError(
                 "The loader has no length under max_skipped, because samples may be left out. "
                 "Pass epoch_length."
@@ -224,14 +260,18 @@ class Template:
             )
         # A `fullsync` that the loader does not replace drops the surplus before it can be dealt out.
         drops |= any(stage.spec.syncs_ranks for stage in self._graph.stages[:-1])
-        balanced = self._options.uneven_ranks == "balance" and not drops
+        balanced = self.options.uneven_ranks == "balance" and not drops
         key = (setup.world_size, setup.rank if setup.distributed else 0, balanced)
         if key not in self._lengths:
-            topology = self.topology()
+            topology, fixed = self.topology(), self.options.num_streams
             try:
-                self._lengths[key] = epoch_length(
-                    self._graph, topology, key[1], lockstep=setup.lockstep, balanced=balanced
-                )
+                if fixed:
+                    whole = epoch_length(self._graph, as_streams(topology, fixed), 0, lockstep=False)
+                    self._lengths[key] = whole // topology.ranks
+                else:
+                    self._lengths[key] = epoch_length(
+                        self._graph, topology, key[1], lockstep=setup.lockstep, balanced=balanced
+                    )
             except TypeError as error:
                 self._lengths[key] = str(error)
         length = self._lengths[key]
@@ -245,7 +285,16 @@ class Template:
 
     def _check(self) -> None:
         topology = self.topology()
-        arguments.check_options(self._options, topology)
-        arguments.check_against_graph(self._graph, self._options, topology)
+        arguments.check_options(self.options, topology)
+        arguments.check_against_graph(self._graph, self.options, topology)
+        divided = as_streams(topology, self.options.num_streams)
+        if self.options.num_streams:
+            check_fixed_streams(Plan(self.pipe, divided), self.lint.reading_service, self.options)
         self.lint(self.pipe)
-        self._topology = topology
+        self._topology, self._as_divided = topology, divided
+
+
+def _is_array_of_data(value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.ndim > 1 or value.dtype is not torch.int64
+    return is_array(value) and (value.ndim > 1 or value.dtype != "int64")

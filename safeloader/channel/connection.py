@@ -16,6 +16,7 @@ from typing import Any
 
 from safeloader.channel.memory import Mapping
 from safeloader.channel.outbox import Outbox
+from safeloader.channel.segments import SegmentReader, SegmentWriter
 
 _LENGTH = struct.Struct("Q")
 _READ_BYTES = 256 * 1024
@@ -55,15 +56,16 @@ class Connection:
         # The files that have come, in order. None for one that this process had no descriptor left for.
         self.mappings: deque[Mapping | None] = deque()
         self.unsent = Outbox()
+        self.segments_in, self.segments_out = SegmentReader(), SegmentWriter()
         self._unread = bytearray()
         self._scratch = memoryview(bytearray(_READ_BYTES))
         self._reads: list[Any] = []  # The result of `recvmsg_into`, until its descriptor is closed.
-        self._sending = threading.RLock()
+        self.sending = threading.RLock()
 
     def send(self, message: object) -> None:
         """Queue a message, and write as much as the socket takes now."""
         data = pickle.dumps(message, protocol=5)
-        with self._sending:
+        with self.sending:
             self.unsent.append(_LENGTH.pack(len(data)) + data)
             self.push()
 
@@ -74,7 +76,7 @@ class Connection:
         than one of them may open.
         """
         attached = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, _DESCRIPTOR.pack(descriptor))]
-        with self._sending:
+        with self.sending:
             if self.unsent:
                 return False
             try:
@@ -85,7 +87,7 @@ class Connection:
 
     def push(self) -> None:
         """Write as much as the socket takes now."""
-        with self._sending:
+        with self.sending:
             while self.unsent:
                 data = self.unsent.first()
                 try:
@@ -119,6 +121,8 @@ class Connection:
         self.closed = True
         self.socket.close()
         self.mappings.clear()
+        self.segments_in.close()
+        self.segments_out.close()
         self.unsent.clear()
         self._close_descriptors()
 
@@ -147,6 +151,21 @@ class Connection:
             if attached and attached[0][2]:
                 os.close(*_DESCRIPTOR.unpack(attached.pop()[2]))
         self._reads.clear()
+
+
+class Line:
+    """One stream's part of a connection that several may share."""
+
+    def __init__(self, connection: Connection, index: int) -> None:
+        self.connection = connection
+        self.index = index
+
+    def send(self, message: object) -> None:
+        self.connection.send((self.index, message))
+
+
+def connection_of(end: Connection | Line) -> Connection:
+    return end.connection if isinstance(end, Line) else end
 
 
 def wait(connections: Iterable[Connection], timeout: float | None, sentinels: Iterable[int] = ()) -> set[int]:

@@ -1,7 +1,8 @@
 """What the processes say to each other.
 
 Each reading of the pipeline is a numbered pass. Messages carry its number, so that the remains of an
-abandoned pass are never taken for the next one's.
+abandoned pass are never taken for the next one's. Between the main process and a child, each message but
+`Stop` and `Booted` travels in a pair with the number of the stream that it is about.
 """
 
 from __future__ import annotations
@@ -52,6 +53,13 @@ class Skip(NamedTuple):
 class Go(NamedTuple):
     number: int
     repeat: int = 0  # How often this worker has read the dispatcher's branch to its end in this pass.
+
+
+class Want(NamedTuple):
+    """The main process waits for this stream, so a process that runs several should turn to it."""
+
+    number: int
+    chunks: int  # That have arrived in this pass.
 
 
 class Leave(NamedTuple):

@@ -8,10 +8,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from safeloader.channel.connection import Connection
+from safeloader.channel.connection import Connection, Line, connection_of
 from safeloader.channel.failures import plainly
-from safeloader.channel.messages import Chunk, End, Taken
-from safeloader.channel.segments import SegmentReader
+from safeloader.channel.messages import Chunk, End, Taken, Want
 from safeloader.channel.sender import SOCKET_BYTES, Window
 from safeloader.errors import WorkerError
 from safeloader.interruptions import raise_if_interruption
@@ -21,23 +20,24 @@ from safeloader.options import Probe
 class Receiver:
     """Queues one sender's chunks, unpickles them, and tells the sender what has been taken."""
 
-    def __init__(self, connection: Connection, window: Window, where: str, probe: Probe | None) -> None:
+    def __init__(self, end: Connection | Line, window: Window, where: str, probe: Probe | None) -> None:
         self._probe = probe
         self.arrived: deque[Chunk | End] = deque()
-        self._connection = connection
+        self._end, self._connection = end, connection_of(end)
         self._where = where
-        self._segments = SegmentReader()
+        self._segments = self._connection.segments_in
         self.number = -1
-        self._unreported = 0
+        self._unreported = self._accepted = 0
+        self._wanted_after = -1
         self._report_every = max(1, min(window.chunks // 4, 8))
 
     def begin(self, number: int) -> None:
         self.number = number
-        self._unreported = 0
+        self._unreported, self._accepted, self._wanted_after = 0, 0, -1
         while self.arrived:
             self._discard(self.arrived.popleft())
         if released := self._segments.take_released():
-            self._connection.send(Taken(number, 0, released))
+            self._end.send(Taken(number, 0, released))
 
     def accept(self, message: Chunk | End) -> None:
         if isinstance(message, Chunk):
@@ -52,8 +52,15 @@ class Receiver:
                 self._segments.attach(message.segment, mapping)
         if message.number == self.number:
             self.arrived.append(message)
+            self._accepted += 1
         else:
             self._discard(message)
+
+    def want(self) -> None:
+        """Ask once for the next chunk."""
+        if self._wanted_after != self._accepted:
+            self._wanted_after = self._accepted
+            self._end.send(Want(self.number, self._accepted))
 
     def open(self, chunk: Chunk, delivered: Callable[[], int]) -> list[Any]:
         """Its items. If one cannot be unpickled: those before it, with the failure next in line."""
@@ -63,7 +70,6 @@ class Receiver:
 
     def close(self) -> None:
         self.arrived.clear()
-        self._segments.close()
 
     def _open(self, chunk: Chunk, delivered: Callable[[], int]) -> list[Any]:
         parts: list[Any] = chunk.parts
@@ -85,9 +91,7 @@ class Receiver:
         del parts, pickles, buffers  # So that the segment, if no item uses it, is released in this report.
         self._unreported += 1
         if large or self._unreported >= self._report_every:
-            self._connection.send(
-                Taken(self.number, self._unreported, self._segments.take_released(), delivered())
-            )
+            self._end.send(Taken(self.number, self._unreported, self._segments.take_released(), delivered()))
             self._unreported = 0
         return items
 

@@ -39,20 +39,21 @@ class Written(NamedTuple):
 
 
 class SegmentWriter:
-    """The sender's segments. `send_file` passes a new one to the reader, and says whether it could."""
+    """The sender's segments."""
 
-    def __init__(self, send_file: Callable[[int], bool]) -> None:
-        self._send_file = send_file
+    def __init__(self) -> None:
         self._mappings: dict[int, Mapping] = {}
         self._free: list[int] = []  # Oldest first.
         self._retired: list[int] = []
         self._names = itertools.count()
 
-    def write(self, parts: Sequence[Any], sizes: Sequence[int]) -> Written | None:
-        """None if there is no shared memory to be had."""
+    def write(
+        self, parts: Sequence[Any], sizes: Sequence[int], send_file: Callable[[int], bool]
+    ) -> Written | None:
+        """None if there is no shared memory to be had. `send_file` tries to pass on a new segment."""
         offsets = list(_offsets(sizes))
         needed = offsets.pop()
-        written = self._reuse(needed) or self._create(needed)
+        written = self._reuse(needed) or self._create(needed, send_file)
         if written:
             mapping = self._mappings[written.segment]
             target = view_of(span_at(mapping.address, mapping), needed)
@@ -75,6 +76,10 @@ class SegmentWriter:
         retired, self._retired = self._retired, []
         return retired
 
+    def close(self) -> None:
+        self._mappings.clear()
+        self._free.clear()
+
     def _retire(self, segment: int) -> None:
         self._retired.append(segment)
         del self._mappings[segment]
@@ -86,12 +91,12 @@ class SegmentWriter:
                 return Written(segment, 0)
         return None
 
-    def _create(self, needed: int) -> Written | None:
+    def _create(self, needed: int, send_file: Callable[[int], bool]) -> Written | None:
         step = 1 << max(needed.bit_length() - 3, 12)  # Some slack, for items of nearly the same size.
         try:
             with shared_file(-(-needed // step) * step) as file:
                 mapping = Mapping(file.fileno())
-                if not self._send_file(file.fileno()):
+                if not send_file(file.fileno()):
                     return None
         except OSError:
             return None

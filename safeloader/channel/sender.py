@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from time import monotonic
 from typing import Any, NamedTuple
 
 from safeloader.channel.codec import Encoder, unsendable
-from safeloader.channel.connection import Connection
+from safeloader.channel.connection import Connection, Line, connection_of
 from safeloader.channel.failures import Failure, plainly
 from safeloader.channel.messages import Chunk, End, Taken
-from safeloader.channel.segments import SegmentWriter
 from safeloader.options import Probe
 
 CHUNK_ITEMS = 256
@@ -39,8 +37,9 @@ class Unsendable(Exception):
 class Sender:
     """Pickles items and sends them in chunks. One thread puts; another may flush at any time."""
 
-    def __init__(self, connection: Connection, window: Window, where: str, probe: Probe | None) -> None:
-        self.connection = connection
+    def __init__(self, end: Connection | Line, window: Window, where: str, probe: Probe | None) -> None:
+        self.connection = connection_of(end)
+        self.chunks_sent = 0  # In this pass.
         self.open = False
         self.delivered = 0  # In this pass, as far as the receiver has said.
         self.before_chunk: Callable[[], object] = lambda: None
@@ -49,21 +48,22 @@ class Sender:
         self._chunk_items = window.chunk_items
         self._encoder = Encoder()
         self._encode = probe.timed("serialising", self._encoder.encode) if probe else self._encoder.encode
-        self._segments = SegmentWriter(connection.send_file)
-        self._lock = threading.Lock()
+        self._end, self._segments = end, self.connection.segments_out
+        # Shared with the connection's other senders, so that a chunk follows its segment's descriptor.
+        self._lock = self.connection.sending
         self._number = -1
         self._pending: list[bytes] = []
         self._pending_bytes = 0
         self._due = 0.0
-        self._in_flight: deque[int] = deque()  # The size of each chunk.
+        self.in_flight: deque[int] = deque()  # The size of each chunk.
         self._bytes_in_flight = 0
 
     def begin(self, number: int) -> None:
         with self._lock:
-            self.open, self.delivered = True, 0
+            self.open, self.delivered, self.chunks_sent = True, 0, 0
             self._number = number
             self._pending.clear()
-            self._in_flight.clear()
+            self.in_flight.clear()
             self._pending_bytes = self._bytes_in_flight = 0
             self._due = 0.0
 
@@ -98,6 +98,11 @@ class Sender:
         self._due = monotonic() + CHUNK_SECONDS
         return True
 
+    def restart_clock(self) -> None:
+        """Other streams have had their turns, which is no reason to send a chunk of one item."""
+        if self.chunks_sent:
+            self._due = monotonic() + CHUNK_SECONDS
+
     def flush(self) -> None:
         with self._lock:
             if self._pending:
@@ -113,7 +118,7 @@ class Sender:
 
     def end(self, failure: Failure | None = None) -> None:
         self.flush()
-        self.connection.send(End(self._number, failure))
+        self._end.send(End(self._number, failure))
 
     def taken(self, message: Taken) -> None:
         with self._lock:
@@ -121,10 +126,10 @@ class Sender:
             if message.number == self._number:
                 self.delivered = max(self.delivered, message.delivered)
                 for _ in range(message.chunks):
-                    self._bytes_in_flight -= self._in_flight.popleft()
+                    self._bytes_in_flight -= self.in_flight.popleft()
 
     def _within_window(self) -> bool:
-        chunks = len(self._in_flight)
+        chunks = len(self.in_flight)
         return chunks < self._window.chunks and (chunks < 2 or self._bytes_in_flight < WINDOW_BYTES)
 
     def _send(self, buffers: list[memoryview]) -> None:
@@ -136,15 +141,16 @@ class Sender:
         sizes = list(map(len, parts))
         size = sum(sizes)
         # The dispatcher overfills a slow worker's window, and must not take a descriptor for each chunk.
-        shared = size > SOCKET_BYTES and len(self._in_flight) <= self._window.chunks
-        written = self._segments.write(parts, sizes) if shared else None
-        self._in_flight.append(size)
+        shared = size > SOCKET_BYTES and len(self.in_flight) <= self._window.chunks
+        written = self._segments.write(parts, sizes, self.connection.send_file) if shared else None
+        self.in_flight.append(size)
+        self.chunks_sent += 1
         self._bytes_in_flight += size
         retired = self._segments.take_retired()
         if written:
             chunk = Chunk(self._number, len(items), sizes, written.segment, written.new_size, retired)
-            self.connection.send(chunk)
+            self._end.send(chunk)
         else:
-            self.connection.send(
+            self._end.send(
                 Chunk(self._number, len(items), [*items, *map(bytearray, buffers)], None, 0, retired)
             )

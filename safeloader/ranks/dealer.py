@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import pickle
 from collections import deque
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-from safeloader.ranks.dealing import Deal, host_of, taken
+from safeloader.ranks.dealing import Deal, taken
 from safeloader.ranks.group import ITEMS, Ranks
 from safeloader.ranks.read_ahead import ReadAhead
 from safeloader.ranks.sharing import Shared, Sharing
@@ -16,18 +16,37 @@ from safeloader.ranks.snapshots import pack, unpack
 _MOST_MOVED = 2048  # Items in one block, on all ranks together.
 
 
+class Source(NamedTuple):
+    """What a rank reads: one stream, or several in turn."""
+
+    streams: Sequence[int]
+    ahead: ReadAhead
+    lengths: Callable[[], list[int | None]] | None = None  # Of several: those that it has read to their ends.
+
+    def counts(self, before: list[int]) -> list[int]:
+        """How many items of each stream are waiting. A count is inverted if nothing follows them."""
+        own, waiting = [before[each] for each in self.streams], len(self.ahead.items)
+        if self.lengths is None:
+            return [~waiting if self.ahead.ended else waiting]
+        lengths = self.lengths()
+        read = zip(taken(sum(own) + waiting, lengths), own, lengths, strict=True)
+        return [~(count - used) if count == length else count - used for count, used, length in read]
+
+
 class Dealer:
     """Deals the global sequence from item `position` on.
 
     Args:
-        streams: Those that this rank reads, in order and by their numbers, each at its share of `position`.
+        sources: This rank's, in the order of their streams, each at its share of `position`.
+        hosts: The rank that reads each stream.
         lengths: Of all streams. The dealer fills them in as they run out, alike on every rank.
     """
 
     def __init__(
         self,
         ranks: Ranks,
-        streams: Mapping[int, ReadAhead],
+        sources: Sequence[Source],
+        hosts: Sequence[int],
         lengths: list[int | None],
         position: int,
         *,
@@ -35,18 +54,19 @@ class Dealer:
     ) -> None:
         self.position = position  # After the block that is being delivered.
         self.surplus: list[int] = []  # At the end, what each stream has read beyond the position.
-        self._ranks = ranks
-        self._streams = streams
-        self._lengths = lengths
-        self._deal = Deal(ranks.size, balanced)
-        self._hosts = [host_of(stream, len(lengths), ranks.size) for stream in range(len(lengths))]
-        self._by_host = sorted(range(len(lengths)), key=self._hosts.__getitem__)
+        self._ranks, self._sources, self._hosts, self._lengths = ranks, sources, hosts, lengths
+        self._streams = {stream: source.ahead for source in sources for stream in source.streams}
+        is_aligned = len(sources) == 1 and all(
+            host == (stream - position) % ranks.size for stream, host in enumerate(hosts)
+        )
+        self._deal = Deal(ranks.size, balanced, is_aligned)
+        self._by_host = sorted(range(len(lengths)), key=hosts.__getitem__)
 
     def items(self, sharing: Sharing, shared: Shared | None) -> Iterator[Any]:
         while True:
             before = taken(self.position, self._lengths)
             self._read(before)
-            counts = [~len(each.items) if each.ended else len(each.items) for each in self._streams.values()]
+            counts = [count for source in self._sources for count in source.counts(before)]
             answers = self._ranks.exchange(ITEMS, [sharing.vote(shared), *counts])
             waiting = self._note(answers, before)
             read = [used + more for used, more in zip(before, waiting, strict=True)]
@@ -57,21 +77,22 @@ class Dealer:
                 return
             if not block.steps:  # A stream has run out, so the others must supply more.
                 continue
-            mine = self._pass_around(block.steps) if block.moves else self._streams[self._ranks.rank].items
+            mine = self._pass_around(block.steps) if block.moves else self._sources[0].ahead.items
             self.position += block.steps * self._ranks.size
             for _ in range(block.steps):
                 yield mine.popleft()
 
     def _read(self, before: list[int]) -> None:
         needed = self._deal.needed(self.position, self._lengths)
-        for number, stream in self._streams.items():
-            stream.fill(needed[number] - before[number])
-            if stream.error is not None and len(stream.items) < needed[number] - before[number]:
-                self._ranks.announce(stream.error)
-                raise stream.take_error()
+        for streams, ahead, _ in self._sources:
+            least = sum(needed[each] - before[each] for each in streams)
+            ahead.fill(least)
+            if ahead.error is not None and len(ahead.items) < least:
+                self._ranks.announce(ahead.error)
+                raise ahead.take_error()
 
     def _note(self, answers: list[list[int]], before: list[int]) -> list[int]:
-        """Each stream's waiting items. A count is inverted if nothing follows them."""
+        """Each stream's waiting items."""
         waiting = [0] * len(before)
         counts = (count for _, *counts in answers for count in counts)
         for number, count in zip(self._by_host, counts, strict=True):

@@ -1,12 +1,13 @@
 """Deal the items of several streams to the ranks.
 
 An epoch is one global sequence: an item from each stream in turn, passing over those that have run out.
-Each step gives the next `ranks` items of it to the ranks, in order. A stream is what one rank reads, or
-what one rank of a saved run read. Everything here is arithmetic that each rank does alike.
+Each step gives the next `ranks` items of it to the ranks, in order. A stream here is what one rank reads,
+what one rank of a saved run read, or one of `num_streams`. All of this is arithmetic that each rank does.
 """
 
 from __future__ import annotations
 
+import heapq
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -33,13 +34,26 @@ def suppliers(start: int, lengths: Lengths) -> Iterator[int]:
         yield from (stream for stream in live if before[stream] <= turn)
 
 
-def host_of(stream: int, streams: int, ranks: int) -> int:
-    """The rank that reads a stream.
+def hosts_of(streams: int, workers: Sequence[int], position: int = 0) -> list[int]:
+    """The rank that reads each stream, given each rank's number of workers.
 
-    If the streams divide evenly, that is the rank that their items are dealt to. Otherwise the ranks with
-    one stream more than others are spread over the machines.
+    If the streams divide evenly, that is the rank that their items are dealt to from `position` on. Otherwise
+    each worker gets about as many, and the ranks that get one more are spread over the machines.
     """
-    return stream * ranks // streams if streams % ranks else stream % ranks
+    ranks = len(workers)
+    if not streams % ranks:
+        return [(stream - position) % ranks for stream in range(streams)]
+    if len(set(workers)) == 1:
+        return [stream * ranks // streams for stream in range(streams)]
+    # Each stream goes to the rank whose workers then have the fewest each.
+    loads = [(1 / max(count, 1), rank, 1) for rank, count in enumerate(workers)]
+    heapq.heapify(loads)
+    hosts = []
+    for _ in range(streams):
+        _, rank, count = loads[0]
+        heapq.heapreplace(loads, ((count + 1) / max(workers[rank], 1), rank, count + 1))
+        hosts.append(rank)
+    return hosts
 
 
 @dataclass(frozen=True)
@@ -47,7 +61,7 @@ class Block:
     """The steps that the ranks can take with what they have read."""
 
     steps: int
-    moves: bool  # Items may pass between ranks. Otherwise each rank delivers its own stream.
+    moves: bool  # Items may pass between ranks. Otherwise each rank delivers its own source.
     ends: bool  # There is no step left in the epoch.
     left_over: int = 0  # At the end, the items of the global sequence that fill no step.
 
@@ -58,6 +72,7 @@ class Deal:
 
     ranks: int
     balanced: bool
+    is_aligned: bool = True  # Each rank has one source, which merges the streams that are dealt to it.
 
     def needed(self, position: int, lengths: Lengths) -> list[int]:
         """How far each stream must have been read for the step that starts at `position`."""
@@ -68,7 +83,10 @@ class Deal:
     def block(self, position: int, read: Sequence[int], lengths: Lengths, most_moved: int) -> Block:
         """What follows `position`, once each stream has been read as far as `read` says."""
         streams = len(lengths)
-        in_place = min(read) - position // streams if streams == self.ranks and not position % streams else 0
+        in_place = 0
+        if not streams % self.ranks and self.is_aligned:  # Until one runs out, the streams take their turns.
+            turn = min(read)
+            in_place = (turn * streams + (read.index(turn) if self.balanced else 0) - position) // self.ranks
         if in_place > 0:
             return Block(in_place, moves=False, ends=False)
         known, complete = self._known(read, lengths)

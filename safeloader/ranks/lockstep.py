@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
 from safeloader.errors import RankError, warn_user
 from safeloader.execution.hooks import OwnIteration
-from safeloader.ranks import dealing
-from safeloader.ranks.dealer import Dealer
+from safeloader.ranks.dealer import Dealer, Source
+from safeloader.ranks.dealing import taken
 from safeloader.ranks.group import Ranks
 from safeloader.ranks.parallel import StageGenerators, compared_with_peers
 from safeloader.ranks.read_ahead import ReadAhead
 from safeloader.ranks.sharing import Shared, Sharing
-from safeloader.upstream.api import DataPipe, IterDataPipe
+from safeloader.upstream.api import IterDataPipe
 from safeloader.workers.merge import Merge
 
 _COUNTING_SECONDS = 0.2
@@ -23,53 +23,59 @@ _COUNTING = "was counting its surplus"
 
 
 class Lockstep(OwnIteration, IterDataPipe[Any]):
-    """Takes the place of upstream's `fullsync`."""
+    """Takes the place of upstream's `fullsync`. Without a pipe, it deals the sources that it is given."""
 
-    def __init__(self, datapipe: DataPipe, ranks: Ranks, uneven: str) -> None:
+    def __init__(self, datapipe: Any, ranks: Ranks, uneven: str) -> None:
         self.datapipe = datapipe
         self.ranks = ranks
+        self.hosts = list(range(ranks.size))  # The rank that reads each stream.
+        # These four are set for each epoch.
+        self.lengths: list[int | None] = [None] * (1 if uneven == "keep" else ranks.size)
+        self.balanced = uneven == "balance"
+        self.start = 0  # The items of the global sequence that have been delivered before.
         self.shared: Shared | None = None
+        self._generators: StageGenerators | None = None
         self._sharing = Sharing(ranks)
-        self.uneven = uneven
+        self._uneven = uneven
         self._warned = False
-        self.begin_epoch(None)
 
     def is_replicable(self) -> bool:
         return False
 
     def begin_epoch(self, generators: StageGenerators | None) -> None:
-        self.skipped = 0  # Steps of this epoch that were delivered before a resume.
-        self.lengths: list[int | None] = [None] * self.ranks.size  # Of the ranks that have run out.
         self._generators = generators
 
-    def taken(self, steps: int) -> int:
-        """How many items of this rank's own stream the epoch's first `steps` steps used up."""
-        if self.uneven != "balance":
-            return steps
-        return dealing.taken(steps * self.ranks.size, self.lengths)[self.ranks.rank]
-
-    def reading(self) -> AbstractContextManager[object]:
-        """To be entered by whatever runs the stages in this process."""
-        if self._generators is None or isinstance(self.datapipe, Merge):
-            return contextlib.nullcontext()
-        return self._generators.in_use()
+    @property
+    def generators(self) -> StageGenerators | None:
+        """For the stages that run in this process, unless they use the script's."""
+        return None if isinstance(self.datapipe, Merge) else self._generators
 
     def items(self) -> Iterator[Any]:
-        if self.ranks.size > 1 and self.uneven != "keep":
-            return compared_with_peers(self._in_step(), self.ranks)
-        if self._generators is None or isinstance(self.datapipe, Merge):
-            return compared_with_peers(iter(self.datapipe), self.ranks)
-        return compared_with_peers(self._alone(), self.ranks)
+        if len(self.lengths) > 1:
+            items = self._in_step()
+        else:
+            items = iter(self.datapipe) if self.generators is None else self._alone()
+        return compared_with_peers(items, self.ranks)
 
-    @property
-    def reads_ahead(self) -> bool:
-        """Whether this process may have read further than the user has."""
-        if self.ranks.size > 1 and self.uneven != "keep":
-            return True
-        return self._generators is not None and not isinstance(self.datapipe, Merge)
+    def deal(self, sources: list[Source]) -> Generator[Any, None, Dealer]:
+        dealer = Dealer(self.ranks, sources, self.hosts, self.lengths, self.start, balanced=self.balanced)
+        yield from dealer.items(self._sharing, self.shared)
+        read = {
+            used + more
+            for used, more in zip(taken(dealer.position, self.lengths), dealer.surplus, strict=True)
+        }
+        if self.datapipe is None and len(read) > 1 and self._uneven == "error":
+            raise RankError(
+                'One of the saved ranks ran out while others had more, and uneven_ranks="error". Even out '
+                'the shards, or pass "balance" or "drop".'
+            )
+        return dealer
+
+    def _reading(self) -> AbstractContextManager[object]:
+        return self.generators.in_use() if self.generators else contextlib.nullcontext()
 
     def _alone(self) -> Iterator[Any]:
-        source = ReadAhead(self.datapipe, self.reading)
+        source = ReadAhead(self.datapipe, self._reading)
         while not source.ended:
             source.fill(1)
             while source.items:
@@ -78,17 +84,10 @@ class Lockstep(OwnIteration, IterDataPipe[Any]):
                 raise source.take_error()
 
     def _in_step(self) -> Iterator[Any]:
-        ranks, source = self.ranks, ReadAhead(self.datapipe, self.reading)
-        dealer = Dealer(
-            ranks,
-            {ranks.rank: source},
-            self.lengths,
-            self.skipped * ranks.size,
-            balanced=self.uneven == "balance",
-        )
-        yield from dealer.items(self._sharing, self.shared)
+        source = ReadAhead(self.datapipe, self._reading)
+        dealer = yield from self.deal([Source([self.ranks.rank], source)])
         if any(dealer.surplus):
-            self._judge(dealer.surplus, dealer.position // ranks.size, source)
+            self._judge(dealer.surplus, dealer.position // self.ranks.size, source)
 
     def _judge(self, surplus: list[int], steps: int, source: ReadAhead) -> None:
         longer = self.ranks.named(rank for rank, count in enumerate(surplus) if count)
@@ -99,12 +98,12 @@ class Lockstep(OwnIteration, IterDataPipe[Any]):
                 "on every rank. Make more shards, or put the sharder where there are more items."
             )
         problem = f"After {steps} items {shorter} ran out while {longer} had more"
-        if self.uneven == "error":
+        if self._uneven == "error":
             raise RankError(
                 f'{problem}, and uneven_ranks="error". Even out the shards, or pass "balance", "drop" or '
                 '"keep".'
             )
-        if self.uneven == "drop" and not self._warned:
+        if not self.balanced and not self._warned:
             self._warned = True
             warn_user(
                 f"{problem}, which were dropped: {self._amount(steps, source)}. To train on them, pass "

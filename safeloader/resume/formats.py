@@ -4,6 +4,7 @@ All formats have the same keys. They differ in the JSON text of `pipeline`, call
 epochs of `history`.
 
 - Format 2 does not say in which format an epoch began. Its fingerprint holds strings and not their checksums.
+  How the current epoch is dealt is part of `streams`, and the lengths of the ranks are in their progress.
 - Format 1 also has no marks, contents, streams or checksum, and its fingerprint has every path in full. An
   epoch of its history is a list: the values of `_EPOCH_1`, the shufflers' seeds, and perhaps a flag that says
   that mixtures were reseeded.
@@ -16,9 +17,9 @@ from typing import Any
 
 from safeloader.errors import Checks, warn_user
 from safeloader.resume.fingerprint import PORTABLE, Style, without_root
+from safeloader.resume.progress import known_lengths
 
 VERSION = 3
-BALANCES_SINCE = 3  # Until then, uneven_ranks was "drop" by default.
 _STYLES = {1: Style(str, hides_file_lists=False, longest=160), 2: Style(without_root, longest=160)}
 _EPOCH_1 = ("number", "seed", "generator", "repeat", "seeds_stages", "delivered", "finished")
 
@@ -45,10 +46,27 @@ def upgraded(own: Json, inner: Json, history: list[Any]) -> tuple[Json, list[Jso
     if version < 2:
         inner, history = _from_1(own, inner, history)
     if version < 3:
-        inner = {"streams": None, "job_size": own["world_size"], "fixed": None} | inner
-        inner["epoch"] = inner["epoch"] | {"format": version}
-        history = [past | {"format": version} for past in history]
+        inner, history = _from_2(own, inner, history)
     return inner, history
+
+
+def _from_2(own: Json, inner: Json, history: list[Json]) -> tuple[Json, list[Json]]:
+    inner = {"streams": None, "job_size": own["world_size"], "fixed": None} | inner
+    streams = dict(inner["streams"] or {"ranks": own["world_size"], "in_step": own["lockstep"]})
+    ranks, length = streams["ranks"] if streams["in_step"] else 1, streams.pop("epoch_length", None)
+    balanced, moved_lengths = streams.pop("balanced", False), streams.pop("lengths", [])
+
+    def added(progress: list[str]) -> Json:
+        lengths = list(known_lengths(progress)) or [None] * ranks
+        dealt = {"ranks": ranks, "balanced": balanced, "lengths": lengths, "end": length and length * ranks}
+        return {"format": own["version"], "dealt": dealt}
+
+    epoch = inner["epoch"] | added(inner["progress"])
+    dealt_to, offset = streams.pop("dealt_to", ranks), streams.pop("offset", 0)
+    if moved_lengths:
+        epoch["dealt"] |= {"ranks": dealt_to, "offset": offset, "lengths": moved_lengths, "has_moved": True}
+    history = [past | added(past.get("skips", [])) for past in history]
+    return inner | {"epoch": epoch, "streams": inner["streams"] and streams}, history
 
 
 def _from_1(own: Json, inner: Json, history: list[Any]) -> tuple[Json, list[Json]]:

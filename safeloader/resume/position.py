@@ -1,22 +1,24 @@
 """The loader's position: which epoch comes next and with what seed, and how far the current one has got.
 
-This is the one owner of that state. It starts no process and reads no item.
+Only the coordinator moves it. It starts no process and reads no item.
 """
 
 from __future__ import annotations
 
+import copy
 import itertools
 import operator
 import sys
 import zlib
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from functools import partial
 
 from safeloader.execution.reshuffles import DrawnSeeds
 from safeloader.resume.entropy import Entropy
-from safeloader.resume.formats import BALANCES_SINCE, VERSION
-from safeloader.resume.progress import RankProgress, known_lengths
-from safeloader.resume.streams import Streams
+from safeloader.resume.formats import VERSION
+from safeloader.resume.progress import RankProgress
+from safeloader.resume.streams import Dealt, Streams
 from safeloader.upstream.randomness import DRAWING_ADVANCES, numbers_for
 
 
@@ -51,6 +53,12 @@ class Epoch:
     skips: list[str] = field(default_factory=list)  # In the history: each rank's progress, without positions.
     needs_replay: bool = True  # In the history. False if only a rank without marks has to read it again.
     format: int = VERSION  # Of the release that began it, in whose order it has to be finished.
+    dealt: Dealt = field(default_factory=Dealt)
+
+    @property
+    def is_current(self) -> bool:
+        """Otherwise it shares no generators, compares no streams, and keeps its own `uneven_ranks`."""
+        return self.format == VERSION
 
 
 @dataclass
@@ -74,7 +82,9 @@ class Position:
     history: list[Epoch] = field(default_factory=list)  # The epochs that left something that no mark holds.
     carried: str | None = None  # One thing that they left.
     entropy: Entropy = field(default_factory=Entropy)
-    progress: list[str] = field(default_factory=list)  # Of `epoch`, for each rank: a `RankProgress` as text.
+    progress: list[str] = field(
+        default_factory=list
+    )  # Of `epoch`, for each sequence: a `RankProgress` as text.
     remembers: bool = False  # The next epoch depends on `epoch`, on some rank.
     ranks_alike: bool = True  # Every rank has the same pipeline, arguments and all.
     streams: Streams | None = None  # Of `epoch`, if they are known.
@@ -109,10 +119,11 @@ class Position:
         return self.remembers or bool(self.history)
 
     @property
-    def drops_as_saved(self) -> bool:
-        """Whether the epoch began under an older format's default, which ends it with the shortest rank."""
-        is_old = self.epoch is not None and self.epoch.format < BALANCES_SINCE
-        return is_old and not (self.streams and (self.streams.balanced or self.streams.ranks == 1))
+    def repeats_seed(self) -> bool:
+        """Whether the script has asked for the last epoch's seed again."""
+        return (
+            self.seed_pending and self.seed is not None and bool(self.epoch and self.seed == self.epoch.seed)
+        )
 
     def set_seed(self, seed: int) -> bool:
         """False if this only repeats the seed of a state that was just loaded."""
@@ -142,20 +153,36 @@ class Position:
         last, self.label = self.label, label
         return self.loaded and self.is_resuming and last not in (None, label)
 
-    def next_epoch(self, has_service: bool) -> Epoch:
-        """The epoch to begin. It becomes the current one only through `begin`."""
+    def next_epoch(self, has_service: bool, dealt: Dealt | None = None) -> Epoch:
+        """The epoch to begin. It becomes the current one only through `begin`. `dealt` is for a new one."""
+        dealt = dealt or Dealt()
         if self.is_resuming and self.epoch:
+            if self.streams is None:  # Such a state resumes only on its own topology.
+                self.epoch.dealt = replace(dealt, balanced=dealt.balanced and self.epoch.is_current)
             return self.epoch
         number = self.epoch.number + 1 if self.epoch else 0
-        label = number if self.label is None else self.label
+        new = partial(
+            Epoch, number, self.seed, label=number if self.label is None else self.label, dealt=dealt
+        )
         if self.seed is None:
             # With no service it is the shufflers that draw, and from the generator as upstream leaves it.
             drawn = self.entropy.epoch_seed() if has_service or self._draws_unused_seed() else 0
-            return Epoch(number, None, numbers_for(drawn), 0, has_service, label=label)
+            return new(numbers_for(drawn), 0, has_service)
         if self.seed_pending:
-            return Epoch(number, self.seed, numbers_for(self.seed), 0, True, label=label)
-        repeat = self.epoch.repeat + 1 if self.epoch else 0
-        return Epoch(number, self.seed, self.generator, repeat, True, label=label)
+            return new(numbers_for(self.seed), 0, True)
+        return new(self.generator, self.epoch.repeat + 1 if self.epoch else 0, True)
+
+    def go_on(self, epoch_length: int) -> None:
+        """Make the next epoch the next items of an endless pipeline, which is not seeded again."""
+        epoch = self.epoch
+        assert epoch is not None
+        self.count_delivered()
+        dealt = epoch.dealt
+        dealt.start, dealt.offset = dealt.used(epoch.delivered), 0
+        dealt.end = dealt.start + epoch_length * dealt.ranks
+        epoch.number, epoch.delivered, epoch.seed = epoch.number + 1, 0, self.seed
+        epoch.finished = epoch.whole = False
+        self.seed_pending, self.phase, self._as_loaded = self.seed is None, Phase.RESUMING, None
 
     def begin(self, epoch: Epoch, generator: list[int]) -> None:
         """`generator` is upstream's, as seeding the epoch has left it."""
@@ -189,20 +216,28 @@ class Position:
             self.history = [past for past in self.history if past.number != self.epoch.number]
             self.epoch.delivered, self.epoch.repeat = 0, max(self.epoch.repeat, 0)
             self.epoch.finished = self.epoch.exhausted = self.epoch.whole = False
-            self.phase, self.streams = Phase.RESUMING, self.streams and replace(self.streams, offset=0)
+            self.phase, self.epoch.dealt.offset = Phase.RESUMING, 0
 
-    def deal_to(self, ranks: int, *, balanced: bool) -> None:
-        """Count the epoch's steps as they are on so many ranks, which take over its streams."""
-        streams = self.streams
-        assert streams is not None
+    def reopen(self) -> None:
+        """Enter a finished epoch again, at its end."""
         assert self.epoch is not None
+        delivered = self.epoch.delivered
+        self.rewind()
+        self.epoch.delivered = delivered
+
+    def deal_to(self, now: Dealt, *, has_moved: bool) -> None:
+        """Count the epoch's steps as they are for a loader that deals a new epoch as `now`."""
+        epoch = self.epoch
+        assert epoch is not None
         self.count_delivered()
-        count, ranks = (streams.ranks, ranks) if streams.in_step else (1, 1)
-        items = self.epoch.delivered * (streams.dealt_to if streams.in_step else 1) + streams.offset
-        self.epoch.delivered, offset = divmod(items, ranks)
-        lengths = list(streams.lengths or known_lengths(self.progress) or [None] * count)
-        balanced = streams.balanced or (balanced and not (self.drops_as_saved and streams.in_step))
-        self.streams = replace(streams, dealt_to=ranks, offset=offset, lengths=lengths, balanced=balanced)
+        dealt = epoch.dealt
+        dealt.has_moved |= has_moved or dealt.ranks != now.ranks
+        epoch.delivered, dealt.offset = divmod(epoch.delivered * dealt.ranks + dealt.offset, now.ranks)
+        dealt.ranks, dealt.balanced = now.ranks, dealt.balanced or (now.balanced and epoch.is_current)
+        if (
+            not dealt.has_moved or dealt.end is None
+        ):  # Otherwise it keeps the number of items that it began with.
+            dealt.end = now.end and dealt.start + dealt.offset + now.end
 
     def forget_streams(self) -> None:
         """The next epoch has other streams, to which nothing of these can carry over."""
@@ -229,7 +264,9 @@ class Position:
             )
             skips = [each.to_text() if each != RankProgress() else "" for each in progress]
             self.history.append(
-                replace(self.epoch, needs_replay=needs_replay, skips=skips if any(skips) else [])
+                replace(
+                    copy.deepcopy(self.epoch), needs_replay=needs_replay, skips=skips if any(skips) else []
+                )
             )
 
     def seeds_for_all_ranks(self, needs_generator: bool) -> tuple[int | None, bytes | None, int | None]:

@@ -23,9 +23,8 @@ from safeloader.resume.entropy import Entropy
 from safeloader.resume.fingerprint import Fingerprint
 from safeloader.resume.formats import VERSION
 from safeloader.resume.position import Epoch, Phase, Position
-from safeloader.resume.progress import known_lengths
 from safeloader.resume.setup import Setup
-from safeloader.resume.streams import Streams
+from safeloader.resume.streams import Dealt, Streams
 from safeloader.services.topology import overrides, restores_itself
 from safeloader.upstream import randomness
 from safeloader.upstream.api import SequentialReadingService
@@ -102,7 +101,6 @@ def write_state(
     position: Position, setup: Setup, contents: dict[str, Any], pipe: bytes | None, service: Any, draws: bool
 ) -> dict[str, Any]:
     """`draws`: shufflers in this process may yet draw seeds from torch's generator."""
-    position.count_delivered()
     epoch = position.epoch or Epoch(-1, None, position.generator, 0, True)
     seed, generator, own_generator = position.seeds_for_all_ranks(draws and setup.world_size == 1)
     history = json.dumps([dataclasses.asdict(past) for past in position.history])
@@ -135,7 +133,7 @@ def write_state(
         "rank": setup.rank,
         "job_size": setup.job_size,
         "ranks_alike": setup.ranks_alike,
-        "epoch": {name: getattr(epoch, name) for name in _EPOCH_EXTRAS},
+        "epoch": {name: getattr(epoch, name) for name in _EPOCH_EXTRAS} | {"dealt": vars(epoch.dealt)},
         "drawn_by": epoch.draws.stages,
         "progress": position.progress,
         "remembers": position.remembers,
@@ -257,7 +255,7 @@ def _position(own: Mapping[str, Any], inner: Mapping[str, Any], history: list[An
         own["delivered"],
         own["finished"],
         DrawnSeeds(list(own["epoch_draws"]), inner["drawn_by"]),
-        **inner["epoch"],
+        **inner["epoch"] | {"dealt": Dealt(**inner["epoch"]["dealt"])},
     )
     epoch.exhausted &= epoch.finished
     started = epoch.number >= 0
@@ -267,7 +265,10 @@ def _position(own: Mapping[str, Any], inner: Mapping[str, Any], history: list[An
         generator=list(own["generator"]),
         epoch=epoch if started else None,
         label=own["epoch_label"],
-        history=[Epoch(**past | {"draws": DrawnSeeds(**past["draws"])}) for past in history],
+        history=[
+            Epoch(**past | {"draws": DrawnSeeds(**past["draws"]), "dealt": Dealt(**past["dealt"])})
+            for past in history
+        ],
         carried=own["carried"],
         entropy=Entropy(own["torch_generator"], inner["own_generator"]),
         progress=inner["progress"],
@@ -280,14 +281,14 @@ def _position(own: Mapping[str, Any], inner: Mapping[str, Any], history: list[An
 
 def _check_within_epoch(position: Position) -> None:
     """Once every stream has run out none is read again, so none would notice a position past its end."""
-    streams = position.streams
-    if streams and streams.in_step and (lengths := streams.lengths or known_lengths(position.progress)):
-        used, known = position.delivered * streams.dealt_to + streams.offset, sum(filter(None, lengths))
-        if None not in lengths and used > known:
-            raise StateError(
-                f"The state is damaged: 'delivered' is {position.delivered}, and its epoch has only {known} "
-                "items on all ranks together."
-            )
+    dealt = position.epoch.dealt if position.epoch else Dealt()
+    if None not in dealt.lengths and dealt.used(position.delivered) > (
+        known := sum(filter(None, dealt.lengths))
+    ):
+        raise StateError(
+            f"The state is damaged: 'delivered' is {position.delivered}, and its epoch has only {known} "
+            "items on all ranks together."
+        )
 
 
 def _setup(own: Mapping[str, Any], inner: Mapping[str, Any]) -> Setup:

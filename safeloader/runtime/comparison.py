@@ -8,8 +8,7 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable, Mapping
-from dataclasses import replace
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from typing import Any, NamedTuple
 
 from safeloader.errors import Checks, LintError, LintWarning, warn_user
@@ -19,6 +18,7 @@ from safeloader.execution.taps import HEAD, Known, Sampled, trusted_fields
 from safeloader.linting.findings import Finding, Report
 from safeloader.plan.comparing import Check
 from safeloader.plan.sharding import Axis
+from safeloader.resume.streams import Streams
 
 MAIN = -1  # In place of a worker's number. The dispatcher has the number after the last worker's.
 DISAGREE, IDENTICAL = "streams-disagree", "streams-identical"
@@ -35,7 +35,7 @@ _SAME_ORDER = (
 _FIXES = {
     "list": "give every rank the same list, in the same order: sorted(os.listdir(folder))",
     "seed": "leave the seed of a shuffle before the sharder to the loader, and call loader.seed()",
-    "shares": "give every rank the same num_workers",
+    "shares": "give every rank the same num_workers, or pass num_streams to the loader",
 }
 
 _begun: deque[list[int]] = deque(
@@ -43,8 +43,8 @@ _begun: deque[list[int]] = deque(
 )  # For this process's last loaders, their serial numbers on each rank.
 
 
-class Source(NamedTuple):
-    """Which stream a report is from."""
+class StreamId(NamedTuple):
+    """Which stream a report is from, as the epoch numbers it."""
 
     rank: int
     child: int
@@ -53,30 +53,32 @@ class Source(NamedTuple):
 class Comparison:
     """For one epoch on one rank. Its methods raise a LintError, unless the rule has been turned down."""
 
-    def __init__(self, checks: Checks, rank: int, workers: int) -> None:
-        self.may_divide_later = False  # Stages in the main process might divide the workers' items by rank.
-        self._checks, self._rank, self._workers = checks, rank, workers
-        self._first: dict[Any, tuple[Source, Sampled]] = {}  # The first report of each position.
-        self._unsent: list[tuple[int, Sampled]] = []
-        self._has_ranks = False
+    def __init__(self, checks: Checks, streams: Streams | None = None, *, is_shared: bool = False) -> None:
+        """`is_shared`: other ranks read some of the streams."""
+        self._checks, self._is_shared = checks, is_shared
+        self._streams = streams or Streams(1, 0, [], [], is_custom=False, in_step=True)
+        self._first: dict[Any, tuple[StreamId, Sampled]] = {}  # The first report of each position.
+        self._unsent: list[tuple[StreamId, Sampled]] = []
         self._said: set[str] = set()
         self._lock = threading.RLock()  # A prefetching thread may report.
 
     def begin(
-        self, known: Mapping[int, list[Known]], last: Comparison, agree: Callable[[Any], list[Any]] | None
+        self, known: Mapping[StreamId, list[Known]], last: Comparison, agree: Callable[[Any], list[Any]]
     ) -> None:
         """Compare what each stream knows before its first item. `agree` exchanges a message among ranks."""
-        ours: dict[str, tuple[int, Known]] = {}
-        differing = None
-        for child, each in ((child, each) for child, listed in known.items() for each in listed):
-            first, its = ours.setdefault(f"{self._process(child)} {each.stage} {each.label}", (child, each))
-            if Axis.WORKERS in each.axes and its.digest != each.digest:
-                differing = differing or ((Source(self._rank, first), its), (Source(self._rank, child), each))
-        if agree:
-            self._has_ranks = True
-            self._compare_ranks({key: each for key, (_, each) in ours.items()}, last, agree)
+        first: dict[str, tuple[StreamId, Known]] = {}
+        differing = []
+        for source, each in ((source, each) for source, listed in known.items() for each in listed):
+            is_dispatcher = source.child == self._streams.workers > 0 and each.what != "shares"
+            other, theirs = first.setdefault(f"{is_dispatcher} {each.stage} {each.label}", (source, each))
+            if _differ_along(source, other) & each.axes and theirs.digest != each.digest:
+                differing.append(((other, theirs), (source, each)))
+        if self._is_shared:
+            self._compare_ranks(
+                {key: each for key, each in first.items() if self._crosses(each[1].axes)}, last, agree
+            )
         if differing:
-            self._report_known(*differing)
+            self._report_known(*differing[0])
 
     def check_pairing(self, serials: list[int]) -> None:
         """Ranks connect whichever loaders they begin first. A wrong pair shows once they have begun two.
@@ -100,53 +102,57 @@ class Comparison:
                 "make the loaders, and call iter() on them, in the same order on every rank",
             )
 
-    def add(self, child: int, sampled: Sampled) -> None:
+    def add(self, source: StreamId, sampled: Sampled) -> None:
         check = sampled.check
-        if self.may_divide_later and child != MAIN:
-            sampled = sampled._replace(check=(check := replace(check, distinct=check.distinct & ~Axis.RANKS)))
         with self._lock:
-            # The main process's stream has no peer on this rank, so it waits for `incoming`.
-            is_new = child == MAIN or self._compare(Source(self._rank, child), sampled)
-            is_wanted = (is_new and Axis.RANKS in check.same) or (
-                Axis.RANKS in check.distinct and _may_prove_copy(sampled)
+            # An error here would pass through the main process's stages, so its reports wait for `incoming`.
+            is_new = source.child == MAIN or self._compare(source, sampled)
+            is_wanted = (is_new and self._crosses(check.same)) or (
+                self._crosses(check.distinct) and _may_prove_copy(sampled)
             )
-            if self._has_ranks and is_wanted:
-                self._unsent.append((child, sampled))
-                if len(self._unsent) > 2 * _SENT + self._workers:  # Ranks under "keep" seldom meet.
-                    del self._unsent[_SENT + self._workers]
+            if is_wanted and (self._is_shared or source.child == MAIN):
+                self._unsent.append((source, sampled))
+                if len(self._unsent) > 2 * _SENT + self._streams.workers:  # Ranks under "keep" seldom meet.
+                    del self._unsent[_SENT + self._streams.workers]
 
     def outgoing(self) -> list[Any]:
         with self._lock:
             unsent, self._unsent = self._unsent, []
-        return [[child, *_to_json(each)] for child, each in unsent]
+        return [[source, *_to_json(each)] for source, each in unsent]
 
     def incoming(self, every: list[list[Any]]) -> None:
         with self._lock:
-            for rank, reports in enumerate(every):
-                for child, *rest in reports:
-                    if rank != self._rank or child == MAIN:
-                        self._compare(Source(rank, child), _from_json(*rest))
+            for source, *rest in chain.from_iterable(every):
+                self._compare(StreamId(*source), _from_json(*rest))
+
+    def _crosses(self, axes: Axis) -> bool:
+        """Whether streams that differ along these axes may be on other ranks."""
+        return bool(axes if self._streams.is_fixed else axes & Axis.RANKS)
 
     def _compare_ranks(
-        self, ours: dict[str, Known], last: Comparison, agree: Callable[[Any], list[Any]]
+        self, ours: dict[str, tuple[StreamId, Known]], last: Comparison, agree: Callable[[Any], list[Any]]
     ) -> None:
-        # The number of shares is the same in every kind of process, so ranks with and without workers meet.
-        ours = {
-            key.partition(" ")[2] if each.what == "shares" else key: each
-            for key, each in ours.items()
-            if Axis.RANKS in each.axes
-        }
-        answers = agree([{key: each.digest for key, each in ours.items()}, last.outgoing()])
+        answers = agree([{key: each.digest for key, (_, each) in ours.items()}, last.outgoing()])
         last.incoming([samples for _, samples in answers])
-        for rank, (theirs, _) in enumerate(answers):
-            for key, digest in answers[0][0].items():
-                if theirs.get(key, digest) != digest:
-                    both = agree(ours[key]._replace(axes=0) if self._rank in (0, rank) else None)  # type: ignore[arg-type]
-                    self._report_known(*((Source(each, MAIN), Known(*both[each])) for each in (0, rank)))
+        first: dict[str, tuple[int, str]] = {}
+        for rank, (digests_of_rank, _) in enumerate(answers):
+            for key, digest in digests_of_rank.items():
+                other, theirs = first.setdefault(key, (rank, digest))
+                if theirs != digest:
+                    # The entries are sent only now, to give an example.
+                    own = ours.get(key)
+                    every = agree(own and [own[0], own[1].what, own[1].label, own[1].digest, own[1].entries])
+                    pair = (every[each] for each in (other, rank))
+                    self._report_known(
+                        *(
+                            (StreamId(*source), Known(0, label, Axis.RANKS, what, *rest))
+                            for source, what, label, *rest in pair
+                        )
+                    )
                     return
 
-    def _compare(self, source: Source, ours: Sampled) -> bool:
-        """Returns whether this is the first report of its position from this rank."""
+    def _compare(self, source: StreamId, ours: Sampled) -> bool:
+        """Returns whether this is the first report of its position."""
         check, place = ours.check, (ours.stage, ours.label, ours.pass_number)
         if check.distinct and _may_prove_copy(ours):
             other, theirs = self._remember((*place, ours.count, ours.whole), source, ours)
@@ -163,14 +169,14 @@ class Comparison:
         other, theirs = self._remember(key, source, ours)
         if other != source:
             self._judge((other, theirs), (source, ours))
-        return other == source or other.rank != source.rank
+        return other == source
 
-    def _remember(self, key: Any, source: Source, sampled: Sampled) -> tuple[Source, Sampled]:
+    def _remember(self, key: Any, source: StreamId, sampled: Sampled) -> tuple[StreamId, Sampled]:
         if len(self._first) >= _KEPT:
             del self._first[next(iter(self._first))]
         return self._first.setdefault(key, (source, sampled))
 
-    def _judge(self, *pair: tuple[Source, Sampled]) -> None:
+    def _judge(self, *pair: tuple[StreamId, Sampled]) -> None:
         (one, ours), (other, theirs) = sorted(pair, key=lambda each: each[0])
         if (ours.count, ours.summary) == (theirs.count, theirs.summary):
             return
@@ -198,7 +204,7 @@ class Comparison:
             unless = ", unless that is noise beside a key that counts the items"
             self._report(DISAGREE, ours.label, message + unless, _SAME_ORDER, is_certain=False)
 
-    def _report_known(self, *pair: tuple[Source, Known]) -> None:
+    def _report_known(self, *pair: tuple[StreamId, Known]) -> None:
         (one, ours), (other, theirs) = pair
         first, second = self._named(one, other)
         if ours.what == "shares":
@@ -210,7 +216,7 @@ class Comparison:
         message = f"{ours.label} {difference}, so some samples would arrive twice and others never"
         self._report(DISAGREE, ours.label, message, _FIXES[ours.what])
 
-    def _report_copies(self, one: Source, other: Source, sampled: Sampled) -> None:
+    def _report_copies(self, one: StreamId, other: StreamId, sampled: Sampled) -> None:
         first, second = self._named(*sorted([one, other]))
         example = (
             f" (on both, {sampled.example})" if sampled.example and not sampled.check.in_any_order else ""
@@ -231,15 +237,13 @@ class Comparison:
             self._said.add(rule)
             warn_user(str(Finding(rule, "warning", stage, message, fix)), LintWarning)
 
-    def _process(self, child: int) -> str:
-        return "dispatcher" if child == self._workers and child else "reader"
-
-    def _named(self, *sources: Source) -> list[str]:
-        names = []
-        for rank, child in sources:
-            parts = [f"worker {child}"] if 0 <= child < self._workers else []
-            names.append(" of ".join([*parts, f"rank {rank}"] if self._has_ranks else parts))
-        return names
+    def _named(self, *sources: StreamId) -> list[str]:
+        streams = self._streams
+        if streams.is_fixed:
+            return [f"stream {child}" for _, child in sources]
+        if len({rank for rank, _ in sources}) > 1 and len({child for _, child in sources} - {MAIN}) < 2:
+            return [f"rank {rank}" for rank, _ in sources]
+        return [f"worker {child}{f' of rank {rank}' if streams.ranks > 1 else ''}" for rank, child in sources]
 
 
 def _may_prove_copy(sampled: Sampled) -> bool:
@@ -249,7 +253,7 @@ def _may_prove_copy(sampled: Sampled) -> bool:
     return sampled.whole is not None and not sampled.pass_number and is_enough
 
 
-def _differ_along(one: Source, other: Source) -> Axis:
+def _differ_along(one: StreamId, other: StreamId) -> Axis:
     """Two workers of different ranks are copies only if nothing divides the ranks."""
     if one.rank != other.rank:
         return Axis.RANKS

@@ -35,9 +35,9 @@ class SafeIterator(itertools.compress, DataLoader2Iterator[T_co]):  # type: igno
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        epochs = self.dataloader._driver.epochs
-        if epochs and isinstance(epochs.run.output, DATAPIPE_TYPES):
-            return getattr(epochs.run.own_iterator(), name)
+        run = self.dataloader._coordinator.own_run
+        if run and isinstance(run.output, DATAPIPE_TYPES):
+            return getattr(run.own_iterator(), name)
         return super().__getattr__(name)  # That of a service's own iterator.
 
 
@@ -51,9 +51,7 @@ class _Guarded(SafeIterator[T_co]):
                 "This iterator has been invalidated, because the loader has since been iterated again or has "
                 "loaded a state. To read one pipe twice at once, give it to two loaders."
             )
-        position = loader._driver.position
-        if not position.needs_epoch:  # Even if it is paused, the next `iter()` begins another.
-            position.read()
+        loader._coordinator.note_reading()
         if not loader._is_paused and self._at_limit():
             self._pause()
         if loader._is_paused:

@@ -3,67 +3,111 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import math
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from safeloader.errors import warn_user
+from safeloader.errors import explain, warn_user
 from safeloader.execution.resuming.counters import Counters
 from safeloader.execution.resuming.marks import Leaving
-from safeloader.execution.resuming.progress import CountedSkip, SkipLedger
-from safeloader.execution.runner import Reseeding
+from safeloader.execution.resuming.progress import CountedSkip
+from safeloader.execution.runner import Reseeding, Started
 from safeloader.execution.skips import Skip, Skipped
 from safeloader.execution.state.cross_epoch import SharedGenerator
-from safeloader.execution.taps import Peers, Sampled
+from safeloader.execution.taps import Known, Peers, Sampled
 from safeloader.options import Options
 from safeloader.plan.operations import OPERATIONS
 from safeloader.plan.sharding import Axis
-from safeloader.ranks import dealing
-from safeloader.ranks.group import EPOCH, Ranks, destroy_group
+from safeloader.ranks.dealer import Source
+from safeloader.ranks.group import destroy_group
 from safeloader.ranks.lockstep import Lockstep
+from safeloader.ranks.parallel import StageGenerators
+from safeloader.ranks.read_ahead import ReadAhead
 from safeloader.ranks.service import Distributed
-from safeloader.ranks.sharing import Shared
 from safeloader.resume.progress import EpochStart, RankProgress
-from safeloader.runtime.comparison import MAIN, Comparison
+from safeloader.runtime.comparison import MAIN, Comparison, StreamId
 from safeloader.runtime.main_stream import MainStream
 from safeloader.runtime.supervised import MultiProcessing, supervise
-from safeloader.services.topology import leaves, topology_of
+from safeloader.services.topology import leaves
 from safeloader.upstream.api import DataPipe
 from safeloader.upstream.services import take_group_of
 from safeloader.workers.passes import NOTHING_MERGED, EpochOrders, Merged
 from safeloader.workers.pool import Pool
+from safeloader.workers.supervisor import Supervisor
+
+_logger = logging.getLogger("safeloader")
+_LISTED = 5
+
+
+class SkipLedger:
+    """Counts skips against `max_skipped`, in the order in which their neighbours are delivered."""
+
+    def __init__(self, budget: int, entries: Iterable[CountedSkip] = ()) -> None:
+        self.entries = list(entries)
+        self.is_overdrawn = False
+        self.elsewhere = 0  # Skips on other ranks that count against the same budget.
+        self._budget, self._earlier = budget, 0
+
+    @property
+    def counted(self) -> list[CountedSkip]:
+        """Those of this epoch. An endless pipeline also has those of the epochs before."""
+        return self.entries[self._earlier :]
+
+    def count_from(self, item: int) -> None:
+        self._earlier, self.elsewhere = sum(each.at < item for each in self.entries), 0
+
+    def add(self, entry: CountedSkip, error: BaseException) -> None:
+        """Raises `error` if the budget is used up."""
+        count = len(self.entries) - self._earlier
+        if count + self.elsewhere >= self._budget:
+            self.is_overdrawn = True
+            listed = list(map(_described, self.counted[:_LISTED]))
+            listed += [f"and {more} more"] if (more := count + self.elsewhere - len(listed)) else []
+            explain(
+                error, f"max_skipped={self._budget} is used up. Skipped in this epoch: {'; '.join(listed)}"
+            )
+            raise error
+        self.entries.append(entry)
+        if count:
+            _logger.warning("Skipped %s", _described(entry))
+        else:
+            warn_user(
+                f"Skipped {_described(entry)}. Up to max_skipped={self._budget} are left out in each epoch, "
+                "and loader.skipped lists them."
+            )
+
+
+def _described(entry: CountedSkip) -> str:
+    stage, origin, error = entry.skip.shown
+    return f"{origin or 'an item'} in {stage}: {error}"
 
 
 class Run:
-    """Begins, positions and leaves epochs in this process and its workers, as `Epochs` tells it to."""
+    """One chain of services over one copy of the pipeline. It counts its own items, before any dealing."""
 
     def __init__(self, pipe: DataPipe, service: Any, options: Options, share: Collection[object]) -> None:
         self.output: Any = pipe  # A custom service may turn it into any iterable.
         self.items: Iterator[Any] = iter(())
         self.ledger = SkipLedger(options.max_skipped)
+        self.rank, self.sequences = 0, [0]  # What it is among the epoch's streams.
+        self.is_dealt = False
+        self.generators: StageGenerators | None = None  # For its stages in this process.
         self._service = service
         self._options = options
-        self._main = MainStream(pipe, options, share, self._count_skip, self._warn, self._compare)
-        self.comparison = Comparison(options.checks, 0, 0)
+        self._main = MainStream(
+            pipe, options, share, self._count_skip, self._warn, partial(self._compare, MAIN)
+        )
+        self._comparison = Comparison(options.checks)
         self._pid = os.getpid()
         self._warned: set[str] = set()  # In this epoch. Every worker may say the same.
         self._counters: Counters | None = None
-        self._topology = topology_of(service, group=options.process_group)
         supervise(service, options)
         self._with_workers = [part for part in leaves(service) if isinstance(part, MultiProcessing)]
         self._distributed = next((part for part in leaves(service) if isinstance(part, Distributed)), None)
-
-    @property
-    def is_inherited(self) -> bool:
-        """Whether this is a forked process's view of its parent's run, which it must leave alone."""
-        return self._pid != os.getpid()
-
-    @property
-    def is_usable(self) -> bool:
-        """False in a forked process, and once the process group that it began under has been destroyed."""
-        return not (self.is_inherited or (self.ranks and self.ranks.is_outdated))
 
     @property
     def pool(self) -> Pool | None:
@@ -73,61 +117,49 @@ class Run:
         return None
 
     @property
-    def ranks(self) -> Ranks | None:
-        return self._distributed.safe_ranks if self._distributed else None
-
-    @property
     def lockstep(self) -> Lockstep | None:
         return self._distributed.safe_lockstep if self._distributed else None
 
-    def start(self, service_state: bytes | None) -> None:
+    @property
+    def is_under_output(self) -> bool:
+        """False if a custom service makes other items of its own."""
+        return self._main.is_under(self.output)
+
+    def start(
+        self,
+        service_state: bytes | None,
+        supervisor: Supervisor | None = None,
+        workers: Container[int] | None = None,
+    ) -> None:
+        """With a `supervisor`, its streams go to that one's processes: all, or only those in `workers`."""
+        for part in self._with_workers:
+            part.safe_supervisor, part.safe_streams = supervisor, workers
         if self._service is not None:
             if service_state is None:
                 self.output = self._service.initialize(self.output)
             else:
                 self.output = self._service.restore(self.output, service_state)
         self._main.find_root(self.output)
-        if (ranks := self.ranks) and ranks.size > 1:
-            self.comparison.check_pairing(self.agree(self._options.serial))
 
-    def agree(self, content: Any) -> list[Any]:
-        """What each rank says at the start of an epoch."""
-        ranks = self.ranks
-        return ranks.exchange(EPOCH, content) if ranks else [content]
-
-    @contextlib.contextmanager
-    def announcing_errors(self) -> Iterator[None]:
-        """For errors outside the lockstep, which the other ranks would otherwise wait out."""
-        try:
-            yield
-        except Exception as error:
-            if (ranks := self.ranks) and self._options.uneven_ranks != "keep":
-                ranks.announce(error)
-            raise
-
-    def begin_epoch(self, start: EpochStart, delivered: Callable[[], int], shared: Shared | None) -> None:
-        """Seed the epoch, and tell each stream where it will resume. The last epoch must have been left."""
+    def begin_epoch(
+        self, start: EpochStart, peers: Peers | None, comparison: Comparison, taken: Callable[[], int]
+    ) -> None:
+        """Seed the epoch, and tell each stream where it will resume. `taken` counts the delivered items."""
         pool, progress = self.pool, start.progress
-        self._warned.clear()
         self.ledger = SkipLedger(self._options.max_skipped, progress.skips)
-        self._counters = progress.counters
-        workers, ranks = len(pool.workers) if pool else 0, self.ranks
-        self.comparison = Comparison(self._options.checks, ranks.rank if ranks else 0, workers)
-        across_ranks = Axis.RANKS if ranks and ranks.size > 1 else Axis.NONE
-        has_hooks = bool(self._topology.hooks or self._topology.custom_services)
-        peers = None if start.shared_seed is None else Peers(start.shared_seed, across_ranks, has_hooks)
+        self._counters, self._comparison = progress.counters, comparison
+        self._warned.clear()
         if pool:
             pool.orders = EpochOrders(
                 start.label,
-                [start.bookmark(1 + index) for index in range(len(pool.supervisor.children))],
+                [start.bookmark(1 + index) for index in range(len(pool.children))],
                 start.reseeding,
-                lambda: self._merged(delivered()),
+                lambda: self._merged(taken()),
                 lambda worker, skip, error, merged: self._count_skip(skip, error, 1 + worker, merged),
                 self._warn,
-                lambda: self._merged_for(delivered()),
-                peers
-                and replace(peers, replicated=across_ranks | (Axis.WORKERS if workers > 1 else Axis.NONE)),
-                self.comparison.add,
+                lambda: self._merged_for(taken()),
+                partial(self._peers_of_child, peers),
+                self._compare,
             )
         self._main.before_seeding()
         if self._service is not None:
@@ -137,26 +169,24 @@ class Run:
                 self.output = iter_reset_fn(self.output)
         elif start.seeds_stages:
             OPERATIONS.seed_graph(self.output, start.seeds)
-        if (lockstep := self.lockstep) is not None:
-            lockstep.shared = shared
-            lockstep.lengths = list(progress.lengths or lockstep.lengths)
-        self._main.start(self.output, start, peers, lambda: self._taken(delivered()))
-        self.comparison.may_divide_later = not self._main.only_passes_on and pool is not None
+        self._main.start(self.output, start, peers and replace(peers, number=self.rank), taken)
         self._main.is_read_ahead = self.reads_ahead
         hides_merged = self.reads_ahead and not self._main.only_passes_on
         self._main.count_merged = pool.merged if pool and hides_merged else None
         self.items = iter(self.output)
 
-    def shared_generators(self) -> list[SharedGenerator]:
-        """Every copy of them in this rank's processes, as the epoch begins."""
-        started = [self._main.started, *(self.pool.started if self.pool else ())]
-        return [generator for each in started if each for generator in each.generators]
+    def begin_window(self, taken: int) -> None:
+        """Count skips and restarts from that item on."""
+        self.ledger.count_from(taken)
+        if taken and (pool := self.pool):
+            pool.supervisor.deaths.clear()
 
-    def compare_streams(self, last: Comparison) -> None:
-        """Compare what is known of the new epoch up front, and the rest of the last one's samples."""
-        started = {MAIN: self._main.started, **dict(enumerate(self.pool.started if self.pool else ()))}
-        known = {stream: each.known for stream, each in started.items() if each}
-        self.comparison.begin(known, last, self.agree if self.ranks and self.ranks.size > 1 else None)
+    def shared_generators(self) -> list[SharedGenerator]:
+        """Every copy of them in its processes, as the epoch begins."""
+        return [generator for each in self._started().values() for generator in each.generators]
+
+    def known(self) -> dict[StreamId, list[Known]]:
+        return {StreamId(self.rank, child): each.known for child, each in self._started().items()}
 
     def reseed(self, reseeding: Reseeding) -> None:
         self._main.reseed(reseeding)
@@ -164,50 +194,47 @@ class Run:
             with self.waiting():
                 pool.reseed(reseeding)
 
-    def skip(self, steps: float, on_progress: Callable[[int], object]) -> int | None:
-        """Pass over the epoch's first items, seeking where possible. If there are fewer, returns how many."""
-        main, lockstep = self._main, self.lockstep
-        if not main.is_under(self.output):  # A custom service makes the items, so they all have to be read.
-            wanted = steps
-            found = main.discard(self.timed_items(), steps, on_progress)
-        else:
-            wanted = steps if steps == math.inf else self._taken(int(steps))
-            if lockstep is not None and steps < math.inf:
-                lockstep.skipped = int(steps)
-            with self.waiting(), self.as_stages():
-                if main.only_passes_on and (pool := self.pool):
-                    found = pool.skip(wanted, on_progress)
-                else:
-                    found = main.skip(wanted, self._counters, self._noting_progress(on_progress))
-        return found if found < wanted < math.inf else None
+    def skip(self, count: float, on_progress: Callable[[int], object]) -> int:
+        """Pass over the epoch's first items, seeking where possible. Returns how many there were."""
+        main = self._main
+        if not self.is_under_output:
+            return main.discard(self.timed(self.items), count, on_progress)
+        with self.waiting(), self.as_stages():
+            if main.only_passes_on and (pool := self.pool):
+                return pool.skip(count, on_progress)
+            return main.skip(count, self._counters, self._noting_progress(on_progress))
+
+    def source(self) -> Source:
+        """Its items, for a lockstep that stands outside its graph."""
+        ahead = ReadAhead(
+            self.output if self.lockstep is None else self.lockstep.datapipe, self.as_stages, self.items
+        )
+        return Source(self.sequences, ahead, self.lengths if len(self.sequences) > 1 else None)
+
+    def lengths(self) -> list[int | None]:
+        assert self.pool is not None
+        return self.pool.lengths()
 
     def own_iterator(self) -> Any:
         """The iterator whose attributes the user's iterator shows."""
         return self._main.own_iterator() or self.items
 
-    def timed_items(self) -> Iterator[Any]:
+    def timed(self, items: Iterator[Any]) -> Iterator[Any]:
+        """`items`, each of which has to come within `timeout`."""
         pool = self.pool
         if pool and pool.supervisor.times_each_item(has_threads=self._main.has_threads):
-            return _timed(self.items, pool)
-        return self.items
+            return _timed(items, pool)
+        return items
 
-    def progress(self, delivered: int) -> RankProgress:
-        """What a state needs of this rank. It asks nothing of the workers."""
-        taken, pool, lockstep = self._taken(delivered), self.pool, self.lockstep
-        marks = [self._main.mark(taken), *(pool.marks(self._merged(delivered)) if pool else ())]
-        lengths = (
-            lockstep.lengths
-            if lockstep is not None and any(each is not None for each in lockstep.lengths)
-            else ()
-        )
-        return RankProgress(
-            tuple(marks), tuple(self.ledger.entries), tuple(lengths), self._main.counters(taken)
-        )
+    def progress(self, taken: int) -> RankProgress:
+        """What a state needs of this run. It asks nothing of the workers."""
+        marks = [self._main.mark(taken), *(pool.marks(self._merged(taken)) if (pool := self.pool) else ())]
+        return RankProgress(tuple(marks), tuple(self.ledger.entries), counters=self._main.counters(taken))
 
-    def skipped(self, delivered: int, finished: bool) -> list[Skipped]:
+    def skipped(self, taken: int, finished: bool) -> list[Skipped]:
         """Without those that the lockstep or a thread has read ahead to."""
         is_over = finished or self.ledger.is_overdrawn or not self.reads_ahead
-        return [each.skip.shown for each in self.ledger.entries if each.at < self._taken(delivered) + is_over]
+        return [each.skip.shown for each in self.ledger.counted if each.at < taken + is_over]
 
     @property
     def draws_ahead(self) -> bool:
@@ -218,22 +245,21 @@ class Run:
         if self._service is not None:
             self._service.finalize_iteration()
 
-    def leave_epoch(self, delivered: int, *, finished: bool, surplus: bool, remembers: bool) -> str | None:
+    def leave_epoch(self, leaving: Leaving) -> str | None:
         """Returns the name of something that the epoch leaves for later ones, and that no mark can hold."""
         pool, main = self.pool, self._main
-        leaving = Leaving(self._taken(delivered), finished, surplus, must_read_on=remembers)
         if pool is None:
             main.fill_queues()
             return self._leave_main(leaving)
         # Stages here may yet read on, and the workers must not take that for delivery.
         pool.orders = replace(pool.orders, leaving_at=lambda: NOTHING_MERGED)
-        merged = self._merged_for(delivered)
+        merged = self._merged_for(leaving.taken)
         if main.has_threads and not main.may_remember:  # Otherwise its stages may have to read on.
             pool.abandon()
         if (
             main.hides_count_in_thread
             and pool.remembers
-            and not (finished and pool.has_ended and not surplus)
+            and not (leaving.finished and pool.has_ended and not leaving.surplus)
         ):
             self._warn(
                 "The workers' stages carry something over to the next epoch, and a prefetching stage in the "
@@ -246,7 +272,7 @@ class Run:
             return pool.leave(merged, leaving) or carried
 
     def close(self) -> None:
-        if self.is_inherited:
+        if self._pid != os.getpid():  # A forked process leaves its parent's run alone.
             return
         try:
             if pool := self.pool:
@@ -277,14 +303,8 @@ class Run:
     @property
     def reads_ahead(self) -> bool:
         """Whether this process may read its stream further than the user has."""
-        return ((lockstep := self.lockstep) is not None and lockstep.reads_ahead) or self._main.is_prefetched
-
-    def taken(self, steps: int, lengths: Sequence[int | None]) -> int:
-        """How many of this rank's own items that many steps use, once the ranks have these lengths."""
-        ranks = self.ranks
-        if not (ranks and lengths and self._options.uneven_ranks == "balance"):
-            return steps
-        return dealing.taken(steps * ranks.size, list(lengths))[ranks.rank]
+        has_own_generators = self.lockstep is not None and self.lockstep.generators is not None
+        return self.is_dealt or has_own_generators or self._main.is_prefetched
 
     def _leave_main(self, leaving: Leaving) -> str | None:
         leaving = leaving._replace(must_read_on=leaving.must_read_on and self._main.may_remember)
@@ -293,20 +313,35 @@ class Run:
         self.items = iter(())
         return carried
 
-    def _taken(self, steps: int) -> int:
-        return steps if (lockstep := self.lockstep) is None else lockstep.taken(steps)
+    def _merged(self, taken: int) -> int | None:
+        """How many of the workers' items that many of its own have used, unless a stage here hides it."""
+        return taken if self._main.only_passes_on and self.is_under_output else None
 
-    def _merged(self, steps: int) -> int | None:
-        """How many of the workers' items that many steps have used, unless a stage here hides it."""
-        return self._taken(steps) if self._main.only_passes_on and self._main.is_under(self.output) else None
-
-    def _merged_for(self, steps: int) -> Merged:
-        """Where the workers are left, if the epoch ends after that many steps."""
+    def _merged_for(self, taken: int) -> Merged:
+        """Where the workers are left, if the epoch ends after that many items."""
         assert self.pool is not None
-        return self._main.merged_for(self._taken(steps)) or self.pool.merged(self._merged(steps))
+        return self._main.merged_for(taken) or self.pool.merged(self._merged(taken))
 
     def as_stages(self) -> contextlib.AbstractContextManager[object]:
-        return contextlib.nullcontext() if (lockstep := self.lockstep) is None else lockstep.reading()
+        """To be entered by whatever runs its stages in this process."""
+        generators = self.generators or (None if self.lockstep is None else self.lockstep.generators)
+        return generators.in_use() if generators else contextlib.nullcontext()
+
+    def _started(self) -> dict[int, Started]:
+        pool = self.pool
+        children = zip(map(pool.number_of, pool.children), pool.started, strict=False) if pool else ()
+        return ({MAIN: self._main.started} if self._main.started else {}) | dict(children)
+
+    def _peers_of_child(self, peers: Peers | None, child: int) -> Peers | None:
+        assert self.pool is not None
+        first = self.pool.workers[0].job.info
+        return peers and replace(
+            peers,
+            replicated=peers.replicated | (Axis.WORKERS if first.num_workers > 1 else Axis.NONE),
+            number=self.rank * first.num_workers + child,
+            spans_ranks=peers.spans_ranks
+            and child == first.worker_id,  # One stream's lists stand for its rank.
+        )
 
     def _noting_progress(self, on_progress: Callable[[int], object]) -> Callable[[int], object]:
         def note(more: int) -> None:
@@ -321,8 +356,12 @@ class Run:
             CountedSkip(stream, merged if self._main.only_passes_on else self._main.count, skip), error
         )
 
-    def _compare(self, sampled: Sampled) -> None:
-        self.comparison.add(MAIN, sampled)
+    def _compare(self, child: int, sampled: Sampled) -> None:
+        if child != MAIN and not self._main.only_passes_on:  # A stage here may yet divide the items by rank.
+            sampled = sampled._replace(
+                check=replace(sampled.check, distinct=sampled.check.distinct & ~Axis.RANKS)
+            )
+        self._comparison.add(StreamId(self.rank, child), sampled)
 
     def _warn(self, text: str) -> None:
         if text[:30] not in self._warned:

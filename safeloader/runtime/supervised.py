@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import os
 import warnings
+from collections.abc import Container
 from typing import Any
 
 from safeloader.datasets.changes import SharedChanges
@@ -31,6 +32,7 @@ from safeloader.upstream.borrowing import Overlay
 from safeloader.upstream.services import Pausable, arguments_of
 from safeloader.workers.launching import Launcher
 from safeloader.workers.pool import Pool
+from safeloader.workers.supervisor import Supervisor
 
 
 class _Local(Pausable, Layer):
@@ -82,17 +84,19 @@ class InProcess(_Local, InProcessReadingService):  # type: ignore[misc]
 class MultiProcessing(_Local, MultiProcessingReadingService):  # type: ignore[misc]
     safe_base = MultiProcessingReadingService
     safe_pool: Pool | None = None
+    safe_supervisor: Supervisor | None = None  # Given if other services share its processes.
+    safe_streams: Container[int] | None = None  # The workers that this rank runs, if not all.
     safe_changes: SharedChanges | None = None
 
     def initialize(self, datapipe: DataPipe) -> Any:
         self.mark_finalized(False)
         if not self.num_workers:
             return super().initialize(datapipe)
-        pool = self.safe_pool = Pool(self.safe_options)
+        pool = self.safe_pool = Pool(self.safe_options, self.safe_supervisor or Supervisor(self.safe_options))
         self.safe_changes = SharedChanges(datapipe)
-        launcher = Launcher(pool, arguments_of(self))
+        launcher = Launcher(pool, arguments_of(self), self.safe_streams)
         try:
-            return OPERATIONS.borrow(self.safe_base.initialize, **launcher.replacements())(self, datapipe)
+            pipe = OPERATIONS.borrow(self.safe_base.initialize, **launcher.replacements())(self, datapipe)
         except AssertionError as error:
             raise ConfigError(
                 f"This pipeline cannot be split among workers ({error}). Stages that must stay in the main "
@@ -102,6 +106,9 @@ class MultiProcessing(_Local, MultiProcessingReadingService):  # type: ignore[mi
             if not pool.workers:
                 pool.close()
                 self.safe_pool = None
+        if self.safe_supervisor is None:
+            pool.supervisor.launch()
+        return pipe
 
     def initialize_iteration(self, seed_generator: Any, iter_reset_fn: Any = None) -> Any:
         if self._runs_unsupervised():

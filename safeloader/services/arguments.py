@@ -21,6 +21,7 @@ from safeloader.stages import Role
 from safeloader.upstream import stages
 from safeloader.upstream.api import DATAPIPE_TYPES, DataLoader2, DataPipe
 
+_MOST_STREAMS = 1 << 16
 _UNEVEN_RANKS = ("drop", "balance", "keep", "error")
 _MOST_ADAPTERS, _MOST_SHARED = 1000, 100_000
 
@@ -119,6 +120,13 @@ def check_options(options: Options, topology: Topology) -> None:
         check_count(name, getattr(options, name), example=1)
     if options.epoch_length is not None:
         check_count("epoch_length", options.epoch_length, least=1, example=1000)
+    if options.num_streams is not None:
+        check_count("num_streams", options.num_streams, least=1, example=64)
+        if options.num_streams > _MOST_STREAMS:
+            raise ConfigError(
+                f"num_streams is {options.num_streams:,}, and the limit is {_MOST_STREAMS:,}. Pass the "
+                "number of workers on all ranks of your largest cluster."
+            )
     _check_executor(options)
     if timeout is not None and timeout is not ...:
         check_seconds("timeout", timeout)

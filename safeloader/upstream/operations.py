@@ -167,6 +167,12 @@ def provide_worker_info(info: WorkerInfo, seed: int, dataset: DataPipe) -> None:
     )
 
 
+def swap_worker_info(info: Any) -> Any:
+    """Set what `get_worker_info()` returns, and give back what it returned before."""
+    before, torch_worker._worker_info = torch_worker._worker_info, info
+    return before
+
+
 def _depth_first(nested: Nested) -> Iterator[tuple[int, tuple[Any, Nested]]]:
     seen: set[int] = set()
     pending = list(reversed(nested.items()))

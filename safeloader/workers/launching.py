@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
+from types import SimpleNamespace
 from typing import Any
 
 from safeloader.channel.sender import Window
@@ -13,7 +15,6 @@ from safeloader.workers.child.producer import DISPATCH_WINDOW, Job
 from safeloader.workers.child.worker import Worker
 from safeloader.workers.merge import Merge
 from safeloader.workers.pool import Pool
-from safeloader.workers.process import ChildProcess
 
 
 def window_for(workers: int, worker_prefetch: int, main_prefetch: int) -> Window:
@@ -23,27 +24,24 @@ def window_for(workers: int, worker_prefetch: int, main_prefetch: int) -> Window
 
 
 class Launcher:
-    def __init__(self, pool: Pool, arguments: dict[str, Any]) -> None:
-        self._pool = pool
+    """`streams` are the numbers of the service's workers that this rank runs, if not all."""
+
+    def __init__(self, pool: Pool, arguments: dict[str, Any], streams: Container[int] | None) -> None:
+        self._pool, self._streams = pool, streams
         self._init_fn = arguments["worker_init_fn"]
         self._window = window_for(
             arguments["num_workers"], arguments["worker_prefetch_cnt"], arguments["main_prefetch_cnt"]
         )
-        self._feeds: list[Any] = []
 
     def replacements(self) -> dict[str, object]:
         return launching(OPERATIONS, self._worker, self._dispatcher, Merge(self._pool))
 
-    def _worker(self, context: Any, pipe: DataPipe, info: WorkerInfo, reset_fn: Any) -> ChildProcess:
+    def _worker(self, context: Any, pipe: DataPipe, info: WorkerInfo, reset_fn: Any) -> Any:
+        if self._streams is not None and info.worker_id not in self._streams:
+            return SimpleNamespace(start=lambda: None)
         job = Job(pipe, info, self._init_fn, reset_fn, self._pool.options)
-        child = ChildProcess(context, Worker, f"worker process {info.worker_id}", job, self._window)
-        child.peers = self._feeds[info.worker_id : info.worker_id + 1]
-        return self._pool.add(child)
+        return self._pool.add(Worker, context, job, self._window)
 
-    def _dispatcher(self, context: Any, pipe: DataPipe, info: WorkerInfo, reset_fn: Any) -> ChildProcess:
+    def _dispatcher(self, context: Any, pipe: DataPipe, info: WorkerInfo, reset_fn: Any) -> Any:
         job = Job(pipe, info, None, reset_fn, self._pool.options)
-        child = self._pool.add(
-            ChildProcess(context, Dispatcher, "dispatching process 0", job, DISPATCH_WINDOW), dispatches=True
-        )
-        self._feeds = self._pool.connect(info.num_workers)
-        return child
+        return self._pool.add(Dispatcher, context, job, DISPATCH_WINDOW)

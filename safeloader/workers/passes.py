@@ -16,7 +16,7 @@ from safeloader.execution.runner import Reseeding
 from safeloader.execution.skips import Skip
 from safeloader.execution.taps import Peers, Sampled
 from safeloader.workers import order
-from safeloader.workers.process import ChildProcess
+from safeloader.workers.process import Child
 
 
 class Merged(NamedTuple):
@@ -43,7 +43,7 @@ class EpochOrders:
     on_warning: Callable[[str], object] = lambda text: None
     # Where the workers would be left if the epoch ended now.
     leaving_at: Callable[[], Merged] = lambda: NOTHING_MERGED
-    peers: Peers | None = None
+    peers: Callable[[int], Peers | None] = lambda child: None
     on_sampled: Callable[[int, Sampled], object] = lambda child, sampled: None
 
 
@@ -88,7 +88,7 @@ class Pass:
     """One reading of the pipeline. An epoch has several if a stage in the main process cycles over it."""
 
     number: int
-    lanes: dict[ChildProcess, Lane]
+    lanes: dict[Child, Lane]
     workers: list[Lane]
     was_read: bool = False
     going: bool = False
@@ -125,7 +125,7 @@ class Pass:
         ]
         return [*marks, *(lane.marks.before(0, math.inf) for lane in list(self.lanes.values())[len(marks) :])]
 
-    def begin_again(self, child: ChildProcess, delivered: int | None) -> Begin:
+    def begin_again(self, child: Child, delivered: int | None) -> Begin:
         lane = self.lanes[child]
         if self.is_over or not lane.marks.remembers:
             return lane.begin_again(lane.mark_before(lane.taken, lane.taken, lane.ended))

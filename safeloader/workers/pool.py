@@ -21,6 +21,7 @@ from safeloader.channel.messages import (
     Reseed,
     Skip,
 )
+from safeloader.channel.sender import Window
 from safeloader.execution.resuming.marks import Bookmark, Leaving, Mark
 from safeloader.execution.resuming.progress import MarkLog
 from safeloader.execution.runner import Reseeding, Started
@@ -28,8 +29,10 @@ from safeloader.execution.taps import Sampled
 from safeloader.isolation.pickling import dumps
 from safeloader.options import Options
 from safeloader.workers import order
+from safeloader.workers.child.dispatcher import Dispatcher
+from safeloader.workers.child.producer import Job
 from safeloader.workers.passes import NOTHING_MERGED, EpochOrders, Lane, Merged, Pass
-from safeloader.workers.process import ChildProcess
+from safeloader.workers.process import Child
 from safeloader.workers.recovery import Recovery
 from safeloader.workers.requests import Reported, Requests
 from safeloader.workers.supervisor import Supervisor, stop
@@ -43,48 +46,59 @@ _READ_AGAIN = (
 
 
 class Pool:
-    """The workers of one loader. Set `orders` before upstream's service begins an epoch."""
+    """The streams that one service merges. Set `orders` before upstream's service begins an epoch."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, supervisor: Supervisor) -> None:
         self.options = options
         self.orders = EpochOrders()
         self.started: list[Started] = []  # For each worker, and then for the dispatcher.
-        self.supervisor = Supervisor(options.timeout)
+        self.supervisor = supervisor
         self._requests = Requests(self.supervisor, self._take_news)
-        self.connect = self._requests.connect
         self.workers = self._requests.workers
         self._recovery = Recovery(
             self.supervisor,
             self._requests,
-            options.max_restarts,
             self._pass_news,
             lambda: self.orders,
         )
         self._supervised = self._recovery.run
         self._numbers = iter(range(1 << 62))
-        self._turns: deque[tuple[ChildProcess, Lane]] = deque()
-        self._on_progress: Callable[[ChildProcess, int], object] = lambda child, total: None
+        self._turns: deque[tuple[Child, Lane]] = deque()
+        self._on_progress: Callable[[Child, int], object] = lambda child, total: None
         self._warnings: list[str] = []
         self._sampled: deque[tuple[int, Sampled]] = deque()  # With the number of the child.
 
-    def add(self, child: ChildProcess, *, dispatches: bool = False) -> ChildProcess:
-        if dispatches:
+    @property
+    def children(self) -> list[Child]:
+        """The workers' streams, and then the dispatcher."""
+        return self._requests.children
+
+    def add(self, role: type, context: Any, job: Job, window: Window) -> Child:
+        child = self.supervisor.add(role, context, job, window, self._requests.dispatcher)
+        if role is Dispatcher:
             self._requests.dispatcher = child
         else:
             self.workers.append(child)
-        self.supervisor.children.append(child)
         return child
 
     def begin_epoch(self, seeds: Any, iter_reset_fn: Any) -> None:
         orders, function = self.orders, iter_reset_fn and dumps(iter_reset_fn)
         self._sampled.clear()
-        spawned = {worker: seeds.spawn(index) for index, worker in enumerate(self.workers)}
+        spawned = {worker: seeds.spawn(worker.job.info.worker_id) for worker in self.workers}
         if dispatcher := self._requests.dispatcher:
             spawned[dispatcher] = spawned[self.workers[0]].spawn(0)  # As upstream passes it on.
         bookmarks = orders.bookmarks or [Bookmark()] * len(spawned)
         self._begin(
             {
-                child: Begin(0, its_seeds, function, orders.label, bookmark, orders.reseeding, orders.peers)
+                child: Begin(
+                    0,
+                    its_seeds,
+                    function,
+                    orders.label,
+                    bookmark,
+                    orders.reseeding,
+                    orders.peers(self.number_of(child)),
+                )
                 for (child, its_seeds), bookmark in zip(spawned.items(), bookmarks, strict=True)
             }
         )
@@ -101,7 +115,7 @@ class Pool:
         current, totals = self._passes[-1], dict.fromkeys(self.workers, 0)
         current.was_read = True
 
-        def note(child: ChildProcess, total: int) -> None:
+        def note(child: Child, total: int) -> None:
             on_progress(total - totals[child])
             totals[child] = total
 
@@ -167,6 +181,15 @@ class Pool:
     def has_ended(self) -> bool:
         return all(lane.ended for lane in self._passes[-1].workers)
 
+    def lengths(self) -> list[int | None]:
+        """Of each stream that the merge has read to its end."""
+        return [lane.taken if lane.ended else None for lane in self._passes[-1].workers]
+
+    def number_of(self, child: Child) -> int:
+        """The stream's among all of its service. The dispatcher has the number after the last."""
+        info = child.job.info
+        return int(info.num_workers if child is self._requests.dispatcher else info.worker_id)
+
     def last_supplier(self) -> int:
         """The worker that the item just merged came from."""
         return self.workers.index(self._turns[-1][0])
@@ -179,14 +202,14 @@ class Pool:
         """Each child's mark for a state. Without `delivered`, the epoch will be read from its start."""
         # Without the lock, which a prefetching thread may hold while it waits for a worker.
         first = next((each for each in self._passes if not each.is_over), None)
-        return first.marks(delivered) if first else [None] * len(self.supervisor.children)
+        return first.marks(delivered) if first else [None] * len(self.children)
 
     def leave(self, delivered: Merged, leaving: Leaving) -> str | None:
         """End the epoch. Returns the name of something that it leaves and that no mark can hold."""
         self.abandon()
-        with self._recovery.lock:
-            self._recovery.deaths.clear()
-            failed = not self._recovery.is_sound
+        with self.supervisor.lock:
+            self.supervisor.deaths.clear()
+            failed = not self.supervisor.is_sound
             passes = [each for each in self._passes if not each.is_over]
             # Passes that only a read-ahead began have left traces, which new workers will not have.
             ahead = [each for each in passes if each.number > delivered.pass_number]
@@ -205,7 +228,7 @@ class Pool:
             if failed or starts_anew:
                 self._recovery.replace_all()
             elif passes and passes[-1].was_read:
-                self._supervised(partial(self._requests.settle, passes[-1], self.supervisor.children))
+                self._supervised(partial(self._requests.settle, passes[-1], self.children))
             for each in passes:
                 each.carried = passes[-1].carried
             return passes[-1].carried if passes else None
@@ -216,7 +239,7 @@ class Pool:
         groups = [self.workers, [self._requests.dispatcher] if self._requests.dispatcher else []]
         for group in groups if action == "pause" else reversed(groups):
             self.supervisor.restart_timeout()
-            self._ask({child: message for child in group if child.alive and self._recovery.is_sound})
+            self._ask({child: message for child in group if self.supervisor.is_sound})
         self.supervisor.time_left = math.inf
 
     def abandon(self) -> None:
@@ -226,15 +249,15 @@ class Pool:
 
     def close(self) -> None:
         self.abandon()
-        with self._recovery.lock:
+        with self.supervisor.lock:
             self._turns.clear()
             for lane in self._passes[-1].workers if self._passes else ():
                 lane.unpacked.clear()
             self.supervisor.close()
 
-    def _begin(self, begins: dict[ChildProcess, Begin]) -> None:
+    def _begin(self, begins: dict[Child, Begin]) -> None:
         self.abandon()
-        with self._recovery.lock:
+        with self.supervisor.lock:
             number = next(self._numbers)
             lanes = {
                 child: Lane(
@@ -248,24 +271,26 @@ class Pool:
             current = Pass(number, lanes, [lanes[worker] for worker in self.workers])
             self._turns.clear()
             try:
-                if not self._recovery.is_sound:
+                if not self.supervisor.is_sound:
                     self._recovery.replace_all()
                 self._passes.append(current)
                 self._note_start(self._ask({child: lane.begin for child, lane in lanes.items()}))
             except BaseException:
-                stop(self.supervisor.children)  # A hook that failed half-way leaves its process in doubt.
+                stop(self.supervisor.processes)  # A hook that failed half-way leaves its process in doubt.
                 self._recovery.passes = [each for each in self._passes if each is not current]
                 raise
 
-    def _note_start(self, answers: dict[ChildProcess, Started | None]) -> None:
+    def _note_start(self, answers: dict[Child, Started | None]) -> None:
         self.started = [each for each in answers.values() if each]
         for child, started in answers.items():
             if started and not self._passes[-1].lanes[child].marks:
                 self._passes[-1].lanes[child].marks.add(started.mark)
 
-    def _unpack(self, current: Pass, worker: ChildProcess, lane: Lane) -> bool:
+    def _unpack(self, current: Pass, worker: Child, lane: Lane) -> bool:
         """False at the worker's end."""
         while not (current.abandoned or lane.ended or worker.receiver.arrived):
+            if worker.job.options.shares_process:
+                worker.receiver.want()
             self._requests.listen([worker])
         if current.abandoned:
             raise Reported(
@@ -288,7 +313,7 @@ class Pool:
         lane.ended = True
         return False
 
-    def _take_news(self, child: ChildProcess, message: Any) -> None:
+    def _take_news(self, child: Child, message: Any) -> None:
         current = self._passes[-1] if self._passes else None
         if isinstance(message, Progressed):
             self.supervisor.note_progress()
@@ -300,7 +325,7 @@ class Pool:
                 current.lanes[child].uncounted.append(message)
             elif isinstance(message, Noted):
                 current.lanes[child].note(message)
-                self._sampled += ((self.supervisor.children.index(child), each) for each in message.sampled)
+                self._sampled += ((self.number_of(child), each) for each in message.sampled)
             else:
                 current.add_mark(current.lanes[child], message.mark, self.orders.delivered)
 
@@ -311,7 +336,7 @@ class Pool:
         while self._warnings:
             self.orders.on_warning(self._warnings.pop(0))
 
-    def _ask(self, requests: Mapping[ChildProcess, object]) -> dict[ChildProcess, Any]:
+    def _ask(self, requests: Mapping[Child, object]) -> dict[Child, Any]:
         return self._supervised(partial(self._requests.ask, requests))
 
     @property

@@ -1,4 +1,4 @@
-"""The main process's handle on one worker or dispatcher, across its restarts."""
+"""The main process's handles on its worker processes, and on the streams that they run."""
 
 from __future__ import annotations
 
@@ -8,16 +8,18 @@ import io
 import os
 import socket
 import threading
+from collections import deque
 from typing import Any
 
 from safeloader.channel import connection as connections
-from safeloader.channel.connection import Connection, socket_pair
+from safeloader.channel.connection import Connection, Line, socket_pair
 from safeloader.channel.failures import describe_exit
 from safeloader.channel.receiver import Receiver
 from safeloader.channel.sender import Window
 from safeloader.errors import IsolationError
 from safeloader.isolation.pickling import PipePickler, SourcesFirst, explain_unpicklable, unpicklable_part
 from safeloader.workers.child import startup
+from safeloader.workers.child.host import Host, Hosted
 from safeloader.workers.child.producer import Job
 from safeloader.workers.signals import handlers_deferred, sigint_blocked
 
@@ -30,48 +32,85 @@ _START_HINT = (
 )
 
 
-class ChildProcess:
-    """Starts, signals and releases a process. Unknown attributes, such as `pid`, are that process's."""
+class Child:
+    """A stream or the dispatcher, across restarts. Unknown attributes, such as `pid`, are its process's."""
 
-    connection: Connection
+    line: Line
     receiver: Receiver
 
-    def __init__(self, context: Any, role: type, name: str, job: Job, window: Window) -> None:
-        self.process: Any = None
-        self.name = name
-        self.alive = False  # Started, and not yet reaped.
-        self.booted = False
+    def __init__(self, role: type, name: str, job: Job, window: Window, host: ChildProcess) -> None:
+        self.role, self.name, self.job, self.window, self.host = role, name, job, window, host
         self.peers: list[socket.socket] = []  # Its ends of the dispatcher's connections, for the next start.
-        self._launch = (context, role, job, window)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.process, name)
+        self.inbox: deque[Any] = deque()  # Messages other than items.
+        self.is_new = False  # Its process has been replaced, and it has yet to catch up.
 
     def start(self) -> None:
-        context, role, job, window = self._launch
-        method = context.get_start_method()
-        pickled_job = None if method == "fork" else _PickledJob(job)
+        """Upstream's service calls this. The supervisor starts the processes once all streams are placed."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.host.process, name)
+
+
+class ChildProcess:
+    """Starts, signals and releases a process."""
+
+    connection: Connection
+
+    def __init__(self, context: Any, name: str) -> None:
+        self.process: Any = None
+        self.name = name
+        self.children: list[Child] = []
+        self.alive = False  # Started, and not yet reaped.
+        self.booted = False
+        self._context = context
+
+    @property
+    def pid(self) -> int:
+        return int(self.process.pid) if self.process else os.getpid()
+
+    @property
+    def sentinels(self) -> list[int]:
+        return [self.process.sentinel]
+
+    def start(self) -> None:
+        method, streams = self._context.get_start_method(), self._streams()
+        pickled = None if method == "fork" else _Pickled(streams)
         with _launching, handlers_deferred():
             (self._reports, their_reports), (ours, theirs) = socket_pair(), socket_pair()
-            sockets = [their_reports, theirs, *self.peers]
-            process = context.Process(
-                target=startup.run, args=(role, self.name, pickled_job or job, window, sockets), daemon=True
+            sockets = [their_reports, theirs, *(peer for child in self.children for peer in child.peers)]
+            process = self._context.Process(
+                target=startup.run, args=(self.name, pickled or streams, sockets), daemon=True
             )
             try:
-                self.connection = Connection(ours)
-                self.receiver = Receiver(self.connection, window, self.name, job.options.probe)
+                self._connect(ours)
                 with sigint_blocked(method):
                     process.start()
                     self.process, self.alive, self.booted = process, True, False
             finally:
                 for each in sockets if self.alive else [*sockets, ours, self._reports]:
                     each.close()
-            if pickled_job:
-                self.connection.send(pickled_job.contents)
+            if pickled:
+                self.connection.send(pickled.contents)
+
+    def work(self) -> bool:
+        """Called before each wait for it. True if it works in this process, so that waiting is of no use."""
+        return False
+
+    def _streams(self) -> list[Hosted]:
+        return [
+            Hosted(each.role, each.name, each.job, each.window, len(each.peers)) for each in self.children
+        ]
+
+    def _connect(self, end: socket.socket) -> None:
+        self.connection = Connection(end)
+        for index, child in enumerate(self.children):
+            child.is_new, child.line = "line" in vars(child), Line(self.connection, index)
+            child.receiver = Receiver(child.line, child.window, child.name, child.job.options.probe)
+            child.inbox.clear()
 
     def has_exited(self) -> bool:
         """Not `is_alive`, which would swallow an OSError from a signal handler."""
-        if self._launch[0].get_start_method() == "forkserver" or not hasattr(os, "waitid"):
+        if self._context.get_start_method() == "forkserver" or not hasattr(os, "waitid"):
             return bool(connections.wait((), 0, [self.process.sentinel]))
         try:
             return os.waitid(os.P_PID, self.process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
@@ -105,46 +144,87 @@ class ChildProcess:
 
     def release(self) -> None:
         """Close everything of a process that has been killed. Call it with signal handlers deferred."""
-        self.receiver.close()
-        self.connection.close()
+        self._disconnect()
         self._reports.close()
         # The call also reaps it. `Process.close` would make `is_alive` and `exitcode` raise.
         has_exited, self.alive = not self.process.is_alive(), False
         if has_exited:
             self.process._popen.close()
 
+    def _disconnect(self) -> None:
+        for child in self.children:
+            child.receiver.close()
+        self.connection.close()
+
     def _read_report(self, seconds: float) -> bytes:
         """From the socket on which the child writes its stacks, or the exception that ends it."""
         return self._reports.recv(1 << 16) if connections.wait((), seconds, [self._reports.fileno()]) else b""
 
 
-class _PickledJob:
-    """A job for a spawned process.
+class InThisProcess(ChildProcess):
+    """Runs streams without a worker, through the same messages, whenever one of them is waited for."""
 
-    It is pickled during the launch, when locks and queues can be handed over, but travels on our connection:
-    multiprocessing's own write never returns if the child dies before it has read it all.
+    @property
+    def sentinels(self) -> list[int]:
+        return []
+
+    def start(self) -> None:
+        ours, theirs = socket_pair()
+        self._connect(ours)
+        self._ends = list(map(Connection, [theirs, *(peer for each in self.children for peer in each.peers)]))
+        self._host = Host(self._streams(), self._ends[0], self._ends[1:])
+        self.alive = self.booted = True
+
+    def work(self) -> bool:
+        self._host.step()
+        return True
+
+    def has_exited(self) -> bool:
+        return True
+
+    def signal(self, number: int) -> None:
+        pass
+
+    def stack(self) -> str:
+        return "(it runs in the main process)"
+
+    def release(self) -> None:
+        self.alive = False
+        self._disconnect()
+        for end in self._ends:
+            end.close()
+        self._host.close()
+
+
+class _Pickled:
+    """The streams of a spawned process.
+
+    They are pickled during the launch, when locks and queues can be handed over, but travel on our
+    connection: multiprocessing's own write never returns if the child dies before it has read it all.
     """
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, streams: list[Hosted]) -> None:
+        self._streams = streams
         self.contents = b""
 
     def __reduce__(self) -> tuple[Any, ...]:
         file = io.BytesIO()
         pickler = PipePickler(file)
+        jobs = (dataclasses.replace(each.job, pipe=SourcesFirst(each.job.pipe)) for each in self._streams)
         try:
-            pickler.dump(dataclasses.replace(self._job, pipe=SourcesFirst(self._job.pipe)))
+            pickler.dump([each._replace(job=job) for each, job in zip(self._streams, jobs, strict=True)])
             pickler.dump([(cls, id(cls)) for cls in pickler.classes])
         except Exception as error:
             raise IsolationError(
-                f"Cannot send {self._culprit()} to a spawned worker ({error}). Create it in __iter__ or in "
-                'worker_init_fn, or use multiprocessing_context="fork".'
+                f"Cannot send {_culprit(self._streams[0].job)} to a spawned worker ({error}). Create it in "
+                '__iter__ or in worker_init_fn, or use multiprocessing_context="fork".'
             ) from error
         self.contents = file.getvalue()
         return type(None), ()
 
-    def _culprit(self) -> str:
-        for name, hook in ("worker_init_fn", self._job.init_fn), ("worker_reset_fn", self._job.reset_fn):
-            if found := unpicklable_part(hook):
-                return f"{name}{found[0]}, a {type(found[1]).__name__}"
-        return explain_unpicklable(self._job.pipe) or "the pipeline"
+
+def _culprit(job: Job) -> str:
+    for name, hook in ("worker_init_fn", job.init_fn), ("worker_reset_fn", job.reset_fn):
+        if found := unpicklable_part(hook):
+            return f"{name}{found[0]}, a {type(found[1]).__name__}"
+    return explain_unpicklable(job.pipe) or "the pipeline"

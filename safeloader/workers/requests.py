@@ -6,12 +6,11 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from safeloader.channel.connection import socket_pair
 from safeloader.channel.failures import rebuild
-from safeloader.channel.messages import Begin, Booted, Done, End, Go, Settle, Skip, Warned
+from safeloader.channel.messages import Begin, Done, End, Go, Settle, Skip, Warned
 from safeloader.workers.passes import Pass
-from safeloader.workers.process import ChildProcess
-from safeloader.workers.supervisor import Supervisor, kill
+from safeloader.workers.process import Child
+from safeloader.workers.supervisor import Supervisor
 
 _UNKNOWN_USE = (
     "The stages before sharding_round_robin_dispatch carry something over to the next epoch, and torchdata's "
@@ -30,46 +29,39 @@ class Reported(Exception):
 class Requests:
     """The workers, the dispatcher, and the last request that each of them has been sent."""
 
-    def __init__(self, supervisor: Supervisor, on_news: Callable[[ChildProcess, Any], None]) -> None:
-        self.workers: list[ChildProcess] = []
-        self.dispatcher: ChildProcess | None = None
+    def __init__(self, supervisor: Supervisor, on_news: Callable[[Child, Any], None]) -> None:
+        self.workers: list[Child] = []
+        self.dispatcher: Child | None = None
         self._supervisor = supervisor
         self._on_news = on_news
-        self._asked: dict[ChildProcess, object] = {}
-        self._answers: dict[ChildProcess, Any] = {}
+        self._asked: dict[Child, object] = {}
+        self._answers: dict[Child, Any] = {}
 
-    def connect(self, workers: int) -> list[Any]:
-        """Give the dispatcher a connection for each worker, and return the workers' ends."""
-        assert self.dispatcher is not None
-        pairs = [socket_pair() for _ in range(workers)]
-        self.dispatcher.peers = [ours for ours, _ in pairs]
-        return [theirs for _, theirs in pairs]
+    @property
+    def children(self) -> list[Child]:
+        return [*self.workers, *filter(None, [self.dispatcher])]
 
-    def launch(self, group: Sequence[ChildProcess]) -> None:
-        kill(group)
-        if self.dispatcher:
-            for worker, end in zip(self.workers, self.connect(len(self.workers)), strict=True):
-                worker.peers = [end]
+    def forget(self, group: Sequence[Child]) -> None:
+        """Their process has been replaced, so they have been asked nothing yet."""
         for child in group:
             self._asked.pop(child, None)
-            child.start()
 
-    def ask(self, requests: Mapping[ChildProcess, object]) -> dict[ChildProcess, Any]:
+    def ask(self, requests: Mapping[Child, object]) -> dict[Child, Any]:
         """Send each child its request, unless it has it already, and wait for the answers."""
         while True:
             for child, request in requests.items():
-                if self._asked.get(child) is not request and child.booted:
+                if self._asked.get(child) is not request and child.host.booted:
                     self._asked[child] = request
                     self._answers.pop(child, None)
                     if isinstance(request, Begin):
                         child.receiver.begin(request.number)
-                    child.connection.send(request)
-            silent = [child for child in requests if not child.booted or child not in self._answers]
+                    child.line.send(request)
+            silent = [child for child in requests if not child.host.booted or child not in self._answers]
             if not silent:
                 return {child: self._answers[child] for child in requests}
             self.listen(silent)
 
-    def skip(self, requests: Mapping[ChildProcess, Skip]) -> dict[ChildProcess, int]:
+    def skip(self, requests: Mapping[Child, Skip]) -> dict[Child, int]:
         """How many items each worker has passed over."""
         reached = self.ask(requests)
         for worker, request in requests.items():
@@ -78,11 +70,11 @@ class Requests:
                     raise Reported(rebuild(message.failure))
         return reached
 
-    def go(self, current: Pass, workers: Sequence[ChildProcess]) -> None:
+    def go(self, current: Pass, workers: Sequence[Child]) -> None:
         for worker in workers:
-            worker.connection.send(Go(current.number))
+            worker.line.send(Go(current.number))
 
-    def settle(self, current: Pass, group: Sequence[ChildProcess]) -> None:
+    def settle(self, current: Pass, group: Sequence[Child]) -> None:
         """Have `group` leave the pass as planned, and note what it carries over."""
         lanes, dispatcher = current.lanes, self.dispatcher
         ends = [lane.marks.last for lane in lanes.values() if lane.ended]
@@ -103,16 +95,21 @@ class Requests:
                 self._on_news(dispatcher, Warned(current.number, _UNKNOWN_USE))
         current.carried = next((each.carried for each in answers.values() if each.carried), current.carried)
 
-    def listen(self, awaited: Sequence[ChildProcess] = ()) -> None:
+    def listen(self, awaited: Sequence[Child] = ()) -> None:
+        children = self.children
         if awaited:
-            self._supervisor.raise_if_late(dict.fromkeys([*awaited, *filter(None, [self.dispatcher])]))
-        for child, message in self._supervisor.poll(awaited):
-            if isinstance(message, Done) and message.failure:
-                raise Reported(rebuild(message.failure))
-            if isinstance(message, Booted) or message.number != child.receiver.number:
-                continue
-            if isinstance(message, Done):
-                self._answers[child] = message.result
-            else:
-                self._on_news(child, message)
+            self._supervisor.raise_if_late([*awaited, *filter(None, [self.dispatcher])])
+        # Another pool on the same processes may have taken in what is awaited.
+        self._supervisor.poll(() if any(child.inbox for child in children) else awaited)
+        for child in children:
+            while child.inbox:
+                message = child.inbox.popleft()
+                if isinstance(message, Done) and message.failure:
+                    raise Reported(rebuild(message.failure))
+                if message.number != child.receiver.number:
+                    continue
+                if isinstance(message, Done):
+                    self._answers[child] = message.result
+                else:
+                    self._on_news(child, message)
         self._supervisor.raise_if_dead()

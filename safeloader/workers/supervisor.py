@@ -1,19 +1,25 @@
-"""The child processes together: wait for them, notice a death or a stall, and stop them."""
+"""A rank's child processes together: place streams on them, wait for them, replace them and stop them."""
 
 from __future__ import annotations
 
 import math
 import multiprocessing.util
 import signal
+import threading
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from time import monotonic
 from typing import Any
 
 from safeloader.channel import connection as connections
-from safeloader.channel.messages import Booted, Chunk, End, Stop
-from safeloader.errors import LoaderTimeoutError
-from safeloader.options import Timeout
-from safeloader.workers.process import ChildProcess
+from safeloader.channel.connection import socket_pair
+from safeloader.channel.messages import Booted, Chunk, Done, End, Stop
+from safeloader.channel.sender import Window
+from safeloader.errors import LoaderTimeoutError, WorkerError, warn_user
+from safeloader.options import Options
+from safeloader.workers.child.dispatcher import Dispatcher
+from safeloader.workers.child.producer import Job
+from safeloader.workers.process import Child, ChildProcess, InThisProcess
 from safeloader.workers.signals import handlers_deferred
 
 _POLL_SECONDS = 0.1  # The longest sleep, so that a waiting thread sees a new epoch or a new deadline.
@@ -26,9 +32,19 @@ _STOP_SECONDS, _TERMINATE_SECONDS, _KILL_SECONDS = 0.6, 1.0, 3.0
 class ProcessDied(Exception):
     """A child has ended unasked. The message says how."""
 
-    def __init__(self, child: ChildProcess, how: str) -> None:
+    def __init__(self, process: ChildProcess, how: str) -> None:
         super().__init__(how)
-        self.child = child
+        self.process = process
+
+
+@dataclass(frozen=True)
+class Hosting:
+    """A fixed number of worker processes, which run however many streams there are."""
+
+    workers: int  # With 0 they run in the main process.
+    context: Any
+    streams: int
+    shared: tuple[object, ...]  # What streams in one process do not copy for themselves.
 
 
 class Supervisor:
@@ -38,8 +54,20 @@ class Supervisor:
     spent waiting since an awaited child last sent items or made progress.
     """
 
-    def __init__(self, timeout: Timeout) -> None:
-        self.children: list[ChildProcess] = []
+    def __init__(self, options: Options, hosting: Hosting | None = None) -> None:
+        """Without `hosting`, each stream gets a process of its own."""
+        timeout, self._max_restarts = options.timeout, options.max_restarts
+        self.processes: list[ChildProcess] = []
+        self.lock = threading.RLock()  # A prefetching stage merges in a thread of its own.
+        self.unfinished_steps = 0  # An exception that interrupts one may have torn a message.
+        self.deaths: list[str] = []  # In this epoch.
+        self.lost: list[ChildProcess] = []  # To be replaced before the next step.
+        self._hosting, self._placed = hosting, 0
+        self._dispatched: dict[Child, list[Child]] = {}  # The streams that each dispatcher feeds.
+        if hosting:
+            names = (f"worker process {index}" for index in range(hosting.workers))
+            self.processes += [ChildProcess(hosting.context, name) for name in names]
+            self.processes += [] if hosting.workers else [InThisProcess(None, "the main process")]
         self.timeout = None if timeout is ... else timeout
         self._longest_silence = _STALL_SECONDS if timeout is ... else math.inf
         self._silence = 0.0
@@ -47,7 +75,66 @@ class Supervisor:
         self._booting_seconds = 0.0
         self._dead: list[ChildProcess] = []
         # At exit this runs before multiprocessing joins its children, which it does without a limit.
-        self.close = multiprocessing.util.Finalize(self, stop, (self.children,), exitpriority=10)
+        self.close = multiprocessing.util.Finalize(self, stop, (self.processes,), exitpriority=10)
+
+    @property
+    def is_sound(self) -> bool:
+        return not self.unfinished_steps and all(process.alive for process in self.processes)
+
+    def add(self, role: type, context: Any, job: Job, window: Window, fed_by: Child | None = None) -> Child:
+        """Place a stream or a dispatcher. Under `hosting`, it runs once `launch` has been called."""
+        hosting, number = self._hosting, job.info.worker_id
+        if role is Dispatcher or hosting is None:
+            name = "dispatching process 0" if role is Dispatcher else f"worker process {number}"
+            self.processes.append(host := ChildProcess(context, name))
+        else:
+            host, self._placed = self.processes[self._placed % max(hosting.workers, 1)], self._placed + 1
+            name = f"stream {number} in {host.name}"
+            if (most := math.ceil(hosting.streams / max(hosting.workers, 1))) > 1 or not hosting.workers:
+                job = replace(job, options=replace(job.options, shares_process=True), shared=hosting.shared)
+                window = window._replace(chunks=min(window.chunks, max(window.chunks // most, 2)))
+        child = Child(role, name, job, window, host)
+        host.children.append(child)
+        if role is Dispatcher:
+            self._dispatched[child] = []
+        elif fed_by:
+            self._dispatched[fed_by].append(child)
+        return child
+
+    def launch(self, processes: Sequence[ChildProcess] | None = None) -> None:
+        """Start these processes, or all, in place of any that they had."""
+        # What a dispatcher had dealt to a lost stream can only be dealt again to all.
+        group = list(self.processes if processes is None or self._dispatched else processes)
+        kill(group)
+        for dispatcher, fed in self._dispatched.items():
+            pairs = [socket_pair() for _ in fed]
+            dispatcher.peers = [ours for ours, _ in pairs]
+            for child, (_, theirs) in zip(fed, pairs, strict=True):
+                child.peers = [theirs]
+        for process in group:
+            process.start()
+        self.lost = []
+        self.note_progress()
+
+    def charge_restart(self, death: ProcessDied) -> None:
+        """Have the process replaced, or raise if `max_restarts` is used up."""
+        most, deaths = self._max_restarts, self.deaths
+        deaths.append(str(death))
+        self.lost = list({*self.lost, death.process})
+        if len(deaths) <= most:
+            warn_user(
+                f"{death}. Replacing it and fast-forwarding: restart {len(deaths)} of {most} in this epoch."
+            )
+            return
+        if not most:
+            raise self.give_up(f"{death}. To replace a dead worker and carry on, pass max_restarts=1.")
+        history = "".join(f"\n  {index}. {each}" for index, each in enumerate(deaths, 1))
+        raise self.give_up(f"max_restarts={most} is used up. In this epoch:{history}")
+
+    def give_up(self, message: str) -> WorkerError:
+        self.lost = []
+        kill(self.processes)
+        return WorkerError(message)
 
     def times_each_item(self, *, has_threads: bool) -> bool:
         """Whether each `next()` has to restart the timeout. A thread also waits while the user trains."""
@@ -63,50 +150,57 @@ class Supervisor:
         if self.time_left != math.inf:
             self.restart_timeout()
 
-    def poll(self, awaited: Sequence[ChildProcess] = ()) -> list[tuple[ChildProcess, Any]]:
-        """Queue the items that have come, and return the other messages. Sleeps if any child is awaited."""
-        alive = [child for child in self.children if child.alive]
+    def poll(self, awaited: Sequence[Child] = ()) -> None:
+        """Give each child what has come for it. Sleeps if any is awaited."""
+        alive = [process for process in self.processes if process.alive]
+        works_here = any(host.work() for host in {child.host for child in awaited} if host.alive)
         started = monotonic()
         ready = connections.wait(
-            (child.connection for child in alive),
-            min(_POLL_SECONDS, self.time_left) if awaited else 0,
-            (child.process.sentinel for child in alive),
+            (process.connection for process in alive),
+            min(_POLL_SECONDS, self.time_left) if awaited and not works_here else 0,
+            (sentinel for process in alive for sentinel in process.sentinels),
         )
-        messages, was_heard = [], False
-        for child in alive:
-            if child.connection.socket.fileno() in ready:
-                for message in child.connection.receive():
-                    if isinstance(message, Chunk | End):
-                        child.receiver.accept(message)
-                        was_heard |= child in awaited
-                    else:
-                        child.booted |= isinstance(message, Booted)
-                        messages.append((child, message))
         if awaited:
-            self._spend(monotonic() - started, booting=not all(child.booted for child in alive))
-        if was_heard:
-            self._silence = 0.0
+            self._spend(monotonic() - started, booting=not all(process.booted for process in alive))
+        for process in alive:
+            for message in (
+                process.connection.receive() if process.connection.socket.fileno() in ready else ()
+            ):
+                self._deliver(process, message, awaited)
         self._dead = [
-            child
-            for child in alive
+            process
+            for process in alive
+            for sentinel in process.sentinels
             # A process that the child forked can hold its pipes open, so a quiet child is asked outright.
-            if child.connection.closed
-            or child.process.sentinel in ready
-            or (not ready and child.has_exited())
+            if process.connection.closed or sentinel in ready or (not ready and process.has_exited())
         ]
-        return messages
+
+    def _deliver(self, process: ChildProcess, message: Any, awaited: Sequence[Child]) -> None:
+        if isinstance(message, Booted):
+            process.booted = True
+        elif isinstance(message, Done):  # It could not start.
+            for child in process.children:
+                child.inbox.append(message)
+        else:
+            child, message = process.children[message[0]], message[1]
+            if not isinstance(message, Chunk | End):
+                child.inbox.append(message)
+                return
+            child.receiver.accept(message)
+            if child in awaited:
+                self._silence = 0.0
 
     def raise_if_dead(self) -> None:
-        for child in self._dead:
-            _await_exits([child], 0.5)
-            raise ProcessDied(child, child.describe_end())
+        for process in self._dead:
+            _await_exits([process], 0.5)
+            raise ProcessDied(process, process.describe_end())
 
-    def raise_if_late(self, awaited: Iterable[ChildProcess]) -> None:
+    def raise_if_late(self, awaited: Iterable[Child]) -> None:
         if self.time_left > 0 and self._silence < self._longest_silence:
             return
-        late = list(awaited)
-        stacks = "".join(f"\n\nStack of {child.name} (pid {child.pid}):\n{child.stack()}" for child in late)
-        kill(self.children)
+        late = list(dict.fromkeys(child.host for child in awaited))
+        stacks = "".join(f"\n\nStack of {each.name} (pid {each.pid}):\n{each.stack()}" for each in late)
+        kill(self.processes)
         self._silence = 0.0
         limit = f"timeout={self.timeout} seconds"
         if self.timeout is None:
@@ -155,4 +249,4 @@ def kill(children: Iterable[ChildProcess]) -> None:
 def _await_exits(children: list[ChildProcess], seconds: float) -> None:
     deadline = monotonic() + seconds
     while (running := [child for child in children if not child.has_exited()]) and monotonic() < deadline:
-        connections.wait((), min(_POLL_SECONDS, deadline - monotonic()), [running[0].process.sentinel])
+        connections.wait((), min(_POLL_SECONDS, deadline - monotonic()), running[0].sentinels)

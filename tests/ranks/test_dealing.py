@@ -3,7 +3,7 @@ from itertools import zip_longest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from safeloader.ranks.dealing import Deal, taken
+from safeloader.ranks.dealing import Deal, hosts_of, taken
 
 
 def global_sequence(lengths, balanced):
@@ -25,6 +25,7 @@ def test_the_global_sequence_is_dealt_however_far_the_streams_are_read_ahead(
 ):
     sequence, deal = global_sequence(true, balanced), Deal(ranks, balanced)
     position = start = data.draw(st.integers(0, len(sequence)))
+    hosts = hosts_of(len(true), [1] * ranks, start)
     read = [sum(stream == each for each, _ in sequence[:start]) for stream in range(len(true))]
     # What a state holds: the lengths of the streams that have been passed over, and maybe of others.
     lengths = [length if length < max(read) or rng.random() < 0.3 else None for length in true]
@@ -40,7 +41,7 @@ def test_the_global_sequence_is_dealt_however_far_the_streams_are_read_ahead(
             break
         for stream, rank in deal.routes(position, block.steps, lengths):
             assert used[stream] < read[stream]
-            assert block.moves or stream == rank
+            assert block.moves or hosts[stream] == rank
             dealt.append((rank, (stream, used[stream])))
             used[stream] += 1
         position += block.steps * ranks

@@ -164,10 +164,8 @@ def test_ranks_that_read_more_than_others_use_workers_or_say_that_they_are_slowe
     assert (len(readers), "slower" in warning) == ((3, False) if workers else (2, True))
 
 
-@pytest.mark.parametrize("method", ["fork", soak("spawn")])
-def test_saved_ranks_without_workers_load_side_by_side_with_marks_and_skips(method, monkeypatch, tmp_path):
+def test_saved_ranks_without_workers_resume_with_marks_and_skips():
     def decode(batch):
-        (tmp_path / str(os.getpid())).touch()
         assert sum(batch) % 11
         return batch
 
@@ -176,11 +174,7 @@ def test_saved_ranks_without_workers_load_side_by_side_with_marks_and_skips(meth
 
     _, whole, _ = run((3, None), make_pipe, max_skipped=20)
     state, done, _ = run((3, None), make_pipe, steps=5, max_skipped=20)
-    before = set(tmp_path.iterdir())
-    monkeypatch.setitem(globals(), "service_for", lambda ranks, workers: MP(workers, method))
     state, more, said = run((0, 3), make_pipe, state, steps=50, lower=1, max_skipped=20)
-    monkeypatch.undo()
-    assert len(set(tmp_path.iterdir()) - before) == 3
     assert any(text.startswith("Skipped") for text in said)
     _, rest, (_, *said) = run((0, None), make_pipe, state, max_skipped=20)
     assert_finishes(done + more + rest, [], whole, 3)
@@ -331,7 +325,7 @@ def test_a_hook_that_does_not_shard_runs_as_it_did():
         iterator = iter(first)
         next(iterator)
         second.load_state_dict(first.state_dict())
-        with pytest.warns(LoaderWarning, match="starts up to 3 workers"):
+        with pytest.warns(LoaderWarning, match="saved on 1 rank with 3 workers"):
             assert list(second) == list(iterator)
 
 

@@ -1,19 +1,15 @@
-"""The loop of a child process: read the pipeline into senders, and obey the main process."""
+"""One stream in a child process: read its pipeline into senders, and obey the main process."""
 
 from __future__ import annotations
 
 import contextlib
 import pickle
-import threading
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from safeloader.channel import connection as connections
-from safeloader.channel.connection import Connection
+from safeloader.channel.connection import Connection, Line
 from safeloader.channel.failures import Failure, capture
-from safeloader.channel.memory import release_memory
 from safeloader.channel.messages import (
     Begin,
     Control,
@@ -26,7 +22,6 @@ from safeloader.channel.messages import (
     Settle,
     Settled,
     Skip,
-    Stop,
     Warned,
 )
 from safeloader.channel.sender import Sender, Unsendable, Window
@@ -43,21 +38,20 @@ from safeloader.options import Options
 from safeloader.plan.links import searching_once
 from safeloader.upstream.api import DataPipe, WorkerInfo
 
-_STRANDED_SECONDS = 0.02
-_IDLE_SECONDS = 0.5  # After an epoch, before its memory is given back.
 _MOST_UNREPORTED = 256
 DISPATCH_WINDOW = Window(4)
 
 
 @dataclass(frozen=True)
 class Job:
-    """What a child process is started with."""
+    """What a stream is started with."""
 
     pipe: Any
     info: WorkerInfo
     init_fn: Any
     reset_fn: Any
     options: Options
+    shared: tuple[object, ...] = ()  # What streams in one process do not copy for themselves.
 
 
 class Producer:
@@ -69,7 +63,7 @@ class Producer:
         self,
         name: str,
         job: Job,
-        main: Connection,
+        main: Line,
         senders: list[Sender],
         role: str,
         refusal: str | None = None,
@@ -83,14 +77,13 @@ class Producer:
         self._pipe: DataPipe = job.pipe  # As it is in this epoch.
         self._base: DataPipe | None = None
         self._runner = Runner(role, job.options, self, refusal=refusal)
-        self._skips = 0  # In this epoch.
-        self._has_garbage = False
+        self._skips = self._skipped_at = 0  # Since the last item, and the count of items then.
+        self.has_garbage = False
         self._paused = False
-        self._busy = threading.Event()
         self._opened: list[Opened] = []  # They wait for the next chunk, since files may be tiny.
         self._counters: Counters | None = None
         self._sampled: list[Sampled] = []
-        self._reporting = threading.Lock()
+        self._reporting = main.connection.sending  # A second lock could be taken in either order.
         for sender in senders:
             sender.before_chunk = self._send_notes
 
@@ -136,8 +129,9 @@ class Producer:
 
     def skipped(self, skip: skips.Skip, error: Exception) -> None:
         self.main.send(LeftOut(self.number, skip, capture(error, self.name)))
-        self._skips += 1
-        if self._skips > self.job.options.max_skipped:  # The loader will stop here at the latest.
+        self._skips = 1 + self._skips if skip.before_item == self._skipped_at else 1
+        self._skipped_at = skip.before_item
+        if self._skips > self.job.options.max_skipped:  # The loader counts them only when an item comes.
             raise error
 
     def progressed(self, count: int) -> None:
@@ -149,34 +143,17 @@ class Producer:
     def delivered(self) -> int:
         return sum(sender.delivered for sender in self.senders)
 
-    def serve(self) -> None:
-        threading.Thread(target=self._free_stranded_items, name="safeloader-flush", daemon=True).start()
-        listening = list({self.main, *(sender.connection for sender in self.senders)})
-        while not self.main.closed:
-            can_produce = self._can_produce()
-            if can_produce:
-                self._busy.set()
-                with self.failures_end_the_pass():
-                    if not self.produce():
-                        self.finish()
-                can_produce = self._can_produce()
-            if not can_produce:
-                self._busy.clear()
-                for sender in self.senders:
-                    sender.flush()
-            ready = connections.wait(
-                listening, 0 if can_produce else _IDLE_SECONDS if self._has_garbage else None
-            )
-            if self._has_garbage and not ready:
-                self._has_garbage = False
-                release_memory()
-            for connection in listening:
-                for message in connection.receive() if connection.socket.fileno() in ready else ():
-                    if isinstance(message, Stop):
-                        if self._runner.stream:
-                            self.stream.close(0)
-                        return
-                    self._obey(message, connection)
+    def can_produce(self) -> bool:
+        return self.running and not self._paused and any(sender.has_room for sender in self.senders)
+
+    def make_chunk(self) -> None:
+        with self.failures_end_the_pass():
+            if not self.produce():
+                self.finish()
+
+    def close(self) -> None:
+        if self._runner.stream:
+            self.stream.close(0)
 
     @contextlib.contextmanager
     def failures_end_the_pass(self) -> Iterator[None]:
@@ -190,12 +167,12 @@ class Producer:
             self.finish(capture(error, self.name))
 
     def finish(self, failure: Failure | None = None) -> None:
-        self.running, self._has_garbage = False, True
+        self.running, self.has_garbage = False, True
         for sender in self.senders:
             sender.end(failure)
 
     def begin(self, message: Begin) -> Started | None:
-        self.running = self._has_garbage = False
+        self.running = self.has_garbage = False
         self.number = message.number
         for sender in self.senders:
             sender.begin(message.number)
@@ -220,7 +197,7 @@ class Producer:
         """None if there is no answer to give."""
         raise NotImplementedError
 
-    def _obey(self, message: Any, connection: Connection) -> None:
+    def obey(self, message: Any, connection: Connection) -> None:
         if not isinstance(message, Begin | Reseed | Settle | Control | Skip):
             self.handle(message, connection)
             return
@@ -256,18 +233,6 @@ class Producer:
             if self._opened or self._counters or self._sampled:
                 self.main.send(Noted(self.number, self._opened, self._counters, self._sampled))
                 self._opened, self._counters, self._sampled = [], None, []
-
-    def _can_produce(self) -> bool:
-        return self.running and not self._paused and any(sender.has_room for sender in self.senders)
-
-    def _free_stranded_items(self) -> None:
-        while self._busy.wait():
-            time.sleep(_STRANDED_SECONDS)
-            # It sleeps through a stall, where a thread that runs could crash the dump of the stacks.
-            self._busy.clear()
-            for sender in self.senders:
-                if sender.flush_stranded():
-                    self._busy.set()
 
 
 def _function(pickled: bytes | None) -> Any:

@@ -26,18 +26,17 @@ from safeloader.channel import connection as connections
 from safeloader.channel.connection import Connection
 from safeloader.channel.failures import capture
 from safeloader.channel.messages import Booted, Done, Stop
-from safeloader.channel.sender import Window
 from safeloader.plan.operations import OPERATIONS
 from safeloader.upstream.stages import forget_traversal
 from safeloader.workers.child.descendants import allow_child_processes
-from safeloader.workers.child.producer import Job
+from safeloader.workers.child.host import Host, Hosted
 
 STACK_SIGNAL = signal.SIGURG  # Ignored by default, and schedulers do not send it, as they do SIGUSR1.
 CRASH_MARK = b"\0"  # Stack dumps share the socket, and never contain it.
 _F_SETSIG = 10  # Linux's; Python names it only from 3.11.
 
 
-def run(role: Any, name: str, job: Job | None, window: Window, sockets: list[socket.socket]) -> None:
+def run(name: str, streams: list[Hosted] | None, sockets: list[socket.socket]) -> None:
     """The entry point of a worker or dispatcher."""
     gc.freeze()  # Collecting what was inherited would copy its pages, and run the parent's finalisers.
     reports, *ends = sockets
@@ -51,22 +50,22 @@ def run(role: Any, name: str, job: Job | None, window: Window, sockets: list[soc
         forget_traversal()
         OPERATIONS.take_over_process()
         torch.set_num_threads(1)
-        _run_job(role, name, job, window, ends)
+        _serve(name, streams, ends)
     except Exception as error:
         _crash(reports, error)
 
 
-def _run_job(role: Any, name: str, job: Job | None, window: Window, ends: list[socket.socket]) -> None:
+def _serve(name: str, streams: list[Hosted] | None, ends: list[socket.socket]) -> None:
     main, *peers = map(Connection, ends)
     try:
-        job = job or _receive_job(main)
+        host = Host(_receive_streams(main) if streams is None else streams, main, peers)
     except Exception as error:
         main.send(Done(-1, capture(error, name)))
         while not main.closed and not any(isinstance(each, Stop) for each in main.receive()):
             connections.wait([main], None)
         return
     main.send(Booted())
-    role(name, job, main, peers, window).serve()
+    host.serve()
 
 
 def _on_thread_error(reports: socket.socket, usual_hook: Any, arguments: Any) -> None:
@@ -86,7 +85,7 @@ def _crash(reports: socket.socket, error: BaseException) -> NoReturn:
         os._exit(1)
 
 
-def _receive_job(main: Connection) -> Job:
+def _receive_streams(main: Connection) -> list[Hosted]:
     messages: list[Any] = []
     while not messages:
         connections.wait([main], None)
@@ -94,9 +93,9 @@ def _receive_job(main: Connection) -> Job:
         if main.closed or any(isinstance(each, Stop) for each in messages):
             sys.exit()
     unpickler = pickle.Unpickler(io.BytesIO(messages[0]))
-    job: Job = unpickler.load()
+    streams: list[Hosted] = unpickler.load()
     classes.adopt(dict(unpickler.load()))
-    return job
+    return streams
 
 
 def _set_signals(reports: socket.socket) -> None:
