@@ -10,12 +10,11 @@ import multiprocessing
 import textwrap
 import time
 
-from safeloader.execution import buffered
+from safeloader.execution import buffered, marking
 from safeloader.execution.node import Node
-from safeloader.execution.nodes.files.archives import WebDataset
+from safeloader.execution.nodes.archives import WebDataset
+from safeloader.execution.nodes.maps import ChecksFiles
 from safeloader.execution.nodes.shuffling import Shuffle
-from safeloader.execution.resuming import marking
-from safeloader.execution.resuming.file_checks import ChecksFiles
 from safeloader.runtime.stats import EpochTimer
 from safeloader.storage.tar import TarReader
 

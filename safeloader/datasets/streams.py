@@ -19,7 +19,7 @@ from safeloader.datasets.hugging_face import is_streaming
 from safeloader.datasets.order import Order, Pass, Place, Progress, Reader, Seekable
 from safeloader.errors import ConfigError, StateError
 from safeloader.execution.digests import quick_digest
-from safeloader.execution.executor import Executor
+from safeloader.execution.node import Context
 from safeloader.execution.taps import Sampler, SamplesItself
 from safeloader.plan.comparing import Check
 from safeloader.plan.model import Stage
@@ -88,7 +88,7 @@ class Stream(SamplesItself, Reader):
     def division(self) -> Division:
         return vars(self).setdefault("_division", Division())  # type: ignore[no-any-return]
 
-    def use_executor(self, executor: Executor, stage: Stage) -> None:
+    def use_executor(self, executor: Context, stage: Stage) -> None:
         epoch, passes = self._progress.epoch, self._progress.passes
         self._progress = Progress(epoch)  # The epoch may be starting again, as after a seek that failed.
         if epoch is not None and passes > 1:

@@ -16,9 +16,8 @@ from operator import length_hint
 from time import monotonic
 from typing import Any, ClassVar, NamedTuple
 
-from safeloader.execution.node import OPEN, UNOPENED, CannotSeek, Node, Saved
-from safeloader.execution.resuming.counters import Counted
-from safeloader.execution.state import draws
+from safeloader import rng
+from safeloader.execution.node import OPEN, UNOPENED, CannotSeek, Counted, Node, Record, State, Wrapper
 from safeloader.rng import SharedGenerators
 
 _CHECKPOINT_COST_FACTOR = 100
@@ -29,9 +28,9 @@ _EARLY_CHECKPOINTS = 32  # Input items that may get one whatever the time, so th
 class Checkpoint(NamedTuple):
     taken: int  # Items that the node had read in this pass.
     memo: Any
-    kept: Any
-    inputs: list[Saved]
-    generators: draws.States  # Those that had been drawn from in this epoch.
+    state: State
+    inputs: list[Record]
+    generators: rng.SavedStates  # Those that had been drawn from in this epoch.
 
 
 class Resumption(NamedTuple):
@@ -58,7 +57,7 @@ class Buffered(Node):
         self._history: deque[Checkpoint] = deque()
         self._problem: str | None = None
         self._primed: Iterator[Any] | None = None
-        self._generators: draws.States = {}  # As the reading that is being repeated began.
+        self._generators: rng.SavedStates = {}  # As the reading that is being repeated began.
 
     def oldest(self) -> int:
         """How many items it had read before the oldest one that it still holds."""
@@ -83,8 +82,8 @@ class Buffered(Node):
             self.taken = 0
             self._history.clear()
             return None
-        self.taken = position[0]
-        return Resumption(*position[:3])
+        self.taken = position["read"]
+        return Resumption(position["read"], position["memo"], position["progress"])
 
     def checkpoint(self, memo: Any = None) -> None:
         if not self.seeks:
@@ -92,12 +91,12 @@ class Buffered(Node):
         try:
             with self.executor.threads_paused(self):
                 inputs = [node.save() for node in self.inputs]
-                kept = self.all_kept()
-                self._history.append(Checkpoint(self.taken, memo, kept, inputs, self.executor.drawn()))
+                state = self.executor.state_of(self)
+                self._history.append(Checkpoint(self.taken, memo, state, inputs, self.executor.drawn()))
         except (CannotSeek, RecursionError) as problem:
             self._problem = str(problem)
 
-    def save_open(self) -> Saved:
+    def save_open(self) -> Record:
         history, oldest = self._history, self.oldest()
         if self.spacing and (not history or self.taken >= history[-1].taken + self.spacing):
             self.checkpoint(self.memo())
@@ -106,29 +105,38 @@ class Buffered(Node):
         if not history or history[0].taken > oldest:
             raise CannotSeek(self._problem or f"{self.label} has no checkpoint yet")
         base = history[0]
-        ends = draws.digests(draws.current()), [thread.taken for thread in self.executor.threads_before(self)]
-        return OPEN, (base.taken, base.memo, self.progress(), base.generators, *ends), base.kept, base.inputs
+        position = {
+            "read": base.taken,
+            "memo": base.memo,
+            "generators": base.generators,
+            "progress": self.progress(),
+            "generators_after": rng.checksums(rng.saved_states()),
+            "threads": {thread.key: thread.taken for thread in self.executor.threads_before(self)},
+        }
+        return self.record(position, base.state, base.inputs)
 
-    def restore(self, saved: Saved) -> None:
+    def restore(self, saved: Record) -> None:
         super().restore(saved)
-        if saved[0] != OPEN:
+        if saved["status"] != OPEN:
             return
-        taken, memo, progress, generators, digests, thread_counts = saved[1]
-        self._history = deque([Checkpoint(taken, memo, saved[2], saved[3], generators)])
+        position = saved["position"]
+        taken, memo, generators = position["read"], position["memo"], position["generators"]
+        self._history = deque([Checkpoint(taken, memo, saved["state"], saved["inputs"], generators)])
         self._generators = self.executor.first_draws | generators
-        draws.restore(self._generators)
+        rng.load_states(self._generators)
         self._primed, items = None, self.open()
-        count = self.discards(Resumption(taken, memo, progress))
+        count = self.discards(Resumption(taken, memo, position["progress"]))
         if self.discard(items, count) < count:
             raise CannotSeek(f"{self.label} has fewer items than it had")
-        for thread, its_count in zip(self.executor.threads_before(self), thread_counts, strict=True):
-            thread.read_up_to(its_count)
-        self.check_draws(digests)
+        threads, counts = self.executor.threads_before(self), position["threads"]
+        for place, thread in enumerate(threads if self.executor.reads_ahead else ()):
+            thread.read_up_to(counts.get(thread.key, 0) if isinstance(counts, dict) else counts[place])
+        self.check_draws(position["generators_after"])
         self._primed = items
 
     def check_draws(self, digests: dict[str, int]) -> None:
-        now = draws.current()
-        for name, digest in draws.digests(draws.changed(now, self._generators)).items():
+        now = rng.saved_states()
+        for name, digest in rng.checksums(rng.changed_states(now, self._generators)).items():
             if digest != digests.get(name):
                 raise CannotSeek(
                     f"the global generator of {name} is drawn from both before {self.label} and elsewhere. "
@@ -163,6 +171,7 @@ class Expanding(Buffered):
         self.given = 0  # Items made of the current input item.
         self.generators: SharedGenerators | None = None  # For its calls, if a sharder comes later.
         self._due = 0.0
+        self._remembers = False  # In the run that is being resumed.
         self._after_call: dict[str, int] | None = None  # If the current item follows a checkpoint.
 
     def expand(self, item: Any, offset: Any) -> Iterable[Any]:
@@ -188,6 +197,16 @@ class Expanding(Buffered):
     def progress(self) -> Any:
         return self.taken, self.given, self.offset(), self._after_call
 
+    def save_open(self) -> Record:
+        record = super().save_open()
+        record["position"]["remembers"] = self.runs_users_code and self.executor.remembers(self.stage)
+        return record
+
+    def restore(self, saved: Record) -> None:
+        if saved["status"] == OPEN:
+            self._remembers = saved["position"].get("remembers") or "declared" in saved["state"]
+        super().restore(saved)
+
     def items(self) -> Generator[Any, Any, None]:
         resumption, executor = self.start(), self.executor
         self._due = 0.0 if self.seeks else float("inf")
@@ -209,7 +228,7 @@ class Expanding(Buffered):
             self.given = 0
             outputs = self._outputs(item, None)
             may_have_drawn = executor.has_drawn or self.taken == 1
-            self._after_call = draws.digests(draws.current()) if fresh and may_have_drawn else None
+            self._after_call = rng.checksums(rng.saved_states()) if fresh and may_have_drawn else None
             try:
                 for self.given, output in enumerate(outputs, 1):
                     yield output
@@ -242,7 +261,7 @@ class Expanding(Buffered):
 
     def _catch_up(self, source: Iterator[Any], resumption: Resumption) -> Iterator[Any]:
         taken, given, offset, after_call = resumption.progress
-        repeats_calls = self.runs_users_code and (self.declared or self.executor.has_drawn)
+        repeats_calls = self.runs_users_code and (self._remembers or self.executor.has_drawn)
         for self.taken, item in enumerate(islice(source, taken - self.taken), self.taken + 1):
             self.given = 0
             if self.taken == taken:
@@ -273,7 +292,7 @@ class Expanding(Buffered):
             raise
 
 
-class Replaying(Buffered):
+class Replaying(Wrapper, Buffered):
     """Stands after a stage whose position may be unknown, and reaches it by reading that stage again.
 
     As long as the stage is not opaque and its functions remember nothing, its own position is saved.
@@ -284,8 +303,8 @@ class Replaying(Buffered):
     def __init__(self, inner: Node, reason: str | None) -> None:
         """`reason` says why the stage can never seek."""
         super().__init__(inner.stage, [inner], inner.executor)
-        self.key = ~inner.stage.index
-        self._reason = reason
+        self.reason = reason
+        self._is_counted = True  # False after a seek to a record that has no count.
         self._begun = self._ended = 0  # Passes in this epoch.
 
     @property
@@ -300,9 +319,6 @@ class Replaying(Buffered):
         """It follows most functions, so no line of Python runs here for an item."""
         return super().open() if self._primed else chain.from_iterable(super().open())
 
-    def reset(self) -> None:
-        """The inner node resets the stage."""
-
     def oldest(self) -> int:
         return 0
 
@@ -312,38 +328,44 @@ class Replaying(Buffered):
     def discards(self, resumption: Resumption) -> int:
         return int(resumption.progress[0])
 
-    def all_kept(self) -> Any:
-        return (self._begun, self._ended) if self._begun else None
+    def state(self) -> State:
+        return {"passes": (self._begun, self._ended)} if self._begun else {}
 
-    def load_all(self, kept: Any) -> None:
-        self._begun, self._ended = kept
+    def set_state(self, state: State) -> None:
+        self._begun, self._ended = state.get("passes", (0, 0))
 
     def items(self) -> Generator[Any, Any, None]:
         """Yields the whole pass as one iterator, which `open` unpacks."""
-        inner, resumption = self.inputs[0], self.start()
-        if resumption is None:
-            self.checkpoint()
-            self._begun += 1
-        elif resumption.progress:
+        inner, saved = self.inputs[0], self._pending
+        if saved and not saved.get("replayed"):
+            Node.start(self)
+        elif resumption := self.start():
             for _ in range(resumption.progress[1] - self._begun - 1):
                 self.discard(inner.open(), math.inf)
             _, self._begun, self._ended = resumption.progress
+        else:
+            self.checkpoint()
+            self._begun += 1
         yield compress(inner.open(), self._countdown)
         self._ended += 1
 
-    def save_open(self) -> Saved:
-        reason = self._reason or self.executor.change_in(self.executor.inner_node(self.stage))
+    def save_open(self) -> Record:
+        reason = self.reason or self.executor.change_in(self.stage)
         if reason is None:
-            return OPEN, (self.taken, None, None), self.all_kept(), [self.inputs[0].save()]
+            return super().save_open() | ({"given": self.taken} if self._is_counted else {})
         if not self._history:  # An earlier pass has left something, so the epoch's passes are all read again.
-            if self._ended < self._begun - 1:
+            if self._ended < self._begun - 1 or not self._is_counted:
                 raise CannotSeek(reason)
-            self._history.append(Checkpoint(0, None, None, [(UNOPENED, None, {}, [])], {}))
+            unopened = {"stage": self.key, "status": UNOPENED, "states": {}}
+            self._history.append(Checkpoint(0, None, {}, [unopened], {}))
         self.executor.slow_because = reason
-        return super().save_open()
+        return Buffered.save_open(self) | {"replayed": True}
 
-    def restore(self, saved: Saved) -> None:
-        if saved[0] == OPEN and saved[1][2] is None:
-            Node.restore(self, saved)
+    def restore(self, saved: Record) -> None:
+        if saved["status"] != OPEN or saved.get("replayed"):
+            Buffered.restore(self, saved)
+        elif self.reason:
+            raise CannotSeek(self.reason)
         else:
             super().restore(saved)
+            self.taken, self._is_counted = saved.get("given", 0), "given" in saved

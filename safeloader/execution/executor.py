@@ -3,86 +3,77 @@
 from __future__ import annotations
 
 import contextlib
-import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 
-from safeloader.errors import warn_user
-from safeloader.execution import binding, prefetchers
+from safeloader import rng
+from safeloader.execution import hooks
 from safeloader.execution.buffered import Expanding, Replaying
-from safeloader.execution.forms import form_of
+from safeloader.execution.declared import Declared, declared_by, scalars_of
 from safeloader.execution.hooks import OwnIteration
-from safeloader.execution.node import CannotSeek, Node
+from safeloader.execution.marks import counting_nodes
+from safeloader.execution.memory import Memory, Watch
+from safeloader.execution.node import CannotSeek, Context, EpochAware, Node, State, Wrapper
+from safeloader.execution.nodes import form_of, own_code
 from safeloader.execution.nodes.own_code import OwnCode
-from safeloader.execution.nodes.prefetch import Prefetch
-from safeloader.execution.reshuffles import Reshuffles, draw_seed
-from safeloader.execution.resuming.counters import counting_nodes
-from safeloader.execution.resuming.file_log import File
+from safeloader.execution.nodes.threads import Prefetch, ThreadPoolMap
+from safeloader.execution.reshuffles import Reshuffles
 from safeloader.execution.skips import Skips
-from safeloader.execution.state import draws
-from safeloader.execution.state.declared import Declared, declared_by, scalars_of
-from safeloader.execution.state.watch import Watch, is_cache
-from safeloader.execution.taps import Peers, Sampled, SamplesItself, Tap
-from safeloader.execution.thread_seeds import ThreadSeeds
+from safeloader.execution.snapshots import assigned_by_each_pass
+from safeloader.execution.taps import Peers, SamplesItself, Tap
 from safeloader.options import Options
 from safeloader.plan.comparing import Check, plan_checks, runs_users_code, threads_of
 from safeloader.plan.model import Graph, Stage, build_graph
-from safeloader.plan.parts import PLAIN_TYPES
 from safeloader.plan.seeking import reasons_to_replay
 from safeloader.upstream.api import IterDataPipe
 from safeloader.upstream.iteration import check_pass
 
 
-class Executor:
-    """Has a node for each stage, and answers what nodes have to know about one another."""
+class Executor(Context):
+    """Makes a node for each stage, and saves what the user's code in each stage remembers."""
+
+    skips: Skips
 
     def __init__(
         self,
         graph: Graph,
         options: Options,
-        watches: Mapping[Stage, Watch],
-        reshuffles: Reshuffles,
-        skips: Skips,
-        initial: dict[int, dict[str, Any]],
+        reshuffles: Reshuffles | None = None,
+        skips: Skips | None = None,
+        memory: Memory | None = None,
         *,
-        seeks: bool,
+        seeks: bool = False,
         peers: Peers | None = None,
         forms: Mapping[Stage, type[Node] | None] | None = None,
     ) -> None:
-        """`initial` keeps, from epoch to epoch, the scalars that stages with a state began with.
-
-        Without `peers` nothing is sampled or shared, as in an epoch that an earlier release began.
-        """
-        self.graph, self.options, self.watches, self.peers = graph, options, watches, peers
-        self.reshuffles, self.skips = reshuffles, skips
+        """Without `peers` nothing is sampled or shared, as in an epoch that an earlier release began."""
+        super().__init__(graph, options, reshuffles or Reshuffles(), peers)
+        self.skips, self.memory = skips or Skips(0), memory or Memory((), has_company=False)
         # torch's profiler gets its rows from the wrapper.
         self.optimizes = options.optimize and (
-            skips.are_possible or not torch._C._autograd._profiler_enabled()
+            self.skips.are_possible or not torch._C._autograd._profiler_enabled()
         )
-        self.has_drawn = self.is_seeking = self.wants_checkpoints = False
-        self.slow_because: str | None = None  # Why the last position that was saved has to be replayed.
         self.nodes: dict[Stage, Node] = {}  # The one that its readers open.
-        self.on_progress: Callable[[int, float], object] = lambda done, total: None
-        self.warn: Callable[[str], object] = warn_user
-        self.on_file: Callable[[File], object] = lambda file: None
-        self.on_sampled: Callable[[Sampled], object] = lambda sampled: None
-        self.on_other_samples: Callable[[str], object] = lambda text: None
-        self.draws_from_script = False  # In the epoch that is being resumed.
         self.taps: dict[Stage, Tap] = {}
+        self.declared: dict[Stage, Declared] = {}
         self._inner: dict[Stage, Node] = {}
         self._tables: dict[Stage, list[Stage]] = {}  # The map-style pipes in which a stage looks items up.
-        self._before: dict[Node, list[Node]] = {}
         self._undo: list[Callable[[], object]] = []
-        self._build(forms or {stage: form_of(stage, _try_form) for stage in graph.stages}, initial, seeks)
-        self._has_threads = any(isinstance(self.inner_node(stage), Prefetch) for stage in graph.stages)
+        self._build(forms or {stage: form_of(stage, _try_form) for stage in graph.stages}, seeks)
         self.output = self.nodes[graph.output]
-        self.all_nodes = self.nodes_before(self.output) + [self.output]  # noqa: RUF005
-        self._by_key = {node.key: node for node in self.all_nodes}
+        self.all_nodes = [*self.nodes_before(self.output), self.output]
+        self._by_key: dict[int, list[Node]] = {}
+        for node in self.all_nodes:
+            self._by_key.setdefault(node.key, []).append(node)
+        # The stages whose user's code we record by ourselves.
+        self._watches = {
+            stage: each for stage, each in self.memory.watches.items() if self._is_watched(stage)
+        }
 
     def bind(self) -> None:
         """Change the stages for this epoch. `release` undoes it."""
@@ -100,15 +91,17 @@ class Executor:
             if isinstance(stage.pipe, SamplesItself):
                 stage.pipe.use_executor(self, stage)
             if stage.spec.reads_in_thread and not (self.optimizes and isinstance(node, Prefetch)):
-                prefetchers.shield(stage.pipe)
-                self._undo.append(partial(prefetchers.unshield, stage.pipe))
+                hooks.shield(stage.pipe)
+                self._undo.append(partial(hooks.unshield, stage.pipe))
             for source in stage.inputs if self.optimizes and not node.opens_inputs else ():
                 if isinstance(source.pipe, IterDataPipe):
                     self.bind_stage(source.pipe, partial(self._open_for_stage, source))
+        if self.peers and self._has_threads:
+            shared.update(self.thread_seeds.racing())
 
     def bind_stage(self, pipe: Any, opener: Callable[[], Iterator[Any]]) -> None:
-        binding.bind(pipe, opener)
-        self._undo.append(partial(binding.unbind, pipe))
+        own_code.bind(pipe, opener)
+        self._undo.append(partial(own_code.unbind, pipe))
 
     def on_release(self, undo: Callable[[], object]) -> None:
         self._undo.append(undo)
@@ -122,9 +115,8 @@ class Executor:
         return items
 
     def inner(self, graph: Graph, forms: Mapping[Stage, type[Node]]) -> Executor:
-        """For stages that one node runs as a whole. None of them seeks or skips."""
         chosen = {stage: forms.get(stage) or form_of(stage, _try_form) for stage in graph.stages}
-        inner = Executor(graph, self.options, {}, Reshuffles(), Skips(0), {}, seeks=False, forms=chosen)
+        inner = Executor(graph, self.options, forms=chosen)
         inner.warn = self.warn
         return inner
 
@@ -137,7 +129,7 @@ class Executor:
             if self.optimizes and isinstance(node, Prefetch):
                 node.stop(seconds)
             elif node.stage.spec.reads_in_thread:
-                prefetchers.stop(node.pipe, seconds)
+                hooks.stop_thread(node.pipe, seconds)
 
     def release(self, seconds: float | None = None) -> None:
         self.stop_threads(seconds)
@@ -151,7 +143,7 @@ class Executor:
 
     def check(self, evidence: Mapping[int, Any]) -> None:
         for key, each in evidence.items():
-            if node := self._by_key.get(key):
+            for node in self._by_key.get(key, ()):
                 node.check(each)
 
     def samples(self) -> dict[int, Any]:
@@ -163,124 +155,162 @@ class Executor:
             tap.sampler.expect(samples.get(tap.key, []))
 
     @cached_property
-    def first_draws(self) -> draws.States:
-        """The global generators as the epoch began. A stream sets this before its first item."""
-        return draws.current()
-
-    @cached_property
-    def shape(self) -> int:
-        """A position fits only nodes of the same kinds."""
-        kinds = [(node.key, type(node).__name__, bool(node.declared)) for node in self.all_nodes]
-        return zlib.crc32(repr(kinds).encode())
-
-    @cached_property
     def expanding(self) -> list[Expanding]:
         return [node for node in self.all_nodes if isinstance(node, Expanding) and node.seeks]
-
-    @cached_property
-    def thread_seeds(self) -> ThreadSeeds:
-        return ThreadSeeds(self.graph, self.reshuffles)
 
     @cached_property
     def counting(self) -> list[Node]:
         return counting_nodes(self.output)
 
-    def nodes_before(self, node: Node) -> list[Node]:
-        """Each comes after its inputs."""
-        if node not in self._before:
-            found: dict[Node, None] = {}
-            pending = list(node.inputs)
-            while pending:
-                if (each := pending.pop()) not in found:
-                    found[each] = None
-                    pending += each.inputs
-            self._before[node] = sorted(found, key=lambda each: (each.stage.index, each.key < 0, each.key))
-        return self._before[node]
-
-    def threads_before(self, node: Node) -> list[Prefetch]:
-        """The nearest first. `node` itself is among them if it has a thread."""
-        if not self._has_threads:
-            return []
-        return [each for each in (node, *reversed(self.nodes_before(node))) if isinstance(each, Prefetch)]
-
-    def threads_paused(self, node: Node) -> contextlib.AbstractContextManager[object]:
-        return _paused(self.threads_before(node)) if self._has_threads else contextlib.nullcontext()
-
-    def drawn(self) -> draws.States:
-        """The global generators that have moved in this epoch."""
-        moved = draws.changed(draws.current(), self.first_draws)
-        self.has_drawn |= bool(moved)
-        return moved
-
     @contextlib.contextmanager
     def _not_counting_draws(self) -> Iterator[None]:
         """A seed that the state records is no reason to save the generator that it came from."""
-        was_unmoved = draws.current()["torch"] == self.first_draws["torch"]
+        was_unmoved = rng.state_of(torch.default_generator) == self.first_draws["torch"]
         yield
         if was_unmoved:
-            self.first_draws = self.first_draws | {"torch": draws.current()["torch"]}
+            self.first_draws = self.first_draws | {"torch": rng.state_of(torch.default_generator)}
 
     def _repeat_draw(self) -> None:
         """Functions that share the generator then get the draws that they got after the recorded one."""
-        if draws.current()["torch"] != self.first_draws["torch"]:
-            draw_seed()
+        if rng.state_of(torch.default_generator) != self.first_draws["torch"]:
+            rng.draw_seed()
 
-    def kept_by(self, node: Node) -> dict[int, Any]:
-        """What outlives a pass in `node` and all before it."""
-        nodes = [*self.nodes_before(node), node]
-        for each in nodes:
-            if each.key >= 0 and (watch := self._undeclared_watch(each)):
-                watch.look()
-                if watch.change and (paths := watch.carried()):
-                    raise CannotSeek(_remembers(watch, paths[0]))
-        return {each.key: kept for each in nodes if (kept := each.all_kept()) is not None}
+    def state_of(self, node: Node, *, at_start: bool = False) -> State:
+        state, stage = node.state(), node.stage
+        if isinstance(node, Wrapper):
+            return state
+        if stage in self.declared:
+            state["declared"] = self.declared[stage].dump()
+        elif stage in self._watches and (values := self._watches[stage].values(at_start=at_start)):
+            state["values"] = values
+        return state
 
-    def load_kept(self, kept: Mapping[int, Any]) -> None:
-        for key, each in kept.items():
-            if node := self._by_key.get(key):
-                node.load_all(each)
+    def load_state(self, node: Node, state: State, *, is_idle: bool) -> None:
+        node.set_state(state)
+        stage = node.stage
+        if isinstance(node, Wrapper):
+            return
+        if "declared" in state and stage in self.declared:
+            self.declared[stage].load(state["declared"], idle=is_idle)
+        elif not is_idle and ("declared" in state or stage in self.declared):
+            raise CannotSeek(f"{node.label} has gained or lost its state_dict()")
+        if "values" in state and stage in self.memory.watches:
+            self.memory.watches[stage].load(state["values"])
 
-    def change_in(self, node: Node) -> str | None:
-        """What `node`, or a map-style pipe that it reads, remembers."""
-        for each in (node, *map(self.inner_node, self._tables.get(node.stage, ()))):
-            if watch := self._undeclared_watch(each):
-                watch.look()
-                if watch.change:
-                    self._check_unshared(watch, watch.change)
-                    return _remembers(watch, watch.change)
+    def first_states(self) -> dict[int, State]:
+        """Those of all stages as the epoch begins. A `state_dict` may fail until its stage has run."""
+        states: dict[int, State] = {}
+        for node in self.all_nodes:
+            with contextlib.suppress(CannotSeek):
+                if state := self.state_of(node, at_start=True):
+                    states.setdefault(node.key, {}).update(state)
+        return states
+
+    def states_up_to(self, node: Node) -> dict[int, State]:
+        states: dict[int, State] = {}
+        for each in [*self.nodes_before(node), node]:
+            if state := self.state_of(each):
+                states.setdefault(each.key, {}).update(state)
+            if (watch := self._watches.get(each.stage)) and not isinstance(each, Wrapper):
+                if watch.unrecorded and (name := self.needs_replay(watch)):
+                    raise CannotSeek(f"{name} changes as the pipeline runs")
+                # Once every stage has ended, they all hold the same values.
+                if node is not self.output and (reason := self._change_in_two(watch)):
+                    raise CannotSeek(reason)
+        return states
+
+    def load_states(self, states: Mapping[int, State]) -> None:
+        for key, state in states.items():
+            for node in self._by_key.get(key, ()):
+                self.load_state(node, state, is_idle=True)
+
+    def change_in(self, stage: Stage) -> str | None:
+        for watch in filter(None, map(self._watches.get, (stage, *self._tables.get(stage, ())))):
+            watch.look()
+            if reason := self._change_in_two(watch):
+                raise CannotSeek(reason)
+            # The calls of a thread pool are in no fixed order, so no value belongs to a position.
+            is_pool = isinstance(self._inner[stage], ThreadPoolMap) and watch.changed
+            path = watch.changed[0] if is_pool else watch.unrecorded
+            if path and not self.is_trusted(watch):
+                return f"{watch.name(path)} changes as the pipeline runs"
         return None
 
-    def _check_unshared(self, watch: Watch, path: str) -> None:
-        """Each stage is brought to its position by itself, which is wrong if another uses what it changes."""
-        ours = _places(watch)
-        for other in self.watches.values():
-            if other is not watch and not other.is_empty:
-                other.look()
-                if ours & _places(other):
-                    raise CannotSeek(_remembers(watch, path))
+    def remembers(self, stage: Stage) -> bool:
+        return stage in self._watches and bool(self._watches[stage].moved)
 
-    def _undeclared_watch(self, node: Node) -> Watch | None:
-        watch = self.watches.get(node.stage)
-        if watch is None or watch.is_empty or node.declared or node.declares_all:
-            return None
-        runs_functions = not (node.stage.spec.opaque and isinstance(node.pipe, IterDataPipe))
-        return (
-            None if self.options.resume == "seek" and runs_functions and not is_cache(node.stage) else watch
-        )
+    def may_carry(self, stages: Iterable[Stage]) -> bool:
+        for stage in stages:
+            if isinstance(stage.pipe, OwnIteration) and stage.pipe.counts_items:
+                return True
+            if watch := self.memory.watches.get(stage):
+                watch.look()
+                if self.carries(watch) or watch.may_change_late:
+                    return True
+        return False
 
-    def carried_by(self, watch: Watch) -> str | None:
-        """The name of something that the stage leaves for the next epoch, and that a mark does not hold."""
-        node, paths = self.inner_node(watch.stage), watch.carried()
-        if paths and node.declared:
+    def carries(self, watch: Watch) -> bool:
+        """Whether reading the stage has left something that its next pass would notice."""
+        pipe, declared = watch.stage.pipe, self.declared.get(watch.stage)
+        # A declared state may lie where no look reaches, or happen to be as it began at each look.
+        if declared and not (isinstance(pipe, EpochAware) or assigned_by_each_pass(pipe.__class__).first):
+            with contextlib.suppress(CannotSeek):
+                return not declared.is_empty()
+        return watch.has_carried and not (self.is_trusted(watch) and not watch.moved)
+
+    def needs_replay(self, watch: Watch) -> str | None:
+        """The name of something that the stage leaves for the next epoch, and that no mark holds."""
+        if watch.stage in self._watches:
+            return None if self.is_trusted(watch) else watch.unrecorded_carried()
+        if watch.stage in self.declared and (paths := watch.carried()):
             try:
-                node.declared.dump()
+                self.declared[watch.stage].dump()
             except CannotSeek:
                 return watch.name(paths[0])
-        return watch.name(paths[0]) if paths and self._undeclared_watch(node) else None
+        return None
 
-    def _build(
-        self, forms: Mapping[Stage, type[Node] | None], initial: dict[int, dict[str, Any]], seeks: bool
-    ) -> None:
+    def can_restart(self, watch: Watch, first_states: Mapping[int, State]) -> bool:
+        """Whether the stage can be given the state in which the epoch found it."""
+        if watch.stage in self.declared:
+            return "declared" in first_states.get(watch.stage.key, ())
+        return watch.stage not in self._watches or self.is_trusted(watch) or watch.can_restart
+
+    def restart_watched(self) -> None:
+        for watch in self._watches.values():
+            watch.restart()
+
+    @property
+    def can_seek(self) -> bool:
+        """Whether every stage has a position, as far as is known before the epoch is read."""
+        return (
+            self.output.seeks
+            and not any(isinstance(node, Replaying) and node.reason for node in self.all_nodes)
+            and not any(self._is_in_two(watch, watch.own_generators()) for watch in self._watches.values())
+        )
+
+    def _is_watched(self, stage: Stage) -> bool:
+        return stage not in self.declared and not self._inner[stage].declares_all
+
+    def is_trusted(self, watch: Watch) -> bool:
+        """Under `resume="seek"` the user says that whatever else a function changes is only a cache."""
+        runs_functions = not (watch.stage.spec.opaque and isinstance(watch.stage.pipe, IterDataPipe))
+        return self.options.resume == "seek" and runs_functions and not watch.is_cache
+
+    def _change_in_two(self, watch: Watch) -> str | None:
+        """Each stage is brought to its position by itself, which is wrong if another uses what it changes."""
+        paths = watch.moved if self.is_trusted(watch) else watch.changed
+        path = next((each for each in paths if self._is_in_two(watch, [each])), None)
+        return path and f"{watch.name(path)} changes as the pipeline runs, and another stage holds it too"
+
+    def _is_in_two(self, watch: Watch, paths: Iterable[str]) -> bool:
+        return any(self._holders[place] > 1 for place in watch.places(paths))
+
+    @cached_property
+    def _holders(self) -> Counter[object]:
+        """How many stages hold each value."""
+        return Counter(place for watch in self._watches.values() for place in watch.places(watch.start))
+
+    def _build(self, forms: Mapping[Stage, type[Node] | None], seeks: bool) -> None:
         graph = self.graph
         targets = {stage: each for stage in graph.stages if (each := declared_by(stage)) is not None}
         uses = Counter(map(id, targets.values()))
@@ -300,15 +330,14 @@ class Executor:
             node = (form or OwnCode)(stage, [self.nodes[each] for each in stage.inputs], self)
             node.seeks, self._inner[stage] = stage in asked and stage not in reasons, node
             if stage in targets:
-                scalars = initial.setdefault(id(targets[stage]), scalars_of(targets[stage]))
-                node.declared = Declared(targets[stage], scalars)
+                scalars = self.memory.first_scalars.setdefault(id(targets[stage]), scalars_of(targets[stage]))
+                self.declared[stage] = Declared(targets[stage], scalars)
             for source in node.inputs:
                 source.readers.append(node)
             if form and stage.inputs and not isinstance(stage.inputs[0].pipe, IterDataPipe):
                 self._tables[stage] = list(graph.before(stage))
-            watches = (self.watches.get(each) for each in (stage, *self._tables.get(stage, ())))
-            may_change = any(watch and not watch.is_empty for watch in watches)
-            replays = stage in reasons or (may_change and not (node.declared or node.declares_all))
+            may_change = any(each in self.memory.watches for each in (stage, *self._tables.get(stage, ())))
+            replays = stage in reasons or (may_change and not (stage in targets or node.declares_all))
             if stage in checks:
                 node = self._add_tap(node, checks[stage])
             if stage in asked and replays:
@@ -335,7 +364,7 @@ class Executor:
 
     def _add_tap(self, inner: Node, check: Check) -> Tap:
         stage = inner.stage
-        tap = self.taps[stage] = Tap(inner, check, ~(len(self.graph.stages) + stage.index))
+        tap = self.taps[stage] = Tap(inner, check)
         tap.seeks = inner.seeks
         inner.readers.append(tap)
         for source in [] if check.only_for_reader else filter(None, map(self.taps.get, stage.inputs)):
@@ -345,7 +374,6 @@ class Executor:
         return tap
 
     def inner_node(self, stage: Stage) -> Node:
-        """The one that runs the stage, under any that samples or replays it."""
         return self._inner[stage]
 
     def _open_for_stage(self, stage: Stage) -> Iterator[Any]:
@@ -355,14 +383,6 @@ class Executor:
             return _checked(node, items)
         # A user's stage may close its input or read it in two threads, which only a generator is safe for.
         return items if self.nodes[stage] is node else (item for item in items)
-
-
-@contextlib.contextmanager
-def _paused(threads: list[Prefetch]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for thread in threads:
-            stack.enter_context(thread.paused())
-        yield
 
 
 def _checked(node: Node, items: Iterator[Any]) -> Iterator[Any]:
@@ -375,23 +395,10 @@ def _checked(node: Node, items: Iterator[Any]) -> Iterator[Any]:
             check_pass(pipe, number)
 
 
-def _places(watch: Watch) -> set[object]:
-    """What has changed: objects by their ids, and numbers by the names of their variables."""
-    facts = (watch.latest[path] for path in watch.differences() if path in watch.latest)
-    return {
-        (fact.name, fact.scripts or id(fact.holder)) if type(fact.value) in PLAIN_TYPES else id(fact.value)
-        for fact in facts
-    }
-
-
-def _remembers(watch: Watch, path: str) -> str:
-    return f"{watch.name(path)} changes as the pipeline runs"
-
-
 def _try_form(pipe: Any, form: type[Node]) -> Iterator[Any]:
     graph = build_graph(pipe)
     forms = {**dict.fromkeys(graph.stages), graph.output: form}
-    executor = Executor(graph, Options(), {}, Reshuffles(), Skips(0), {}, seeks=False, forms=forms)
+    executor = Executor(graph, Options(), forms=forms)
     executor.optimizes = True
     executor.bind()
     try:

@@ -1,12 +1,16 @@
-"""Calls into the user's hooks and stages that every kind of process makes alike."""
+"""Calls into the user's hooks and stages that every kind of process makes alike.
+
+It also keeps the stages that run torchdata's own prefetching thread, such as `pin_memory`, from hanging.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
-from safeloader.errors import ConfigError
+from safeloader.errors import ConfigError, WorkerError
 from safeloader.plan.model import build_graph
-from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe
+from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe, IterDataPipe
 
 
 def call_hook(name: str, hook: Any, pipe: DataPipe, *arguments: object) -> DataPipe:
@@ -31,10 +35,54 @@ def tell_stages(pipe: DataPipe, action: str) -> None:
 class OwnIteration:
     """Gives our stages an `__iter__` that torch does not wrap, which would slow it and edit its errors."""
 
-    counters: tuple[str, ...] = ()  # The attributes that a thread's reading ahead must not leave changed.
+    counts_items = False  # Another process is told how many of its items were used.
 
     def __iter__(self) -> Any:
         return self.items()
 
     def items(self) -> Any:
         raise NotImplementedError
+
+
+def cannot_leave_thread(error: BaseException) -> WorkerError:
+    problem = WorkerError(
+        f"{error!r} was raised in a prefetching thread, which it cannot leave. To end the epoch, "
+        "return from __iter__; to fail it, raise an Exception."
+    )
+    problem.__cause__ = error
+    return problem
+
+
+class Shield(OwnIteration, IterDataPipe[Any]):
+    """torchdata's thread passes on only an `Exception` from `next`. Anything else ends it silently."""
+
+    def __init__(self, datapipe: IterDataPipe[Any]) -> None:
+        self.datapipe = datapipe
+
+    def items(self) -> Iterator[Any]:
+        try:
+            yield from self.datapipe  # In a generator, so that a failure of `iter` comes from `next`.
+        except (Exception, GeneratorExit):
+            raise
+        except BaseException as error:
+            raise cannot_leave_thread(error) from error
+
+    def __len__(self) -> int:
+        return len(self.datapipe)
+
+
+def shield(prefetcher: Any) -> None:
+    prefetcher.source_datapipe = Shield(prefetcher.source_datapipe)
+
+
+def stop_thread(prefetcher: Any, seconds: float | None) -> None:
+    """Its thread would go on reading an abandoned pass while the next one is seeded."""
+    if (thread := prefetcher.thread) is not None:
+        prefetcher.thread = None  # So that `shutdown` only tells it to stop, and does not wait for ever.
+        prefetcher.shutdown()
+        thread.join(seconds)
+
+
+def unshield(prefetcher: Any) -> None:
+    """A stage of ours in the graph would change the order in which upstream hands out seeds."""
+    prefetcher.source_datapipe = prefetcher.source_datapipe.datapipe

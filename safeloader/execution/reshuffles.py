@@ -2,28 +2,18 @@
 
 from __future__ import annotations
 
-import os
 import random
-import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
-from safeloader.plan.model import Stage
+from safeloader.plan.model import Graph, Stage
+from safeloader.rng import DRAWING, draw_seed
+from safeloader.stages import Role
 from safeloader.upstream.stages import is_shuffling, seed_of
 
 MAX_RECORDED = 128
-# A prefetching thread may draw a seed at any time. It holds this until the seed is recorded.
-DRAWING = threading.RLock()
-os.register_at_fork(before=DRAWING.acquire, after_in_parent=DRAWING.release, after_in_child=DRAWING.release)
-
-
-def draw_seed(generator: torch.Generator | None = None) -> int:
-    """The draw that torch's shufflers make."""
-    return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
 
 
 @dataclass
@@ -62,8 +52,8 @@ class Reshuffles:
         pipe: Any = stage.pipe
         if is_shuffling(pipe):
             if seed_of(pipe) is None:
-                pipe.set_seed(self._next_seed(stage.index, self.draws_again(stage)))
-            self._last[stage.index] = seed_of(pipe)
+                pipe.set_seed(self._next_seed(stage.key, self.draws_again(stage)))
+            self._last[stage.key] = seed_of(pipe)
         type(pipe).reset(pipe)
 
     def draws_again(self, stage: Stage) -> bool:
@@ -71,20 +61,20 @@ class Reshuffles:
         return not self._derive and stage not in self.shared
 
     def awaits_first_seed(self, stage: Stage) -> bool:
-        return stage.index not in self._last and seed_of(stage.pipe) is None
+        return stage.key not in self._last and seed_of(stage.pipe) is None
 
     def last_seed(self, stage: Stage) -> int:
-        return self._last.get(stage.index, 0)
+        return self._last.get(stage.key, 0)
 
     def keep(self, stage: Stage) -> Any:
-        return seed_of(stage.pipe), self._last.get(stage.index), self._drawn.get(stage.index, 0)
+        return seed_of(stage.pipe), self._last.get(stage.key), self._drawn.get(stage.key, 0)
 
     def load(self, stage: Stage, kept: Any) -> None:
-        waiting, last, self._drawn[stage.index] = kept
+        waiting, last, self._drawn[stage.key] = kept
         stage.pipe.set_seed(waiting)
-        self._last.pop(stage.index, None)
+        self._last.pop(stage.key, None)
         if last is not None:
-            self._last[stage.index] = last
+            self._last[stage.key] = last
 
     def _next_seed(self, stage: int, draws_again: bool) -> int:
         last, record, number = self._last.get(stage), self._record, self._drawn.get(stage, 0)
@@ -101,3 +91,50 @@ class Reshuffles:
                 self._drawn[stage] = number + 1
                 return seed
         return random.Random(f"after {last}").getrandbits(63)
+
+
+class ThreadSeeds:
+    """Which shuffles draw a seed in a prefetching thread, at a moment that depends on how far it has read.
+
+    In each method, `end` is the stage whose thread reads, or the last one that the thread runs.
+    """
+
+    def __init__(self, graph: Graph, reshuffles: Reshuffles) -> None:
+        self._graph, self._reshuffles = graph, reshuffles
+        self._shuffles = {each for each in graph.stages if each.spec.self_seeding and is_shuffling(each.pipe)}
+
+    def may_be_drawn(self, end: Stage) -> bool:
+        """Whether reading on may draw one."""
+        if not self._shuffles:
+            return False
+        inside = self._up_to(end)
+        if any(map(self._reshuffles.awaits_first_seed, self._shuffles & inside)):
+            return True
+        return bool(self._redrawing(inside, lambda stage: _cycles(stage) or stage.spec.opaque))
+
+    def are_cycled(self, end: Stage) -> bool:
+        return bool(self._shuffles and self._redrawing(self._up_to(end), _cycles))
+
+    def racing(self) -> set[Stage]:
+        """The shuffles that would race for one generator, in different threads that feed one join."""
+        stages = self._graph.stages
+        threads = {stage for stage in stages if stage.spec.reads_in_thread and self.are_cycled(stage)}
+        redrawing = self._redrawing(stages, _cycles) if threads else set()
+        found: set[Stage] = set()
+        for join in stages if len(redrawing) > 1 else ():
+            if len(join.inputs) > 1 and join.spec.role is not Role.CONCAT:
+                before = self._graph.before(join)
+                if any(arm & threads and redrawing & (before - arm) for arm in map(self._up_to, join.inputs)):
+                    found |= redrawing & before
+        return found
+
+    def _up_to(self, end: Stage) -> set[Stage]:
+        return {end, *self._graph.before(end)}
+
+    def _redrawing(self, stages: Collection[Stage], reads_again: Callable[[Stage], bool]) -> set[Stage]:
+        read_again = self._shuffles & self._graph.before(*filter(reads_again, stages))
+        return set(filter(self._reshuffles.draws_again, read_again))
+
+
+def _cycles(stage: Stage) -> bool:
+    return stage.spec.role is Role.CYCLE and vars(stage.pipe).get("count") not in (0, 1)

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
+from safeloader import rng
 from safeloader.errors import ConfigError, StateError, explain
-from safeloader.execution.node import Node
-from safeloader.execution.state import draws
+from safeloader.execution.node import Gap, Node
 from safeloader.interruptions import raise_if_from_handler
 from safeloader.stages import Role
 
@@ -32,17 +32,8 @@ class Skip(NamedTuple):
     key: int  # Of the node.
     call: int
     given: int  # The items that the call gave before it failed.
-    generators: draws.States  # As the failure left them.
+    generators: rng.SavedStates  # As the failure left them.
     before_item: int = 0  # Of this process's stream.
-
-
-class Gap(NamedTuple):
-    """What later stages hear of a skip."""
-
-    node: Node
-    item: Any
-    origin: str
-    recorded_origin: str  # As the run that first skipped it saw it.
 
 
 class Skips:
@@ -114,11 +105,13 @@ class Skips:
     @contextlib.contextmanager
     def _as_recorded(self, node: Node, skip: Skip, item: Any) -> Iterator[None]:
         """The call is made for what it draws and remembers. If it gets further now, its draws are undone."""
-        before = draws.current()
+        before = rng.saved_states()
         with contextlib.suppress(Exception):
             yield
         first = node.executor.first_draws | skip.generators
-        draws.restore({name: first[name] for name in draws.changed(draws.current(), before) if name in first})
+        rng.load_states(
+            {name: first[name] for name in rng.changed_states(rng.saved_states(), before) if name in first}
+        )
         tell_readers(node, Gap(node, item, node.origin_of(item), skip.shown.origin))
 
     def _skip(self, node: Node, error: Exception, item: Any, given: int) -> None:
@@ -172,3 +165,9 @@ def _why_not(node: Node) -> str | None:
         if spec.role in (Role.NUMBER, Role.SPLIT) or spec.deals_in_turn:
             return f"{name} goes by position, which would shift every later sample. Move the stage after it"
     return None
+
+
+class CountedSkip(NamedTuple):
+    stream: int
+    at: int  # This rank's items before it.
+    skip: Skip

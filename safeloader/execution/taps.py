@@ -10,18 +10,18 @@ import os
 import reprlib
 import sys
 import zlib
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, compress, islice, repeat
 from numbers import Integral
 from operator import length_hint
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from safeloader.execution import digests
 from safeloader.execution.buffered import Expanding
 from safeloader.execution.digests import Kind, Summary, Verdict
-from safeloader.execution.node import OPEN, Node, Saved
+from safeloader.execution.node import Context, Node, State, Wrapper
 from safeloader.isolation.arrays import is_array
 from safeloader.plan.callables import data_of
 from safeloader.plan.comparing import Check, divided_later, division_of, holds_roots
@@ -30,9 +30,6 @@ from safeloader.plan.sharding import Axis
 from safeloader.rng import SharedGenerators, derived_seed
 from safeloader.storage.listings import names_in
 from safeloader.upstream.stages import is_shuffling, seed_of
-
-if TYPE_CHECKING:
-    from safeloader.execution.executor import Executor
 
 HEAD = 128  # Items of a compared stage that are all sampled.
 _LONGEST_STRIDE = 509  # A prime, so that the samples do not keep falling on one place in a record.
@@ -90,10 +87,11 @@ class Known(NamedTuple):
 class Sampler:
     """The samples of one stage's items in an epoch. Call `begin_pass`, and read the pass through `watch`."""
 
-    def __init__(self, executor: Executor, stage: Stage, label: str, check: Check) -> None:
+    def __init__(self, executor: Context, stage: Stage, label: str, check: Check) -> None:
         self.check = check
         self.inputs: list[Sampler] = []
         self.summary = Summary()
+        self.part_of: Callable[[Any], Any] = lambda item: item  # What is compared of an item.
         self.generators = SharedGenerators() if check.shares_generators else None
         self._executor, self._stage, self._label = executor, stage, label
         self._pass_number = -1
@@ -115,7 +113,7 @@ class Sampler:
         self._countdown, self.summary = repeat(True, sys.maxsize), Summary()
         self._samples, self._whole, self._head = 0, 0, []
         if self.generators and (peers := self._executor.peers):
-            self.generators.begin_pass(derived_seed(peers.seed, self._stage.index, self._pass_number))
+            self.generators.begin_pass(derived_seed(peers.seed, self._stage.key, self._pass_number))
 
     def watch(self, items: Iterator[Any]) -> Iterator[Any]:
         """The rest of the pass. No Python runs here for the items between two samples."""
@@ -169,7 +167,7 @@ class Sampler:
 
     def _sample(self, item: Any) -> None:
         check, position = self.check, self.count
-        parts = [] if check.by_counts else digests.parts_of(item)
+        parts = [] if check.by_counts else digests.parts_of(self.part_of(item))
         counts = [(Kind.TEXT, each.count) for each in self.inputs] if check.by_counts else []
         values = counts or digests.fields_of(parts)
         self.summary = self.summary.with_item(position, values)
@@ -239,13 +237,13 @@ def _keys_of(head: list[list[tuple[Kind, int]]]) -> tuple[int, ...]:
     return ()
 
 
-class Tap(Node):
+class Tap(Wrapper):
     """Stands after a stage, samples its items, and runs it under any shared generators."""
 
-    def __init__(self, inner: Node, check: Check, key: int) -> None:
+    def __init__(self, inner: Node, check: Check) -> None:
         super().__init__(inner.stage, [inner], inner.executor)
-        self.key = key
         self.sampler = Sampler(inner.executor, inner.stage, inner.label, check)
+        self.sampler.part_of = getattr(inner, "sampled_part", self.sampler.part_of)
         self.reader_generators: list[SharedGenerators] = []  # Of the stages that read this one.
         # Such a node makes checkpoints between its calls, so it has to swap the generators itself.
         self.wraps_calls = not (isinstance(inner, Expanding) and self.executor.optimizes)
@@ -258,20 +256,13 @@ class Tap(Node):
             items = generators.outside(items)
         return items
 
-    def reset(self) -> None:
-        """The inner node resets the stage."""
-
-    def all_kept(self) -> Any:
+    def state(self) -> State:
         state = self.sampler.state_dict()
-        return state if state[0] >= 0 else None
+        return {"samples": state} if state[0] >= 0 else {}
 
-    def load_all(self, kept: Any) -> None:
-        self.sampler.load_state_dict(kept)
-
-    def restore(self, saved: Saved) -> None:
-        if saved[0] == OPEN:  # The stage may make its current items again, and needs its generators for that.
-            self.load_all(saved[2])
-        super().restore(saved)
+    def set_state(self, state: State) -> None:
+        if "samples" in state:
+            self.sampler.load_state_dict(state["samples"])
 
     def items(self) -> Generator[Any, Any, None]:
         if self.start() is None:
@@ -290,12 +281,12 @@ class Tap(Node):
 class SamplesItself:
     """A stage of ours that divides a dataset itself, and so has the dataset's samples compared itself."""
 
-    def use_executor(self, executor: Executor, stage: Stage) -> None:
+    def use_executor(self, executor: Context, stage: Stage) -> None:
         """Called as each epoch begins. The stage makes a `Sampler` of these when it needs one."""
         raise NotImplementedError
 
 
-def known_up_front(executor: Executor, lists: dict[int, Known | None]) -> list[Known]:
+def known_up_front(executor: Context, lists: dict[int, Known | None]) -> list[Known]:
     """The stream's lists, shares and seeds. `lists` keeps the slow ones from epoch to epoch."""
     graph, found = executor.graph, []
     later = divided_later(graph)

@@ -56,8 +56,9 @@ class Copy(Generic[T]):
     large_data: dict[int, list[object]]
 
 
-def isolate(value: T, share: Iterable[object] = ()) -> Copy[T]:
-    copier = _Copier(share)
+def isolate(value: T, share: Iterable[object] = (), *, is_copy: bool = False) -> Copy[T]:
+    """`is_copy`: `value` is a copy of ours, so a large tensor is copied only once it is written to."""
+    copier = _Copier(share, is_copy)
     # Sources first, so that no stage's copy has to recurse into the one before it.
     parts: list[Any] = (
         [stage.pipe for stage in build_graph(value).stages] if isinstance(value, DATAPIPE_TYPES) else []
@@ -99,7 +100,8 @@ class _Uncopyable(Exception):
 
 
 class _Copier:
-    def __init__(self, share: Iterable[object]) -> None:
+    def __init__(self, share: Iterable[object], copies_on_write: bool) -> None:
+        self._copies_on_write = copies_on_write
         self.memo: dict[int, Any] = {id(each): each for each in share}
         self._large: list[object] = []  # Met so far inside the stage that is being copied.
         self._large_in: dict[int, list[object]] = {}  # By the id of an original.
@@ -225,6 +227,11 @@ class _Copier:
         return arrays.view_on(self.copy(root), *arrays.layout_in(root, value))
 
     def _by_its_own_method(self, value: Any) -> Any:
+        if self._copies_on_write and _is_large_tensor(value):
+            # Tensor.__deepcopy__ looks for its storage's copy here, so views stay views.
+            storages, key = self.memo.setdefault("torch", {}), value.untyped_storage()._cdata  # type: ignore[call-overload]
+            if key not in storages:
+                storages[key] = value.detach()._lazy_clone().untyped_storage()
         result = value.__deepcopy__(self.memo)
         if isinstance(value, torch.Tensor) and value.layout is torch.strided:
             self._bytes += value.untyped_storage().nbytes()
@@ -302,6 +309,15 @@ class _Copier:
             return self.copy(state)
         names = {id(each): f".{name}" for name, each in attributes_of(original).items()}
         return tuple(self._at(names.get(id(each), ""), each) for each in state)
+
+
+def _is_large_tensor(value: Any) -> bool:
+    is_plain = type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided
+    return (
+        is_plain
+        and not (value.is_quantized or value.is_nested or value.is_shared())
+        and value.nbytes >= 1 << 20
+    )
 
 
 def _is_leftover_iterator(value: object) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from safeloader.errors import warn_user
-from safeloader.execution.state.cross_epoch import SharedGenerator
+from safeloader.execution.memory import SharedGenerator
 from safeloader.resume.position import Epoch
 
 # Gives this rank's content to all, and returns what each rank gave.

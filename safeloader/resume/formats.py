@@ -5,6 +5,8 @@ epochs of `history`.
 
 - Format 2 does not say in which format an epoch began. Its fingerprint holds strings and not their checksums.
   How the current epoch is dealt is part of `streams`, and the lengths of the ranks are in their progress.
+  Its marks are nested tuples. A stage that may have to be replayed has a second record around its own, under
+  the complement of its key.
 - Format 1 also has no marks, contents, streams or checksum, and its fingerprint has every path in full. An
   epoch of its history is a list: the values of `_EPOCH_1`, the shufflers' seeds, and perhaps a flag that says
   that mixtures were reseeded.
@@ -16,12 +18,20 @@ from collections.abc import Callable
 from typing import Any
 
 from safeloader.errors import Checks, warn_user
+from safeloader.execution import declared
 from safeloader.resume.fingerprint import PORTABLE, Style, without_root
-from safeloader.resume.progress import known_lengths
+from safeloader.resume.progress import SKIP_COLUMNS, decoded, encoded
 
 VERSION = 3
 _STYLES = {1: Style(str, hides_file_lists=False, longest=160), 2: Style(without_root, longest=160)}
 _EPOCH_1 = ("number", "seed", "generator", "repeat", "seeds_stages", "delivered", "finished")
+_MARK_2 = (
+    *("count", "body", "digests", "ended", "remembers", "carried", "slow_because", "first_draws", "files"),
+    "counters",
+)
+_STATE_2 = ("own", "seeds", "declared", "calls")
+_REFILL_2 = ("read", "memo", "progress", "generators", "generators_after", "threads")
+_STATUS_2 = ("unopened", "open", "ended")
 
 Json = dict[str, Any]
 
@@ -57,7 +67,7 @@ def _from_2(own: Json, inner: Json, history: list[Json]) -> tuple[Json, list[Jso
     balanced, moved_lengths = streams.pop("balanced", False), streams.pop("lengths", [])
 
     def added(progress: list[str]) -> Json:
-        lengths = list(known_lengths(progress)) or [None] * ranks
+        lengths = list(_known_lengths(progress)) or [None] * ranks
         dealt = {"ranks": ranks, "balanced": balanced, "lengths": lengths, "end": length and length * ranks}
         return {"format": own["version"], "dealt": dealt}
 
@@ -65,8 +75,12 @@ def _from_2(own: Json, inner: Json, history: list[Json]) -> tuple[Json, list[Jso
     dealt_to, offset = streams.pop("dealt_to", ranks), streams.pop("offset", 0)
     if moved_lengths:
         epoch["dealt"] |= {"ranks": dealt_to, "offset": offset, "lengths": moved_lengths, "has_moved": True}
-    history = [past | added(past.get("skips", [])) for past in history]
-    return inner | {"epoch": epoch, "streams": inner["streams"] and streams}, history
+    history = [
+        past | added(past.get("skips", [])) | {"skips": list(map(_progress, past.get("skips", [])))}
+        for past in history
+    ]
+    progress = list(map(_progress, inner["progress"]))
+    return inner | {"epoch": epoch, "streams": inner["streams"] and streams, "progress": progress}, history
 
 
 def _from_1(own: Json, inner: Json, history: list[Any]) -> tuple[Json, list[Json]]:
@@ -90,3 +104,66 @@ def _from_1(own: Json, inner: Json, history: list[Any]) -> tuple[Json, list[Json
     remembers = not own["finished"] and (bool(epochs) or own["epoch"] == 0)
     added: Json = {"epoch": epoch, "remembers": remembers, "progress": [], "drawn_by": []}
     return inner | added | {"contents": None, "own_generator": None}, epochs
+
+
+def _known_lengths(progress: list[str]) -> tuple[int | None, ...]:
+    """The lengths of the ranks' streams. The rank that saved a state knows more than the others shared."""
+    every = (decoded(head)[1] for head in {text.partition(" ")[0] for text in progress} if head)
+    return tuple(max(every, key=lambda lengths: sum(each is not None for each in lengths), default=()))
+
+
+def _progress(text: str) -> str:
+    """One rank's skips and marks, from format 2."""
+    if not text:
+        return text
+    (skips, _, counters), *marks = map(decoded, text.split(" "))
+    rows = [(stream, at, *skip[0], *skip[1:]) for stream, at, skip in skips]
+    columns = dict(zip(SKIP_COLUMNS, map(list, zip(*rows, strict=True)), strict=False))
+    head = {"skips": columns, "counters": _counters(counters)}
+    return " ".join(map(encoded, [head, *(mark and _mark(mark) for mark in marks)]))
+
+
+def _counters(counters: Any) -> Any:
+    return counters and (counters[0], counters[2])
+
+
+def _mark(fields: tuple[Any, ...]) -> Json:
+    mark = dict(zip(_MARK_2, fields, strict=False))  # The earliest ones lack the last fields.
+    start, evidence, _, position, generators = declared.loads(mark["body"])
+    body = {
+        "start": _states(start),
+        "evidence": evidence,
+        "position": position and _record(*position),
+        "generators": generators,
+    }
+    return mark | {"body": declared.dumps(body), "counters": _counters(mark.get("counters"))}
+
+
+def _states(kept: dict[int, Any]) -> dict[int, Json]:
+    states: dict[int, Json] = {}
+    for key, each in kept.items():
+        states.setdefault(max(key, ~key), {}).update(_state(each))
+    return states
+
+
+def _state(kept: tuple[Any, ...] | None) -> Json:
+    if kept and len(kept) == 2:
+        return {"passes": kept}
+    return {name: value for name, value in zip(_STATE_2, kept or (), strict=False) if value is not None}
+
+
+def _record(status: int, position: Any, kept: Any, inputs: list[Any]) -> Json:
+    """Format 2 does not say whose a record is, so they go by their order."""
+    record: Json = {"stage": None, "status": _STATUS_2[status]}
+    if record["status"] != "open":
+        return record | {"states": _states(kept)}
+    records, size = [_record(*each) for each in inputs], len(position) if type(position) is tuple else 0
+    if size == 3 and position[1] is None and position[2] is None:  # The stage's own position was enough.
+        (inner,) = records
+        return inner | {"given": position[0], "state": inner.get("state", {}) | _state(kept)}
+    if size == 6 and type(position[3]) is dict:
+        position = dict(zip(_REFILL_2, position, strict=True))
+        progress = position["progress"]
+        if type(progress) is tuple and list(map(type, progress)) == [int, int, int]:
+            record["replayed"] = True
+    return record | {"position": position, "state": _state(kept), "inputs": records}

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import base64
 import functools
+import pickle
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
+from safeloader.execution import declared
+from safeloader.execution.marks import Body, Bookmark, Counters, Mark
 from safeloader.execution.reshuffles import Reshuffles
-from safeloader.execution.resuming.counters import Counters
-from safeloader.execution.resuming.marks import Body, Bookmark, Mark
-from safeloader.execution.resuming.progress import CountedSkip
 from safeloader.execution.runner import Reseeding
-from safeloader.execution.skips import Skip, Skipped
-from safeloader.execution.state import plain_data
+from safeloader.execution.skips import CountedSkip, Skip, Skipped
+
+SKIP_COLUMNS = ("stream", "at", "label", "origin", "error", "stage", "call", "given", "generators", "before")
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,6 @@ class RankProgress:
 
     marks: tuple[Mark | None, ...] = ()
     skips: tuple[CountedSkip, ...] = ()
-    lengths: tuple[int | None, ...] = ()  # Of each rank's stream, if it has run out.
     counters: Counters | None = None  # See `Stream.counters`.
 
     @property
@@ -34,20 +35,21 @@ class RankProgress:
     def for_history(self, *, with_starts: bool) -> RankProgress:
         """Enough to read the epoch again. `with_starts` keeps what the stages held as it began."""
         starts = tuple(mark and _start_of(mark) for mark in self.marks) if with_starts else ()
-        return RankProgress(starts if any(starts) else (), self.skips, self.lengths)
+        return RankProgress(starts if any(starts) else (), self.skips)
 
     def to_text(self) -> str:
         """A line for each mark, so that one that has not changed is not encoded again."""
-        skips = [(stream, at, (tuple(skip.shown), *skip[1:])) for stream, at, skip in self.skips]
-        return " ".join([_encoded((skips, self.lengths, self.counters)), *map(_encoded_mark, self.marks)])
+        head = {"skips": _columns(self.skips), "counters": self.counters}
+        return " ".join([encoded(head), *map(_encoded_mark, self.marks)])
 
     @classmethod
     def from_text(cls, text: str) -> RankProgress:
         if not text:
             return cls()
-        (skips, lengths, counters), *marks = map(_decoded, text.split(" "))
-        counted = (CountedSkip(stream, at, Skip(Skipped(*skip[0]), *skip[1:])) for stream, at, skip in skips)
-        return cls(tuple(mark and Mark(*mark) for mark in marks), tuple(counted), lengths, counters)
+        head, *marks = map(decoded, text.split(" "))
+        rows = zip(*(head["skips"].get(name, ()) for name in SKIP_COLUMNS), strict=True)
+        skips = tuple(CountedSkip(row[0], row[1], Skip(Skipped(*row[2:5]), *row[5:])) for row in rows)
+        return cls(tuple(mark and Mark(**mark) for mark in marks), skips, head["counters"])
 
 
 @dataclass(frozen=True)
@@ -69,27 +71,32 @@ class EpochStart:
         return Bookmark(marks[stream] if stream < len(marks) else None, own, self.in_mid_epoch)
 
 
-def known_lengths(progress: Iterable[str]) -> tuple[int | None, ...]:
-    """The lengths of the ranks' streams. The rank that saved a state knows more than the others shared."""
-    every = (_decoded(head)[1] for head in {text.partition(" ")[0] for text in progress} if head)
-    return tuple(max(every, key=lambda lengths: sum(each is not None for each in lengths), default=()))
+def encoded(value: object) -> str:
+    return base64.b64encode(zlib.compress(declared.dumps(value), 1)).decode()
+
+
+def decoded(text: str) -> Any:
+    try:
+        return declared.loads(zlib.decompress(base64.b64decode(text)))
+    except pickle.UnpicklingError as error:
+        raise ValueError(error) from error
+
+
+def _columns(skips: Sequence[CountedSkip]) -> dict[str, list[Any]]:
+    """A row for each skip would make so many objects that Python's collector goes through the whole heap."""
+    shown, own = (
+        (f"skip.shown.{name}" for name in Skipped._fields),
+        (f"skip.{name}" for name in Skip._fields[1:]),
+    )
+    columns = zip(SKIP_COLUMNS, ["stream", "at", *shown, *own], strict=True)
+    return {name: list(map(attrgetter(path), skips)) for name, path in columns} if skips else {}
 
 
 def _start_of(mark: Mark) -> Mark | None:
-    body = Body(*plain_data.loads(mark.body))
-    return (
-        Mark(0, plain_data.dumps(tuple(Body(body.start, {}, body.shape, None, {})))) if body.start else None
-    )
+    start = Body.from_bytes(mark.body).start
+    return Mark(0, Body(start, {}, None, {}).to_bytes()) if start else None
 
 
 @functools.lru_cache(maxsize=256)
 def _encoded_mark(mark: Mark | None) -> str:
-    return _encoded(mark and tuple(mark))
-
-
-def _encoded(value: object) -> str:
-    return base64.b64encode(zlib.compress(plain_data.dumps(value), 1)).decode()
-
-
-def _decoded(text: str) -> Any:
-    return plain_data.loads(zlib.decompress(base64.b64decode(text)))
+    return encoded(mark and mark._asdict())

@@ -9,22 +9,28 @@ from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
-from safeloader.execution import binding
 from safeloader.execution.hooks import OwnIteration
-from safeloader.execution.resuming.counters import Counters, counters_differ
-from safeloader.execution.resuming.file_log import Opened
-from safeloader.execution.resuming.marks import Bookmark, Leaving, Mark
-from safeloader.execution.resuming.progress import MAIN_STREAM, MOST_MARKS, MarkLog
-from safeloader.execution.resuming.seeking import OTHER_COUNTS
-from safeloader.execution.runner import Reseeding, Runner, Started
+from safeloader.execution.marks import (
+    MAIN_STREAM,
+    MOST_MARKS,
+    Bookmark,
+    Counters,
+    Leaving,
+    Mark,
+    MarkLog,
+    Opened,
+    counters_differ,
+)
+from safeloader.execution.nodes import own_code
+from safeloader.execution.reading import OTHER_COUNTS
+from safeloader.execution.runner import Reseeding, Runner, Started, Stream
 from safeloader.execution.skips import Skip
-from safeloader.execution.stream import Stream
 from safeloader.execution.taps import Peers, Sampled
-from safeloader.isolation.generators import generators_untouched
 from safeloader.options import Options
 from safeloader.plan.model import build_graph
 from safeloader.ranks.lockstep import Lockstep
 from safeloader.resume.progress import EpochStart
+from safeloader.rng import generators_untouched
 from safeloader.runtime.in_process import InProcessEnd
 from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe, IterDataPipe
 from safeloader.workers.merge import Merge
@@ -69,7 +75,7 @@ class MainStream:
 
     @property
     def may_remember(self) -> bool:
-        return bool(self._runner.stream and self._runner.stream.state.savepoints.may_remember)
+        return bool(self._runner.stream and self._runner.stream.may_remember)
 
     def is_under(self, output: Any) -> bool:
         """Whether the user's items are this stream's. A custom service may make others of them."""
@@ -127,7 +133,7 @@ class MainStream:
         )
         self._marks, self._is_left = MarkLog(bookmark.mark or self.started.mark), False
         if self._is_iterated:
-            binding.bind(self._root, self._open)
+            own_code.bind(self._root, self._open)
             self._is_bound = True
 
     def reseed(self, reseeding: Reseeding) -> None:
@@ -140,9 +146,9 @@ class MainStream:
         stream = self._runner.stream
         assert stream is not None
         self._on_progress, self._reported = on_progress, 0
-        found = stream.seeker.skip_to(count)
+        found = stream.skip_to(count)
         if counters_differ(counters, stream.counters()):
-            stream.seeker.met_other_samples(OTHER_COUNTS)
+            stream.met_other_samples(OTHER_COUNTS)
         return found
 
     def discard(self, items: Iterable[Any], count: float, on_progress: Callable[[int], object]) -> int:
@@ -223,7 +229,7 @@ class MainStream:
         stream = self._runner.stream
         if stream is None or not (self.is_read_ahead and self._may_skip) or self.only_passes_on:
             return math.inf  # It is never taken back.
-        target = stream.seeker.target
+        target = stream.target
         return max(self._delivered(), target if target < math.inf else 0)
 
     def progressed(self, count: int) -> None:
@@ -251,5 +257,5 @@ class MainStream:
         if self._end is not None:
             self._end.stop(seconds)
         if self._is_bound:
-            binding.unbind(self._root)
+            own_code.unbind(self._root)
             self._is_bound = False

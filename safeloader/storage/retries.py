@@ -22,7 +22,7 @@ from urllib3.exceptions import InvalidHeader
 from urllib3.util import Retry
 
 from safeloader.errors import explain, warn_user
-from safeloader.isolation.generators import (
+from safeloader.rng import (
     ON_CPU,
     GlobalStates,
     global_states,

@@ -588,7 +588,7 @@ def record(case):
 def main():
     # Marks otherwise follow the clock, and would be far from the saved positions.
     with (
-        mock.patch("safeloader.execution.resuming.marking._EARLY_MARKS", range(10, 3000, 10)),
+        mock.patch("safeloader.execution.marking._EARLY_MARKS", range(10, 3000, 10)),
         mock.patch("safeloader.execution.buffered._CHECKPOINT_COST_FACTOR", 0),
         mock.patch.multiple("safeloader.ranks.sharing", _SHORTEST_INTERVAL=0, _INTERVAL_IN_COSTS=0),
     ):

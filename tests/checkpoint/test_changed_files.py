@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from safeloader import LoaderWarning, SafeDataLoader2, StateError
-from safeloader.execution.resuming import marking
-from safeloader.execution.resuming.file_log import FileLog, Opened
+from safeloader.execution import marking
+from safeloader.execution.marks import FileLog, Opened
 
 from torchdata.datapipes.iter import FileLister, IterableWrapper, SampleMultiplexer
 
@@ -181,7 +181,7 @@ def test_an_array_of_paths_is_checked_as_a_list_is(folder):
         read(pipe(), IP, state)
 
 
-def test_a_large_file_that_was_written_to_is_warned_of_and_a_copy_is_not(tmp_path):
+def test_a_large_file_that_was_written_to_is_refused_and_a_copy_is_not(tmp_path):
     (folder := tmp_path / "data").mkdir()
     write(folder, 0, 200_000)
     _, state = read(sharded(folder), IP, count=20)
@@ -191,8 +191,9 @@ def test_a_large_file_that_was_written_to_is_warned_of_and_a_copy_is_not(tmp_pat
         file.seek(50_000)  # Between two of the blocks that are sampled.
         file.write(b"other")
     os.utime(path, ns=(1, 1))  # A coarse clock may not have moved.
-    with pytest.warns(LoaderWarning, match=r"000\.txt has been written to"):
+    with pytest.raises(StateError, match=r"000\.txt has been written to.*resume-differs"):
         read(sharded(folder), IP, state, 1)
+    assert read(sharded(folder), IP, state, 1, rules={"resume-differs": "off"})[0] == ["0 20"]
 
 
 def test_a_file_that_a_flatmap_reads_may_be_mended_after_a_skip(folder):

@@ -88,15 +88,14 @@ BEFORE_PREFETCH = {
     "break": lambda pipe: pipe.prefetch(30),
     "header": lambda pipe: pipe.prefetch(30).header(12),
     "passes": lambda pipe: pipe.prefetch(30).header(5).cycle(9),
-    "two threads": lambda pipe: pipe.prefetch(30).map(Counter()).prefetch(30),
+    "two threads": lambda pipe: pipe.prefetch(30).map(DeclaredCounter()).prefetch(30),
     "not yet opened": lambda pipe: sharded(100).concat(pipe.prefetch(30)),
 }
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("counter", [Counter, DeclaredCounter])
+@pytest.mark.parametrize(("counter", "workers"), [(Counter, 0), (DeclaredCounter, 0), (DeclaredCounter, 2)])
 @pytest.mark.parametrize("name", BEFORE_PREFETCH)
-@pytest.mark.one_in(7)
+@pytest.mark.one_in(4)
 def test_what_a_stage_before_prefetch_carries_does_not_depend_on_the_threads_speed(name, counter, workers):
     def second_epoch(seconds):
         pipe = BEFORE_PREFETCH[name](sharded(200).map(partial(delayed, seconds)).map(counter()))
@@ -314,25 +313,24 @@ def test_a_first_change_just_after_a_break_gives_a_warning(tmp_path):
     with loader_of(sharded(20).map(Late()), MP(1, "fork")) as loader:
         list(islice(loader, 10))
         wait_until((tmp_path / "11").exists)
-        with pytest.warns(LoaderWarning, match="seen first changed near the item"):
+        with pytest.warns(LoaderWarning, match="seen carries over .* state_dict"):
             iter(loader)
 
 
-def test_a_first_change_between_two_looks_around_a_break_gives_a_warning(tmp_path):
+def test_a_number_that_first_changes_late_in_the_epoch_is_taken_back_too(tmp_path):
     class Late:
         count = 0
 
         def __call__(self, item):
-            if item >= 8300:  # Stages are looked at after 8,192 and 8,704 items.
+            if item >= 8300:
                 self.count += 1
                 (tmp_path / str(item // 1000)).touch()
-            return item
+            return self.count
 
     with loader_of(sharded(10_000).map(Late()), MP(1, "fork", worker_prefetch_cnt=100)) as loader:
         list(islice(loader, 8400))
         wait_until((tmp_path / "9").exists)
-        with pytest.warns(LoaderWarning, match="count first changed near the item"):
-            iter(loader)
+        assert next(iter(loader)) == 100
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -362,7 +360,7 @@ def test_an_epoch_that_is_read_again_starts_from_what_the_one_before_left_in_dec
 
 def test_what_the_dispatcher_carries_does_not_depend_on_how_far_a_workers_thread_had_read():
     def second_epoch(before, after):
-        pipe = dispatched(W(300).map(Counter())).map(partial(delayed, before)).prefetch(30)
+        pipe = dispatched(W(300).map(DeclaredCounter())).map(partial(delayed, before)).prefetch(30)
         with loader_of(pipe.map(partial(delayed, after)).header(5), MP(1, "fork")) as loader:
             list(loader)
             return list(loader)

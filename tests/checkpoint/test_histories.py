@@ -1,9 +1,6 @@
-import math
 import re
 
 import pytest
-
-from safeloader.execution.state import savepoints
 
 from tests.checkpoint.generated import write_files
 from tests.checkpoint.histories import Case, check
@@ -18,9 +15,7 @@ def folder(tmp_path_factory):
 
 @pytest.mark.parametrize("seed", [*range(80), *map(soak, range(80, 300))])
 @pytest.mark.one_in(7)
-def test_resumes_and_kills_leave_a_generated_run_unchanged(seed, folder, monkeypatch):
-    # A slow machine looks at its stages less often, and then warns of a change that it saw too late.
-    monkeypatch.setattr(savepoints, "_FREE_LOOKING", math.inf)
+def test_resumes_and_kills_leave_a_generated_run_unchanged(seed, folder):
     case, outcome = Case(seed, folder), check(seed, folder)
     # Draws from the main process's global generators in earlier epochs cannot be repeated.
     draws_here = not case.workers and any("draw" in name or "luck" in name for name in case.story)

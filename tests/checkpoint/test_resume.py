@@ -257,7 +257,7 @@ def test_a_reset_function_that_counts_epochs_resumes_and_one_that_only_reseeds_n
 def test_a_state_saved_after_an_epoch_knows_what_a_worker_that_had_not_ended_carries():
     def read(rank):
         pipe = CountsEpochs(sharded(20_000)).filter(lambda pair: pair[1] < 8 or pair[1] % 2 == 0)
-        make_loader = maker(pipe, lambda: SEQ(DI(), MP(1, "fork")))
+        make_loader = maker(pipe, lambda: SEQ(DI(), MP(1, "fork")), uneven_ranks="drop")
         with make_loader() as loader:
             list(loader)
             state, following = saved(loader), list(loader)

@@ -10,9 +10,8 @@ import pytest
 import torch
 
 from safeloader import LoaderWarning, SafeDataLoader2, StateError
-from safeloader.execution import buffered
+from safeloader.execution import buffered, marking, reading
 from safeloader.execution.nodes import shuffling
-from safeloader.execution.resuming import marking, seeking
 
 from torchdata.datapipes.iter import FileLister, IterableWrapper, IterDataPipe, SampleMultiplexer
 from torchdata.datapipes.map import SequenceWrapper
@@ -85,7 +84,7 @@ def calls_to_resume(make, epoch=0):
         random.setstate(generators[0])
         torch.set_rng_state(generators[1])
         CALLS.value, items = 0, iter(loader)
-        loader._driver.epochs._fast_forward()  # The first `next()` would also set the workers reading ahead.
+        loader._coordinator._fast_forward()  # The first `next()` would also set the workers reading ahead.
         calls = CALLS.value
         assert list(islice(items, 200)) == expected
     return calls
@@ -285,7 +284,7 @@ def test_an_epoch_that_is_empty_because_the_source_stayed_at_its_end_is_warned_o
 
 @SERVICES
 @pytest.mark.parametrize("threads", [0, 1, 2])
-def test_an_edited_filter_that_shifts_the_position_after_the_mark_is_warned_of(service, threads, monkeypatch):
+def test_an_edited_filter_that_shifts_the_position_after_the_mark_is_refused(service, threads, monkeypatch):
     def make(keeps):
         pipe = source().filter(keeps)
         for _ in range(threads):
@@ -302,7 +301,7 @@ def test_an_edited_filter_that_shifts_the_position_after_the_mark_is_warned_of(s
         state = loader.state_dict(include_datapipe=False)
     with make(lambda item: item != 77) as loader:
         loader.load_state_dict(state)
-        with pytest.warns(LoaderWarning, match="does not give the items"):
+        with pytest.raises(StateError, match=r"read more or fewer items.*resume-differs"):
             next(iter(loader))
 
 
@@ -326,6 +325,6 @@ def test_a_shuffle_seeks_by_its_count_of_draws_or_by_its_generator(most_redrawn,
 def test_a_long_refill_says_what_it_is_doing(monkeypatch):
     pipe = source().shuffle(buffer_size=50)
     state = state_of(pipe, POSITION)
-    monkeypatch.setattr(seeking, "_SLOW_SECONDS", 0)
+    monkeypatch.setattr(reading, "_SLOW_SECONDS", 0)
     with pytest.warns(LoaderWarning, match="to read again what the stages held"):
         resumed(pipe, state)

@@ -105,16 +105,16 @@ def test_a_resume_draws_what_the_thread_had_yet_to_draw(make, saved_at, next_see
 
 
 @pytest.mark.parametrize("service", [IP, partial(MP, 1, "fork")], ids=["IP", "MP1"])
-def test_two_threads_that_race_for_seeds_are_warned_of(service):
+def test_two_threads_that_feed_one_join_do_not_race_for_seeds(service):
+    def run(slow_arm):
+        arms = [shuffled().sharding_filter() for _ in range(2)]
+        arms[slow_arm] = arms[slow_arm].map(lambda item: time.sleep(0.003) or item)
+        torch.manual_seed(1)
+        with loader_of(arms[0].cycle(3).prefetch(9).mux(arms[1].cycle(3).prefetch(9)), service()) as loader:
+            return list(loader)
+
     DELAY.value = 0
-    arms = [shuffled().sharding_filter().cycle(3).prefetch(5) for _ in range(2)]
-    with (
-        loader_of(arms[0].mux(arms[1]), service()) as loader,
-        pytest.warns(LoaderWarning, match="Prefetch after"),
-    ):
-        list(loader)
-    with loader_of(arms[0].concat(arms[1]), service()) as loader:
-        assert len(list(loader)) == 36
+    assert run(0) == run(1)
 
 
 def test_draws_in_a_thread_of_torchdata_are_warned_of():

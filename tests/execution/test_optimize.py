@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from safeloader import SafeDataLoader2
-from safeloader.execution import forms
+from safeloader.execution import nodes
 
 from torchdata.datapipes.iter import IterDataPipe, Mapper, Shuffler
 
@@ -85,7 +85,7 @@ def test_generated_pipelines_behave_as_torch_wrote_them(seed, folder):
 @pytest.fixture
 def probes_again():
     def forget():
-        for each in vars(forms).values():
+        for each in vars(nodes).values():
             getattr(each, "cache_clear", bool)()
 
     forget()

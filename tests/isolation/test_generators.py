@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from safeloader.isolation.copying import isolate
-from safeloader.isolation.generators import drawn_since, generators_untouched, global_states
+from safeloader.rng import drawn_since, generators_untouched, global_states
 
 from tests.support import run_script
 
@@ -35,7 +35,7 @@ def test_the_generator_of_each_cuda_device_is_kept(monkeypatch):
 def test_cudas_generator_is_kept_without_initialising_cuda(tmp_path):
     source = """
         import torch
-        from safeloader.isolation.generators import drawn_since, generators_untouched, global_states
+        from safeloader.rng import drawn_since, generators_untouched, global_states
 
         torch.manual_seed(0)
         with generators_untouched():

@@ -1,25 +1,28 @@
-"""Nodes that call a user's function on each item."""
+"""Nodes that call a function on each item, and those that make batches and take them apart."""
 
 from __future__ import annotations
 
 import contextlib
 import operator
+import os
+import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator
+from itertools import islice
 from pathlib import PurePath
 from typing import Any
 
 from torch.utils.data import default_collate
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
+from safeloader.errors import StateError
 from safeloader.execution.buffered import Expanding
 from safeloader.execution.node import Busy, Node
-from safeloader.execution.resuming.file_checks import ChecksFiles
 from safeloader.execution.skips import SKIPPED
-from safeloader.storage.identity import identify_path
+from safeloader.storage.identity import Identity, identify_path
 from safeloader.storage.retries import PauseThreads, retrying, retrying_items
 from safeloader.upstream.api import iter_pipes
 from safeloader.upstream.collating import collate
-from safeloader.upstream.iteration import function_of, is_column, selected_rows
+from safeloader.upstream.iteration import function_of, is_column, selected_rows, unbatched
 
 _W = iter_pipes.IterableWrapper
 
@@ -118,6 +121,73 @@ def _select(condition: Any, item: Any) -> tuple[bool, Any]:
     return selected_rows(condition, item)
 
 
+class ChecksFiles(Node):
+    """Reports each file or folder that it comes to, and compares it with the one that the saved run had.
+
+    A state has only the last few. Two running checksums stand for the earlier ones' names and contents.
+    """
+
+    _checksums: tuple[int, int] | None = None
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._saved: dict[int, Any] = {}  # Facts by the files' numbers, and checksums by their complements.
+
+    def keep(self) -> Any:
+        return self._checksums
+
+    def load(self, kept: Any) -> None:
+        self._checksums = kept
+
+    def check(self, evidence: Any) -> None:
+        self._saved = evidence
+
+    def may_be_mended(self, name: str) -> bool:
+        """What was skipped is skipped again, so its file may have changed since."""
+        return self.executor.skips.mention(name)
+
+    def check_file(self, path: str, identity: Identity) -> None:
+        name, size, content = os.path.basename(path.partition("?")[0]), identity.size, identity.content
+        may_differ = self.may_be_mended(name)
+        # Contents are compared only where the same is known of them, as it may not be under another root.
+        kind = f"{name} {may_differ} {size is None} {content is None}"
+        saved = self.report((name[-40:], *identity), kind, f"{size} {content}")
+        if saved and saved[0] == name[-40:] and not may_differ:
+            if identity.differs_from(Identity(*saved[1:])):
+                raise _changed(path)
+            if identity.was_written_since(Identity(*saved[1:])):
+                message = (
+                    f"{path} has been written to since this state was saved. Its size and a sample of it are "
+                    "the same. If the rest is not, this epoch may repeat or lose samples."
+                )
+                if self.executor.peers:
+                    self.executor.options.checks.resume_differs(message, self.executor.warn)
+                else:  # The release that saved the state would have loaded it.
+                    self.executor.warn(message)
+        if self.earlier_one_differs():
+            raise _changed(f"A file that is read before {path}")
+
+    def report(self, fact: Any, name: str, content: str) -> Any:
+        """Returns the saved run's `fact`, if the saved position depends on that."""
+        names, contents = self._checksums or (0, 0)
+        names = zlib.crc32(name.encode(errors="surrogatepass"), names)
+        self._checksums = names, zlib.crc32(content.encode(), contents)
+        self.executor.on_file((self.key, self.calls, fact, self._checksums))
+        return self._saved.get(self.calls)
+
+    def earlier_one_differs(self) -> bool:
+        """Whether the same names have led to the one just reported, with other contents."""
+        saved, now = self._saved.get(~self.calls), self._checksums
+        return bool(saved and now and saved[0] == now[0] and saved[1] != now[1])
+
+
+def _changed(file: str) -> StateError:
+    return StateError(
+        f"{file} has changed since this state was saved, and the saved position depends on it. Restore the "
+        "file, or load a state from between two epochs."
+    )
+
+
 class FlatMap(Expanding, ChecksFiles):
     """`flatmap`. If its inputs are paths of local files, a resume checks that those have not changed."""
 
@@ -144,3 +214,56 @@ class FlatMap(Expanding, ChecksFiles):
             else:
                 self._reads_files = False
         return self._function(item)
+
+
+class Batch(Node):
+    """`batch`. It holds nothing while it waits."""
+
+    @classmethod
+    def fits(cls, pipe: Any) -> bool:
+        return type(pipe.batch_size) is int
+
+    @staticmethod
+    def examples() -> list[Any]:
+        return [_W(range(5)).batch(2), _W(range(5)).batch(2, True, tuple), _W(range(4)).batch(2)]
+
+    @property
+    def follows_origin(self) -> bool:
+        return False
+
+    def items(self) -> Generator[Any, Any, None]:
+        self.start()
+        pipe, source = self.pipe, self.inputs[0].open()
+        while True:
+            size = pipe.batch_size  # A later stage may change it, as for a ramp-up.
+            batch = list(islice(source, size))
+            if len(batch) < size:
+                break
+            yield pipe.wrapper_class(batch)
+        if batch and not pipe.drop_last:
+            yield pipe.wrapper_class(batch)
+
+
+class Unbatch(Expanding):
+    """`unbatch`."""
+
+    @staticmethod
+    def examples() -> list[Any]:
+        nested = [[[1, 2], [3]], [], [[4]]]
+        return [*(_W(nested).unbatch(level) for level in (-1, 0, 1, 3)), _W([(1, 2)]).unbatch()]
+
+    def expand(self, item: Any, offset: Any) -> Iterable[Any]:
+        if self.pipe.unbatch_level == 1 and isinstance(item, list):
+            return item
+        return unbatched(self.pipe, item)  # type: ignore[no-any-return]
+
+
+class Repeat(Expanding):
+    """`repeat`."""
+
+    @staticmethod
+    def examples() -> list[Any]:
+        return [_W("ab").repeat(3)]
+
+    def expand(self, item: Any, offset: Any) -> Iterable[Any]:
+        return (item for _ in range(self.pipe.times))

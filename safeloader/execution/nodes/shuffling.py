@@ -3,28 +3,19 @@
 from __future__ import annotations
 
 import math
-from array import array
 from collections.abc import Generator
 from itertools import islice
 from typing import Any
 
 from safeloader.execution.buffered import Buffered, Resumption
 from safeloader.execution.nodes.own_code import Plain
+from safeloader.rng import set_state, state_of
 from safeloader.upstream.api import iter_pipes
 from safeloader.upstream.iteration import generator_of
 from safeloader.upstream.stages import is_shuffling
 
 _MOST_REDRAWN = 1 << 23  # Words of a generator. Drawing so many again takes about 50 ms.
 _WORDS_AT_ONCE = 1 << 14
-
-
-def words_of(generator: Any) -> bytes:
-    """The state of a `random.Random`, which takes half the room of its tuple."""
-    return array("I", generator.getstate()[1]).tobytes()
-
-
-def set_words(generator: Any, words: bytes) -> None:
-    generator.setstate((3, tuple(array("I", words)), None))
 
 
 class Shuffle(Buffered):
@@ -67,7 +58,7 @@ class Shuffle(Buffered):
             and self.pipe.buffer_size < 1 << 32
         ):
             return held, seed, self._rejected
-        return held, words_of(generator_of(self.pipe))
+        return held, state_of(generator_of(self.pipe))
 
     def progress(self) -> Any:
         return self.taken - len(self._arrivals)
@@ -76,12 +67,12 @@ class Shuffle(Buffered):
         return int(resumption.progress - (resumption.taken - resumption.memo[0]))
 
     def reset_for(self, position: Any) -> None:
-        taken, (held, state, *rejected) = position[:2]
+        taken, (held, state, *rejected) = position["read"], position["memo"]
         self.pipe.set_seed(state if type(state) is int else 0)
         self.reset()
         generator, self._rejected = generator_of(self.pipe), sum(rejected)
         if type(state) is bytes:
-            set_words(generator, state)
+            set_state(generator, state)
             self._rejected = math.inf
         else:
             for left in range(taken - held + sum(rejected), 0, -_WORDS_AT_ONCE):
@@ -124,9 +115,9 @@ class ShuffleWithin(Plain):
     """`in_batch_shuffle`, whose position is its generator."""
 
     def position(self) -> Any:
-        return words_of(generator_of(self.pipe))
+        return state_of(generator_of(self.pipe))
 
     def reset_for(self, position: Any) -> None:
         self.pipe.set_seed(0)
         self.reset()
-        set_words(generator_of(self.pipe), position)
+        set_state(generator_of(self.pipe), position)

@@ -12,10 +12,9 @@ from typing import Any
 
 import torch
 
-from safeloader.execution.node import NO_ITEM, Node
+from safeloader.execution.declared import Declared, declaring
+from safeloader.execution.node import NO_ITEM, Counted, Node
 from safeloader.execution.nodes.maps import called_on_each
-from safeloader.execution.resuming.counters import Counted
-from safeloader.execution.state.declared import Declared, declaring
 from safeloader.isolation.arrays import is_array
 from safeloader.plan.model import Stage
 from safeloader.plan.parts import PLAIN_TYPES
@@ -57,7 +56,9 @@ class Wrapped(Node):
     def items(self) -> Generator[Any, Any, None]:
         position, data = self.start(), self.pipe.iterable
         try:
-            data = _copied(data) if self.pipe.deepcopy else data
+            # Many streams in one process would otherwise hold a copy of the whole data each.
+            by_item = self.pipe.deepcopy and self.executor.options.shares_process and _is_sequence(data)
+            data = _copied(data) if self.pipe.deepcopy and not by_item else data
             if type(data) in _COUNTED:
                 iterator: Any = iter(data)
                 self._position = lambda: len(data) - operator.length_hint(iterator)
@@ -65,13 +66,13 @@ class Wrapped(Node):
                     iterator.__setstate__(position)
                 elif position:
                     deque(islice(iterator, position), maxlen=0)
-                yield from iterator
+                yield from map(_copied_item, iterator) if by_item else iterator
             elif declaring(data) is None:
                 self._position = lambda: self._count
                 for self._count, item in enumerate(
                     data[position:] if position else data, (position or 0) + 1
                 ):
-                    yield item
+                    yield _copied_item(item) if by_item else item
             else:
                 # The executor saves the state of the original, but it does not know of a copy.
                 state = None if data is self.pipe.iterable else Declared(data, {})
@@ -83,6 +84,17 @@ class Wrapped(Node):
             self.blame(error, NO_ITEM)
             raise
         self._position = lambda: 0  # Lets go of the copy.
+
+
+def _is_sequence(data: Any) -> bool:
+    return type(data) in (list, tuple, torch.Tensor) or is_array(data)
+
+
+def _copied_item(item: Any) -> Any:
+    if type(item) in PLAIN_TYPES:
+        return item
+    # A deep copy of one row of a tensor would copy all the rows.
+    return item.clone() if type(item) is torch.Tensor else _copied([item])[0]
 
 
 def _copied(data: Any) -> Any:

@@ -1,1 +1,3 @@
-"""Marks of where a stream is: making them, keeping them, and seeking to one."""
+"""Moved."""
+
+from safeloader.execution import marking  # noqa: F401

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from safeloader.channel.connection import Connection
+from safeloader.channel.connection import Connection, Line
 from safeloader.channel.failures import plainly
 from safeloader.channel.messages import Begin, Go, Leave, Taken
 from safeloader.channel.sender import Sender, Window
@@ -29,9 +29,7 @@ _NO_SKIPS = (
 class Dispatcher(Producer):
     """The loop of the dispatching process."""
 
-    def __init__(
-        self, name: str, job: Job, main: Connection, peers: list[Connection], window: Window
-    ) -> None:
+    def __init__(self, name: str, job: Job, main: Line, peers: list[Connection], window: Window) -> None:
         super().__init__(
             name,
             job,

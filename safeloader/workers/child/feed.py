@@ -28,7 +28,7 @@ _GOES_ON = (
 class Feed(OwnIteration, IterDataPipe[Any]):
     """This worker's turn of the items that the dispatcher deals."""
 
-    counters = ("count",)
+    counts_items = True
 
     def __init__(
         self,

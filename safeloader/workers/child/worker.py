@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
-from safeloader.channel.connection import Connection
+from safeloader.channel.connection import Connection, Line
 from safeloader.channel.failures import Failure
 from safeloader.channel.messages import Begin, Go, Leave, Settled, Skip, Taken
 from safeloader.channel.sender import Sender, Window
 from safeloader.execution.hooks import call_hook
-from safeloader.execution.resuming.marks import Leaving
+from safeloader.execution.marks import Leaving
 from safeloader.execution.runner import Started
+from safeloader.plan.comparing import threads_of
 from safeloader.plan.model import build_graph
 from safeloader.plan.operations import OPERATIONS
 from safeloader.upstream.api import DataPipe
@@ -24,9 +25,7 @@ from safeloader.workers.child.producer import Job, Producer
 class Worker(Producer):
     """The loop of a worker process."""
 
-    def __init__(
-        self, name: str, job: Job, main: Connection, peers: list[Connection], window: Window
-    ) -> None:
+    def __init__(self, name: str, job: Job, main: Line, peers: list[Connection], window: Window) -> None:
         super().__init__(name, job, main, [Sender(main, window, name, job.options.probe)], "worker")
         self._feed: Feed | None = None
         if peers:
@@ -35,7 +34,7 @@ class Worker(Producer):
                 job.options.probe,
                 self.warn,
                 lambda: self.stream.count,
-                lambda: self._fed(self.delivered()),
+                lambda: self._feed.used_for(self.delivered()) if self._feed else 0,
             )
         self._source_may_shard = False
         self.seeks = self._feed is None  # What the dispatcher has dealt cannot be read again.
@@ -66,11 +65,13 @@ class Worker(Producer):
         # Whether it has met its end depends on timing. Whether it has one more item does not.
         count, ended = self.stream.read_up_to(0 if leaving.failed else leaving.taken + 1)
         has_ended = ended and count <= leaving.taken
+        # A thread that has met the end has filled its queue, unless it is torchdata's.
+        is_exact = not self._feeds_thread() or (has_ended and self.stream.executor.optimizes)
         settled = super().settle(leaving)
-        is_uncounted = self.stream.state.savepoints_of(self._feed) is None
-        is_estimate = is_uncounted and (not has_ended or self._feed.is_reading)
-        fed = self._fed(leaving.taken, is_settled=True, has_ended=has_ended)
-        return settled._replace(fed=fed, is_estimate=is_estimate)
+        fed = self._feed.count if has_ended else self._feed.used_for(leaving.taken)
+        return settled._replace(
+            fed=fed, is_estimate=not is_exact and (not has_ended or self._feed.is_reading)
+        )
 
     def reset(self, pipe: DataPipe, seeds: Any, iter_reset_fn: Any) -> DataPipe:
         OPERATIONS.seed_process(pipe, self.job.info, seeds, shared=False)
@@ -102,17 +103,10 @@ class Worker(Producer):
         sender.delivered = max(sender.delivered, message.delivered)
         if not self._finished:
             with self.failures_end_the_pass():
-                if self.stream.seeker.skip_to(total) < total:
+                if self.stream.skip_to(total) < total:
                     self.finish()
         return None if self._feed is not None and self._feed.connection.closed else self.stream.count
 
-    def _fed(self, delivered: int, *, is_settled: bool = False, has_ended: bool = False) -> int:
-        """How many of the dispatcher's items count as used. Until the epoch is settled, it can only grow."""
-        feed, state = self._feed, self.stream.state
-        assert feed is not None
-        savepoints, used = state.savepoints_of(feed), feed.used_for(delivered)
-        if savepoints is None:  # Nobody can say how far torchdata's thread has read.
-            return max(delivered, feed.count if has_ended else 0)
-        if savepoints is state.savepoints:
-            return feed.count if has_ended else used
-        return feed.count if is_settled else savepoints.least_count(feed)
+    def _feeds_thread(self) -> bool:
+        threads = threads_of(self.stream.executor.graph)
+        return any(thread for stage, thread in threads.items() if stage.pipe is self._feed)

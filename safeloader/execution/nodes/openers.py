@@ -1,4 +1,4 @@
-"""Nodes that list folders, open files and wrap streams."""
+"""Nodes that list folders, open files, wrap streams and cache files on disk."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import gzip
 import os
 import tarfile
+import threading
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import cached_property
@@ -13,15 +14,16 @@ from typing import Any
 
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
-from safeloader.errors import StateError
+from safeloader import rng
+from safeloader.errors import ConfigError, StateError
 from safeloader.execution.buffered import Expanding
 from safeloader.execution.node import Node, describe_origin
-from safeloader.execution.nodes.maps import called_on_each
-from safeloader.execution.resuming.file_checks import ChecksFiles
+from safeloader.execution.nodes.maps import ChecksFiles, called_on_each
+from safeloader.plan.caches import between_ends, needs_position, start_of, why_refused
 from safeloader.stages import Role
 from safeloader.storage import listings
 from safeloader.storage.compression import read_all_streams
-from safeloader.storage.disk_cache import is_bookkeeping
+from safeloader.storage.disk_cache import DiskCache, is_bookkeeping
 from safeloader.storage.identity import check_unchanged, identify, watch
 from safeloader.storage.listings import Listing
 from safeloader.storage.remote import is_gzipped_response, open_fsspec, open_http
@@ -63,10 +65,9 @@ class Lister(Expanding, ChecksFiles):
         super().__init__(*arguments)
         self._own_code = own_code(self)
         self._unused: dict[str, Listing] = {}
-        stages = self.executor.graph.stages
-        self._hides_bookkeeping = any(cache_parts(stage.pipe) for stage in stages)
+        self._hides_bookkeeping = self.executor.has_disk_cache
         # With other sources, an early listing is not reused: another branch may still write the files.
-        self._is_only_source = sum(not stage.inputs for stage in stages) == 1
+        self._is_only_source = self.executor.sources == 1
         source = self.stage.inputs[0]
         roots = vars(source.pipe).get(source.spec.data or "") if not source.spec.opaque else None
         is_fixed = isinstance(roots, list | tuple) and all(isinstance(root, str) for root in roots)
@@ -238,3 +239,73 @@ class Decompress(EachStream):
         if isinstance(file, gzip.GzipFile) and identify(path, item[1], content=False).size == 0:
             raise EOFError(f"The compressed file {path} is empty")
         read_all_streams(file.fileobj if isinstance(file, tarfile.TarFile) else file)
+
+
+class OnDiskCache(Expanding):
+    """Stands for all the stages from `on_disk_cache` to `end_caching`, also under `optimize=False`.
+
+    torchdata gives new files before cached ones, so its order depends on the cache. This node takes one item
+    at a time, runs the stages in between on it if its entry is not complete, and gives the entry's files.
+    """
+
+    is_required = True
+    label = "end_caching"
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        parts = cache_parts(self.pipe)
+        assert parts is not None
+        self._parts, self._inside = parts, between_ends(parts)
+        if why := why_refused(parts, self._inside, self.executor.graph):
+            raise ConfigError(why)
+        self._start = start_of(parts, self._inside)
+        self._draws: rng.SavedStates = {}
+
+    def origin_of(self, item: Any) -> str:
+        return str(item)
+
+    def read(self) -> Iterator[Any]:
+        parts = self._parts
+        self._cache = DiskCache(parts.mode, parts.timeout, parts.hashes, parts.hash_type, parts.extra_check)
+        return super().read()
+
+    def offset(self) -> Any:
+        return self.given
+
+    def expand(self, item: Any, offset: Any) -> Iterable[Any]:
+        return self._cache.files(self._parts.key_of(item), lambda: self._make(item), item)[offset or 0 :]
+
+    @cached_property
+    def _inner(self) -> Any:
+        return self.executor.inner(self._inside, {self._start: _Item})
+
+    def _make(self, item: Any) -> Iterator[Any]:
+        if self.taken > 1 and (stage := needs_position(self._inside, self._start)):
+            raise ConfigError(
+                f"{stage.name} is between on_disk_cache and end_caching, where it sees only the items that "
+                f"are not cached yet, so its result would depend on the cache. Move {stage.name} before "
+                "on_disk_cache or after end_caching."
+            )
+        # Later stages must draw the same numbers whether or not this runs, so it keeps generators of its own.
+        is_alone = threading.current_thread() is threading.main_thread()
+        outside = rng.saved_states() if is_alone and not self.executor.threads_before(self) else {}
+        rng.load_states(self._draws)
+        inner = self._inner
+        inner.nodes[self._start].origin = item
+        try:
+            inner.bind()
+            yield from inner.open()
+        finally:
+            inner.release()
+            self._draws = rng.changed_states(rng.saved_states(), outside) if outside else {}
+            rng.load_states({name: outside[name] for name in self._draws if name in outside})
+
+
+class _Item(Node):
+    """Stands for `on_disk_cache`, and gives the one item whose entry is being made."""
+
+    sets_origin = is_required = True
+
+    def items(self) -> Generator[Any, Any, None]:
+        self.start()
+        yield self.origin

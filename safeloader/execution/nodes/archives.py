@@ -12,9 +12,8 @@ from typing import Any
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from safeloader.execution.buffered import Buffered, Expanding
-from safeloader.execution.node import CannotSeek, describe_origin
-from safeloader.execution.nodes.files.openers import name_of, own_code
-from safeloader.execution.skips import Gap
+from safeloader.execution.node import CannotSeek, Gap, describe_origin
+from safeloader.execution.nodes.openers import name_of, own_code
 from safeloader.storage.compression import open_zip, survey_rar
 from safeloader.storage.identity import check_unchanged
 from safeloader.storage.streams import View, unwrapped

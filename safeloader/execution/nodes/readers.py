@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 from safeloader.execution.buffered import Expanding
 from safeloader.execution.node import describe_origin
-from safeloader.execution.nodes.files.openers import name_of, own_code
+from safeloader.execution.nodes.openers import name_of, own_code
 from safeloader.storage.identity import check_unchanged
 from safeloader.storage.streams import Cursor
 from safeloader.upstream import files
