@@ -21,7 +21,7 @@ from safeloader.auditing.reading import (
 from safeloader.auditing.report import AuditReport, ResumeReport
 from safeloader.auditing.samples import Epoch
 from safeloader.errors import ConfigError
-from safeloader.execution.state.declared import declared_by
+from safeloader.execution.declared import declared_by
 from safeloader.linting import lint
 from safeloader.linting.strictness import checked_rules
 from safeloader.options import BALANCE, Options, Resume, UnevenRanks

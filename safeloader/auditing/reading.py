@@ -21,7 +21,6 @@ from torch.utils.data import DataLoader
 
 from safeloader.auditing import samples, taps
 from safeloader.auditing.samples import MAIN_PROCESS, Delivery, Digester, Splitter
-from safeloader.isolation.generators import drawn_since, global_states, restore_global_states
 from safeloader.linting.catalogue import RULES, RUN_TIME
 from safeloader.loader import SafeDataLoader2
 from safeloader.options import Options
@@ -31,6 +30,7 @@ from safeloader.plan.model import build_graph
 from safeloader.plan.plan import Plan
 from safeloader.plan.topology import Topology
 from safeloader.ranks.lockstep import Lockstep
+from safeloader.rng import drawn_since, global_states, restore_global_states
 from safeloader.services.topology import leaves, topology_of, workers_of
 from safeloader.stages import Role, has_method
 from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe, IterDataPipe, WorkerInfo, iter_pipes

@@ -14,10 +14,10 @@ from typing import Any
 from safeloader.auditing.samples import MAIN_PROCESS, Delivery, Digester
 from safeloader.execution.digests import full_digest
 from safeloader.execution.hooks import call_hook
-from safeloader.isolation.generators import generator_at, global_generators, is_generator
 from safeloader.plan.callables import callables_of
 from safeloader.plan.flow import Step, has_role
 from safeloader.plan.plan import Plan
+from safeloader.rng import generator_at, global_generators, is_generator
 from safeloader.stages import Role, Spec, register
 from safeloader.stages.spec import same
 from safeloader.upstream.api import DataPipe, IterDataPipe, WorkerInfo

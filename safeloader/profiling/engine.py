@@ -15,7 +15,6 @@ from time import perf_counter
 from typing import Any
 
 from safeloader.errors import ConfigError
-from safeloader.isolation.generators import generators_untouched
 from safeloader.loader import SafeDataLoader2
 from safeloader.plan.callables import location_of
 from safeloader.plan.flow import Step, has_role
@@ -38,6 +37,7 @@ from safeloader.profiling.recording import (
     read_recordings,
 )
 from safeloader.profiling.report import Profile, StageTime
+from safeloader.rng import generators_untouched
 from safeloader.services import arguments, checks
 from safeloader.services.topology import topology_of
 from safeloader.stages import Role

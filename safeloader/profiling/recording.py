@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 
 from safeloader.execution.executor import Executor
 from safeloader.execution.node import Node
-from safeloader.execution.nodes.prefetch import Prefetch
+from safeloader.execution.nodes.threads import Prefetch
 from safeloader.plan.callables import callables_of, location_of, name_of_callable
 from safeloader.plan.model import Stage
 from safeloader.upstream.api import IterDataPipe

@@ -49,8 +49,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from safeloader.datasets.indexed import Sampled
-from safeloader.execution.forms import form_of
-from safeloader.execution.state.declared import declared_by
+from safeloader.execution.declared import declared_by
+from safeloader.execution.nodes import form_of
 from safeloader.linting.findings import Problem
 from safeloader.plan.analysis.sources import is_in_memory
 from safeloader.plan.caches import graph_to_run

@@ -21,11 +21,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.isolation.generators import global_generators, is_generator
 from safeloader.linting.findings import Problem
 from safeloader.plan.callables import callables_of, names_in, reachable_functions
 from safeloader.plan.placement import Process
 from safeloader.plan.plan import Plan
+from safeloader.rng import global_generators, is_generator
 from safeloader.stages import has_method
 
 SEVERITY = "warning"
