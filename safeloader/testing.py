@@ -26,8 +26,9 @@ from safeloader.auditing.report import AuditReport
 from safeloader.isolation.copying import isolate
 from safeloader.isolation.pickling import SourcesFirst, dumps, explain_unpicklable
 from safeloader.linting import lint
+from safeloader.options import Options
 from safeloader.plan.flow import Step
-from safeloader.services.arguments import shared_from
+from safeloader.services.arguments import check_options, shared_from
 from safeloader.services.checks import check_seconds
 from safeloader.upstream.api import DataPipe, MultiProcessingReadingService
 
@@ -44,6 +45,7 @@ def assert_loadable(
     timeout: float = 100,
     rules: Mapping[str, str] | None = None,
     share: Iterable[object] = (),
+    num_streams: int | None = None,
 ) -> None:
     """Raise an AssertionError, which names the check and the stage, unless any loader can run the pipe.
 
@@ -58,17 +60,21 @@ def assert_loadable(
         timeout: Seconds for all the checks together.
         rules: A severity, or "off", for lint rules by name.
         share: Objects that need not be copied.
+        num_streams: As SafeDataLoader2 will be given it. The lint then checks that many, and not 2 workers.
     """
     __tracebackhide__ = True
     engine.check_pipe(datapipe)
     engine.check_key(key)
     check_seconds("timeout", timeout)
-    pipeline = Pipeline(datapipe, None, 1, key, timeout, share=shared_from(share))
+    pipeline = Pipeline(datapipe, None, 1, key, timeout, Options(num_streams=num_streams), shared_from(share))
+    check_options(pipeline.options, pipeline.topology)
     run = PassConfig(Parallelism.FULL, 0, engine.limit_for(pipeline, limit), epochs=2)
     passes = Passes(pipeline, deadline=time.monotonic() + timeout)
 
     _check_handling(pipeline, passes.deadline)
-    report = lint(datapipe, MultiProcessingReadingService(2, "fork"), world_size=1, rules=rules)
+    report = lint(
+        datapipe, MultiProcessingReadingService(2, "fork"), world_size=1, rules=rules, num_streams=num_streams
+    )
     if errors := [finding for finding in report.findings if finding.severity == "error"]:
         raise _failure("lint", errors[0].stage, "\n\n".join(map(str, errors)))
     for name, variant in _variants(pipeline):
@@ -128,7 +134,10 @@ def _variants(pipeline: Pipeline) -> Iterator[tuple[str, Pipeline]]:
         service = MultiProcessingReadingService(count, "fork") if count else None
         yield f"SafeDataLoader2 with num_workers={count}", replace(pipeline, service=service)
     for count in _WORKER_COUNTS:
-        yield f"torch's DataLoader with num_workers={count}", replace(pipeline, classic_workers=count)
+        yield (
+            f"torch's DataLoader with num_workers={count}",
+            replace(pipeline, classic_workers=count, options=Options()),
+        )
 
 
 def _outcome(passes: Passes, run: PassConfig, *, must_end: bool) -> AuditReport:

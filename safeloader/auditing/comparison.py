@@ -71,7 +71,7 @@ def _mixture_may_have_moved_on(found: Comparison, pipeline: Pipeline) -> bool:
     """A mixture's draws depend on where the last epoch stopped it, which differs with the workers."""
     only_later = found.has_faults and not found.epochs[0].faults
     one_worker = found.reference.source.parallelism is Parallelism.ONE_WORKER
-    return one_worker and only_later and bool(sharded_mixtures(Plan(pipeline.pipe, pipeline.topology)))
+    return one_worker and only_later and bool(sharded_mixtures(Plan(pipeline.pipe, pipeline.streams)))
 
 
 def _few_are_altered(found: Comparison) -> bool:

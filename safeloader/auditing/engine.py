@@ -54,6 +54,7 @@ def audit(
     optimize: bool = True,
     resume: Resume | None = "auto",
     rules: Mapping[str, str] | None = None,
+    num_streams: int | None = None,
 ) -> AuditReport:
     """Run a pipeline with real workers and ranks, and compare what arrives with a plain serial pass.
 
@@ -77,6 +78,7 @@ def audit(
         optimize: As the loader will be given it.
         resume: As the loader will be given it, for a trial of a resume. None leaves that trial out.
         rules: As the loader will be given it. Only the rules that are checked at run time matter here.
+        num_streams: As the loader will be given it.
     """
     check_pipe(datapipe)
     checks.check_service(reading_service)
@@ -96,6 +98,7 @@ def audit(
         resume="auto" if resume is None else resume,
         max_skipped=max_skipped,
         retries=retries,
+        num_streams=num_streams,
     )
     shared = arguments.shared_from(share)
     pipeline = Pipeline(
@@ -211,7 +214,10 @@ def _reasons_to_replay(pipeline: Pipeline, states: tuple[bytes, ...]) -> Iterato
             yield from (mark.slow_because for mark in progress.marks if mark and mark.slow_because)
     if pipeline.options.resume == "replay":
         yield 'resume="replay" asks for that'
-    for finding in lint(pipeline.pipe, pipeline.service, world_size=pipeline.world_size).findings:
+    streams = pipeline.options.num_streams
+    for finding in lint(
+        pipeline.pipe, pipeline.service, world_size=pipeline.world_size, num_streams=streams
+    ).findings:
         if finding.rule == "slow-resume":
             yield finding.message.partition(", so ")[0]
 

@@ -10,9 +10,9 @@ import contextlib
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 from torch import Tensor
 
@@ -38,12 +38,7 @@ from safeloader.auditing.reading import (
     packs_in,
 )
 from safeloader.auditing.report import AuditReport, EpochReport
-from safeloader.auditing.samples import (
-    Epoch,
-    asks_for_its_place,
-    digests_in,
-    unreadable_batches,
-)
+from safeloader.auditing.samples import Delivery, Epoch, asks_for_its_place, digests_in, unreadable_batches
 from safeloader.errors import ConfigError
 from safeloader.execution.digests import full_digest
 from safeloader.execution.skips import Skipped
@@ -64,19 +59,32 @@ def evaluate(passes: Passes, run: PassConfig) -> AuditReport:
     report = _with_first_pass(_report_of(verdict, passes, run), verdict, passes, run)
     filled = [[each.digests for each in epoch] for epoch in record.epochs if len(digests_in(epoch))]
     changes = [before != after for before, after in pairwise(filled)]
-    in_place, repeats = None, True
-    if passes.pipeline.options.uneven_ranks == "balance" and passes.pipeline.topology.ranks > 1:
-        in_place = min(len(each.digests) for each in record.epochs[0])  # Later items move between the ranks.
-        repeats = not count_both(digests_in(record.epochs[0]), digests_in(first)).unexpected.any()
-    for whole, part in zip(record.epochs[0], first, strict=True):
-        repeats &= whole.digests[: len(part.digests)][:in_place] == part.digests[:in_place]
     return replace(
         report,
         order_changes=any(changes) if changes and not report.needs_key else None,
-        seed_repeats=repeats,
+        seed_repeats=_repeats(first, record.epochs[0], passes.pipeline),
         same_draws=record.drawn_alike,
         skipped=_skipped_in(first, *record.epochs),
     )
+
+
+def _repeats(first: Epoch, again: Epoch, pipeline: Pipeline) -> bool:
+    """Whether two passes gave the same samples in the same order. `first` may lack the last of them."""
+    if len(again) < len(first):  # One rank has read the sequence that the ranks of `first` shared.
+        items = _items_in(again[0])
+        pairs = ((_items_in(each), items[rank :: len(first)]) for rank, each in enumerate(first))
+        return all(one == other for pair in pairs for one, other in zip(*pair, strict=False))
+    in_place = None
+    if pipeline.options.uneven_ranks == "balance" and pipeline.topology.ranks > 1:
+        in_place = min(len(each.digests) for each in again)  # Later items move between the ranks.
+        if count_both(digests_in(again), digests_in(first)).unexpected.any():
+            return False
+    starts = (whole.digests[: len(part.digests)] for whole, part in zip(again, first, strict=True))
+    return all(start[:in_place] == part.digests[:in_place] for start, part in zip(starts, first, strict=True))
+
+
+def _items_in(delivery: Delivery) -> list[Sequence[int]]:
+    return [delivery.digests[start:end] for start, end in pairwise([0, *accumulate(delivery.sizes)])]
 
 
 def compare(passes: Passes, run: PassConfig) -> AuditReport:
@@ -101,6 +109,7 @@ def _report_of(verdict: _Verdict, passes: Passes, run: PassConfig) -> AuditRepor
         ),
         hints=tuple(_hints(verdict)),
         conclusive=verdict.conclusive,
+        num_streams=pipeline.options.num_streams,
         stage=verdict.stage.label if verdict.stage else None,
     )
 
@@ -114,9 +123,7 @@ def _with_first_pass(report: AuditReport, verdict: _Verdict, passes: Passes, run
         return report  # Only this pass skips whole batches, whose samples are not lost but listed.
     epoch = report.epochs[0]
     dropped = epoch.dropped_by_drop_last + epoch.dropped_by_uneven_ranks
-    if (
-        verdict.unchecked or comparison.config.at
-    ):  # The items were regrouped, so only their number can be compared.
+    if verdict.unchecked or comparison.config.at:  # The items were regrouped, so they can only be counted.
         lost = len(passes.digests(run)) - len(digests_in(first))
         if 0 <= lost <= epoch.dropped_by_uneven_ranks or report.needs_key:
             return report
@@ -126,8 +133,10 @@ def _with_first_pass(report: AuditReport, verdict: _Verdict, passes: Passes, run
             return report
         if not dropped:
             [found] = _described(replace(comparison, epochs=[found]), passes)
-            found = replace(found, shares=shares_of(first, passes.pipeline.topology.workers))
+            found = replace(found, shares=shares_of(first, passes.pipeline.streams.workers))
             hint = "only the first run went wrong: look for a cache or a file that it left behind"
+            if len(first) > len(passes.run(run).epochs[0]):
+                hint += ", or for code that depends on the rank, which num_streams does not allow"
             return replace(report, epochs=(found, *report.epochs[1:]), hints=(hint,))
         if comparison.config.whole_batches:  # `drop_last` may change which samples a later stage picks.
             exact = compare_with_serial(passes, run)
@@ -165,11 +174,11 @@ def _with_shares(
 ) -> EpochReport:
     pipeline, output = passes.pipeline, passes.run(run).epochs[number]
     seen = passes.run(compared).epochs[number] if compared.at else output
-    report = replace(report, shares=shares_of(seen, pipeline.topology.workers))
+    report = replace(report, shares=shares_of(seen, pipeline.streams.workers))
     if _was_limited(output):
         return report
     uneven = pipeline.options.uneven_ranks if pipeline.topology.shards_ranks else "keep"
-    if uneven == "balance":
+    if uneven == "balance" or pipeline.options.num_streams:
         surplus = max(len(passes.digests(run)) - len(passes.digests(as_written(run))), 0)
     elif uneven != "keep" or any(step.spec.syncs_ranks for step in pipeline.flow.steps):
         one_to_one = [len(each.sizes) for each in seen] == [len(each.sizes) for each in output]
@@ -179,9 +188,8 @@ def _with_shares(
     dropped = 0
     if compared.whole_batches:
         whole = passes.run(replace(compared, at=frozenset())).epochs[number]
-        dropped = max(len(digests_in(whole)) - len(digests_in(output)), 0) + sum(
-            each.dropped for each in whole
-        )
+        by_taps = sum(each.dropped for each in whole)
+        dropped = by_taps + max(len(digests_in(whole)) - len(digests_in(output)), 0)
     return replace(report, dropped_by_drop_last=dropped, dropped_by_uneven_ranks=surplus)
 
 
@@ -253,11 +261,8 @@ def _find_packers(passes: Passes, run: PassConfig, hidden: list[Step]) -> tuple[
     packers, culprit = packs_in(flow), None
     regrouped = flow.nearest_before([*hidden, *packers].__contains__)
     for step in filter(can_tap, flow.steps):
-        if (
-            step in regrouped
-            or step in packers
-            or (step in undivided and (step in divided or is_sharder(step)))
-        ):
+        is_partly_divided = step in undivided and (step in divided or is_sharder(step))
+        if step in regrouped or step in packers or is_partly_divided:
             continue
         made = compare_with_serial(passes, tapped(run, [step]), confirm=False)
         if not made.has_faults:
@@ -272,7 +277,7 @@ def _find_packers(passes: Passes, run: PassConfig, hidden: list[Step]) -> tuple[
 
 def _regroups(step: Step, made: Comparison, passes: Passes) -> bool:
     """Whether a stage of the user's makes another number of items, and new ones, from its one input."""
-    if not step.opaque or len(step.feeds) != 1 or step.role is Role.SHARD:
+    if not step.opaque or len(step.feeds) != 1 or step.role is Role.SHARD or not can_tap(step.feeds[0]):
         return False
     taken = passes.digests(serial_config(tapped(made.config, step.feeds)))
     given = passes.digests(serial_config(made.config))
@@ -332,9 +337,8 @@ def _split_verdict(
     elif worst > allowed:
         why = f"Their number is {worst:,} off a serial pass's, and leftovers explain only {allowed:,}"
     else:
-        return _Verdict(
-            shown, stage, f"{what}. Every sample goes in, and the right number of items comes out"
-        )
+        why = "Every sample goes in, and the right number of items comes out"
+        return _Verdict(shown, stage, f"{what}. {why}")
     return _Verdict(shown, doubtful or stage, f"{what}. {why}", conclusive=False)
 
 

@@ -96,7 +96,7 @@ class Passes:
             except PassFailed:
                 # Code that only ever runs in workers may take `get_worker_info()` for granted.
                 is_serial = config.parallelism is Parallelism.SERIAL and not config.as_worker
-                if not (is_serial and self.pipeline.topology.workers):
+                if not (is_serial and self.pipeline.streams.workers):
                     raise
                 self._records[config] = self.run(replace(config, as_worker=True))
         return self._records[config]

@@ -24,14 +24,14 @@ from safeloader.auditing.samples import MAIN_PROCESS, Delivery, Digester, Splitt
 from safeloader.linting.catalogue import RULES, RUN_TIME
 from safeloader.loader import SafeDataLoader2
 from safeloader.options import Options
-from safeloader.plan.analysis.sources import is_ordered_by_salted_hash
+from safeloader.plan.analysis.sources import is_ordered_by_salted_hash, is_ours
 from safeloader.plan.flow import Flow, Step, has_role
 from safeloader.plan.model import build_graph
 from safeloader.plan.plan import Plan
 from safeloader.plan.topology import Topology
 from safeloader.ranks.lockstep import Lockstep
 from safeloader.rng import drawn_since, global_states, restore_global_states
-from safeloader.services.topology import leaves, topology_of, workers_of
+from safeloader.services.topology import as_streams, leaves, topology_of, workers_of
 from safeloader.stages import Role, has_method
 from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe, IterDataPipe, WorkerInfo, iter_pipes
 from safeloader.upstream.forks import set_workers
@@ -64,10 +64,15 @@ class Pipeline:
     def topology(self) -> Topology:
         return topology_of(self.service, self.world_size)
 
+    @cached_property
+    def streams(self) -> Topology:
+        """The topology as it divides the data. Under `num_streams`, each stream counts as a worker."""
+        return as_streams(self.topology, self.options.num_streams)
+
     @property
     def replicas(self) -> int:
         """How many copies of a stage run."""
-        return max(self.classic_workers or self.topology.workers, 1) * self.world_size
+        return max(self.classic_workers or self.streams.workers, 1) * self.streams.group_size
 
     @cached_property
     def flow(self) -> Flow:
@@ -115,14 +120,18 @@ class Reader:
         flow = pipeline.flow
         self._pipeline, self._config, self._rank, self._folder = pipeline, config, rank, folder
         self._ranks = ranks_in(pipeline, config)
-        self._taps = taps.Recording(folder / f"taps-{rank}")
+        fixed = pipeline.options.num_streams
+        self._num_streams = {Parallelism.FULL: fixed, Parallelism.ONE_WORKER: fixed and 1}.get(
+            config.parallelism
+        )
+        self._taps = taps.Recording(folder / f"taps-{rank}", by_stream=bool(self._num_streams))
         self._random = _chance_may_pick(flow)
         self._digester = self._digester_for(flow.output)
         self._vary_randomness()
-        self._edit_stages()
+        pipe = self._edited_pipe()
         if config.as_worker:
             provide_worker_info(WorkerInfo(1, 0), config.seed + config.noise, pipeline.pipe)
-        self._loader = self._make_loader()
+        self._loader = self._make_loader(pipe)
         if config.states:
             state, generators = pickle.loads(config.states[rank])
             self._loader.load_state_dict(state)
@@ -172,7 +181,7 @@ class Reader:
         if "numpy" in sys.modules:
             sys.modules["numpy"].random.seed(random.getrandbits(32))
 
-    def _edit_stages(self) -> None:
+    def _edited_pipe(self) -> DataPipe:
         flow, config = self._pipeline.flow, self._config
         hidden = samples.unreadable_batches(flow)
         digesters = {step: self._digester_for(step) for step in flow.steps if config.tapped and can_tap(step)}
@@ -192,9 +201,12 @@ class Reader:
             if step.is_a(iter_pipes.PinMemory) or (step.spec.syncs_ranks and not config.lockstep):
                 step.pipe.__dict__ = {"source_datapipe": step.inputs[0].members[-1].pipe}
                 step.pipe.__class__ = _PassThrough
+        pipe = self._pipeline.pipe
         for step, digester in digesters.items():
             full_size = step.setting("batch_size") if step in dropping and step in hidden else 0
-            self._taps.insert(step, digester, full_size)
+            tap = self._taps.insert(step, digester, full_size)
+            pipe = tap if step is flow.output else pipe
+        return pipe
 
     def _service(self) -> Any:
         pipeline, config = self._pipeline, self._config
@@ -209,11 +221,11 @@ class Reader:
                 part.worker_reset_fn = taps.Observer(part.worker_reset_fn, self._folder, self._rank)
         return pipeline.service
 
-    def _make_loader(self) -> Any:
+    def _make_loader(self, pipe: DataPipe) -> Any:
         pipeline, config, options = self._pipeline, self._config, self._pipeline.options
         if (workers := pipeline.classic_workers) is not None and config.parallelism is Parallelism.FULL:
             return DataLoader(
-                pipeline.pipe,
+                pipe,
                 batch_size=None,
                 collate_fn=lambda item: item,
                 num_workers=workers,
@@ -221,17 +233,18 @@ class Reader:
             )
         has_workers = pipeline.topology.workers and config.parallelism is not Parallelism.SERIAL
         loader: SafeDataLoader2[Any] = SafeDataLoader2(
-            pipeline.pipe,
+            pipe,
             reading_service=self._service(),
             strictness="standard" if config.checked else "off",
             rules=_run_time_rules(pipeline.rules),
             share=pipeline.share,
             timeout=pipeline.timeout if has_workers else None,
-            uneven_ranks=options.uneven_ranks if config.lockstep else "keep",
+            uneven_ranks=options.uneven_ranks if config.lockstep or self._num_streams else "keep",
             optimize=options.optimize,
             resume=options.resume,
             max_skipped=options.max_skipped * (pipeline.world_size // self._ranks),
             retries=options.retries,
+            num_streams=self._num_streams,
         )
         loader.seed((config.seed + config.shared_noise) % 2**64)
         return loader
@@ -259,8 +272,11 @@ class Reader:
 
     def _supplier(self) -> Callable[[], int]:
         """Tells who made the last item, unless a stage in this process may have mixed the workers' items."""
-        output = getattr(self._loader, "datapipe", None)
-        if isinstance(output, DATAPIPE_TYPES) and not self._config.lockstep:
+        loader: Any = self._loader
+        if self._config.lockstep or isinstance(loader, DataLoader):
+            return lambda: MAIN_PROCESS
+        output = loader._coordinator.local.runs[0].output
+        if isinstance(output, DATAPIPE_TYPES):
             first, *later = (stage.pipe for stage in build_graph(output).stages)
             if isinstance(first, Merge) and all(isinstance(each, Lockstep | _PassThrough) for each in later):
                 return first.pool.last_supplier
@@ -280,7 +296,10 @@ class _PassThrough(IterDataPipe[Any]):
 
 
 def ranks_in(pipeline: Pipeline, config: PassConfig) -> int:
-    return pipeline.world_size if config.parallelism is Parallelism.FULL else 1
+    """Under `num_streams` one rank gives the whole sequence, so only a pass in lockstep needs them all."""
+    if config.parallelism is not Parallelism.FULL:
+        return 1
+    return pipeline.world_size if config.lockstep else pipeline.streams.group_size
 
 
 def dropping_steps(flow: Flow) -> list[Step]:
@@ -294,11 +313,16 @@ def packs_in(flow: Flow) -> list[Step]:
 
 
 def can_tap(step: Step) -> bool:
-    """A fork is read only through its children. A `fullsync` and a mix's cycles must keep their places."""
+    """False for a fork, which is read through its children, and for the insides of our own stages."""
     is_container = step.role in (Role.FORK, Role.DEMUX, Role.SPLIT)
-    is_looked_for = step.spec.syncs_ranks or any(reader.spec.named_inputs for reader in step.readers)
-    is_iterable = isinstance(step.members[-1].pipe, IterDataPipe)
-    return is_iterable and not (is_container or is_looked_for or step.is_a(iter_pipes.PinMemory))
+    is_internal = any(
+        (is_ours(reader) and reader.name != "pack") or (is_ours(step) and reader.role is Role.SHARD)
+        for reader in step.readers
+    )
+    is_replaced = step.spec.syncs_ranks or step.is_a(iter_pipes.PinMemory)
+    return isinstance(step.members[-1].pipe, IterDataPipe) and not (
+        is_container or is_internal or is_replaced
+    )
 
 
 def _run_time_rules(given: Mapping[str, str]) -> dict[str, str]:

@@ -35,7 +35,10 @@ class Example:
     digest: int = field(repr=False)
 
     def __str__(self) -> str:
-        suppliers = " and ".join(_place(*each) for each in self.delivered_by)
+        return self.render()
+
+    def render(self, num_streams: int | None = None) -> str:
+        suppliers = " and ".join(_place(*each, num_streams) for each in self.delivered_by)
         return (
             f"{self.fault}: {printable(self.sample)}, expected {self.expected}, arrived {self.arrived}"
             f"{suppliers and ', from '}{suppliers}"
@@ -120,6 +123,7 @@ class AuditReport:
     stage: str | None = None  # Where the samples begin to differ from a serial pass's, if that is known.
     skipped: tuple[Skipped, ...] = ()  # The bad samples and shards that `max_skipped` left out.
     resume: ResumeReport | None = None  # None if no resume was tried.
+    num_streams: int | None = None  # If it is set, each `worker` in the report is the number of a stream.
 
     @property
     def ok(self) -> bool:
@@ -209,11 +213,12 @@ class AuditReport:
             faults = f"; {_faults_in(epoch)}" if epoch.faults else ""
             yield f"epoch {number}: {epoch.samples:,} samples{expected}{faults}"
             if epoch is worst:
-                yield from (f"  {example}" for example in epoch.examples)
+                yield from (f"  {example.render(self.num_streams)}" for example in epoch.examples)
                 for share in epoch.shares:
                     unit = "batch" if share.items == 1 else "batches"
                     batches = f" in {share.items:,} {unit}" if share.items != share.samples else ""
-                    yield f"  {_place(share.rank, share.worker)}: {share.samples:,} samples{batches}"
+                    place = _place(share.rank, share.worker, self.num_streams)
+                    yield f"  {place}: {share.samples:,} samples{batches}"
         yield from (f"hint: {printable(each)}" for each in self.hints)
         yield from map(printable, self._notes())
         yield from (f"not checked: {printable(each)}" for each in self.unchecked)
@@ -264,5 +269,7 @@ def _faults_in(report: AuditReport | EpochReport) -> str:
     return ", ".join(f"{count:,} {fault}" for fault, count in counts.items() if count)
 
 
-def _place(rank: int, worker: int | None) -> str:
+def _place(rank: int, worker: int | None, num_streams: int | None) -> str:
+    if num_streams and worker is not None:
+        return f"stream {worker}" + (f" of rank {rank}" if rank else "")
     return f"rank {rank}" if worker is None else f"rank {rank} worker {worker}"

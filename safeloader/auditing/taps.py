@@ -7,6 +7,7 @@ import os
 import pickle
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,10 @@ from typing import Any
 from safeloader.auditing.samples import MAIN_PROCESS, Delivery, Digester
 from safeloader.execution.digests import full_digest
 from safeloader.execution.hooks import call_hook
+from safeloader.execution.taps import SamplesItself
 from safeloader.plan.callables import callables_of
 from safeloader.plan.flow import Step, has_role
+from safeloader.plan.links import pipes_in
 from safeloader.plan.plan import Plan
 from safeloader.rng import generator_at, global_generators, is_generator
 from safeloader.stages import Role, Spec, register
@@ -25,11 +28,15 @@ from safeloader.upstream.api import DataPipe, IterDataPipe, WorkerInfo
 _LOOK_AFTER = frozenset({1, 2, 4, 8, 16, 32, 64})  # Items of the first epoch.
 
 
-class Tap(IterDataPipe[Any]):
+class Tap(SamplesItself, IterDataPipe[Any]):
     """Hands on the items of a stage, and lets a log see them."""
 
     def __init__(self, datapipe: Any, log: _SampleLog | _GeneratorLog) -> None:
         self.datapipe, self.log = datapipe, log
+        self.stream: int | None = None  # Under our loader, its number among the streams of all ranks.
+
+    def use_executor(self, executor: Any, stage: Any) -> None:
+        self.stream = executor.peers and executor.peers.number
 
     def __iter__(self) -> Iterator[Any]:
         yield from self.log.watch(self)
@@ -45,16 +52,19 @@ register(Spec(Tap, "tap", Role.PASS, same))
 class Recording:
     """The samples that the steps give on one rank, in a file for each epoch and process."""
 
-    def __init__(self, folder: Path) -> None:
-        self._current = folder / "current"
+    def __init__(self, folder: Path, *, by_stream: bool) -> None:
+        self._current, self._by_stream = folder / "current", by_stream
 
-    def insert(self, step: Step, digester: Digester, full_size: int) -> None:
-        """Turn the step's last stage into a tap on a copy of itself, so that its readers need no editing."""
+    def insert(self, step: Step, digester: Digester, full_size: int) -> Tap:
+        """Make the step's readers read a tap on it."""
         pipe = step.members[-1].pipe
-        inner = object.__new__(type(pipe))
-        inner.__dict__ = pipe.__dict__
-        pipe.__dict__ = {"datapipe": inner, "log": _SampleLog(self._current, step.index, digester, full_size)}
-        pipe.__class__ = Tap
+        tap = Tap(pipe, _SampleLog(self._current, step.index, digester, full_size))
+        for settings in (vars(stage.pipe) for reader in step.readers for stage in reader.members):
+            holders = [
+                name for name, value in settings.items() if any(pipe is each for each in pipes_in(value))
+            ]
+            settings.update({name: _replaced(settings[name], pipe, tap) for name in holders})
+        return tap
 
     def begin_epoch(self, epoch: int) -> None:
         self._current.with_name(str(epoch)).mkdir(parents=True)
@@ -62,34 +72,37 @@ class Recording:
         self._current.with_name("next").replace(self._current)
 
     def add_to(self, delivery: Delivery, undivided: Collection[int], rank: int, ranks: int) -> None:
-        """Before the sharder, each stream reads everything. Of those steps, it counts only for its share."""
-        streams: dict[int, dict[tuple[int, int], int]] = defaultdict(dict)
-        for worker, (step, tap, *_) in self._entries() if undivided else ():
-            streams[step].setdefault((worker, tap), len(streams[step]))
-        counts: Counter[tuple[int, int, int]] = Counter()
-        for worker, (step, tap, digests, labels, is_dropped) in self._entries():
-            counts[step, worker, tap] += 1
-            share = rank + ranks * streams[step].get((worker, tap), 0)
-            if (
-                step not in undivided
-                or counts[step, worker, tap] % (ranks * len(streams[step]) or 1) == share
-            ):
+        """Every copy of an `undivided` step gives all the samples, so each is counted for one share only."""
+        copies: dict[int, dict[int, int]] = defaultdict(dict)
+        for worker, step, *_ in self._entries():
+            copies[step].setdefault(worker, len(copies[step]))
+        counts: Counter[tuple[int, int]] = Counter()
+        for worker, step, digests, labels, is_dropped in self._entries():
+            counts[step, worker] += 1
+            shares, own = ranks * len(copies[step]), rank + ranks * copies[step].get(worker, 0)
+            if step not in undivided or counts[step, worker] % max(shares, 1) == own:
                 delivery.stages.setdefault(step, Delivery()).add(digests, {}, worker)
             delivery.labels.update(labels)
             delivery.dropped += len(digests) if is_dropped else 0
 
-    def _entries(self) -> Iterator[tuple[int, Any]]:
+    def _entries(self) -> Iterator[tuple[Any, ...]]:
         pids = sorted(int(path.name) for path in self._current.iterdir())
-        workers = [
-            pid for pid in pids if pid != os.getpid()
-        ]  # They were started in the order of their numbers.
+        workers = [pid for pid in pids if pid != os.getpid()]  # They were started in this order.
         for pid in pids:
-            with (self._current / str(pid)).open("rb") as file:
+            worker = workers.index(pid) if pid in workers else MAIN_PROCESS
+            # After a limit, a worker may be in mid-write.
+            with (self._current / str(pid)).open("rb") as file, suppress(EOFError, pickle.UnpicklingError):
                 while True:
-                    try:
-                        yield workers.index(pid) if pid in workers else MAIN_PROCESS, pickle.load(file)
-                    except (EOFError, pickle.UnpicklingError):  # After a limit, a worker may be in mid-write.
-                        break
+                    stream, *entry = pickle.load(file)
+                    yield stream if self._by_stream else worker, *entry
+
+
+def _replaced(value: Any, old: Any, new: Any) -> Any:
+    if type(value) is dict:
+        return dict(_replaced(list(value.items()), old, new))
+    if type(value) in (list, tuple, set):
+        return type(value)(_replaced(each, old, new) for each in value)
+    return new if value is old else value
 
 
 @dataclass(frozen=True)
@@ -105,7 +118,7 @@ class _SampleLog:
         for item in tap.datapipe:
             is_dropped = bool(self.full_size) and len(item) < self.full_size
             with path.open("ab", 0) as file:  # Many streams with many taps cannot all keep a file open.
-                file.write(pickle.dumps((self.step, id(tap), *digester(item), is_dropped)))
+                file.write(pickle.dumps((tap.stream or 0, self.step, *digester(item), is_dropped)))
             if not is_dropped:
                 yield item
 

@@ -26,6 +26,7 @@ _WRONG_CALL = 2
 _NOT_CHECKED = 3  # The audit found no fault, but could have missed one.
 _COUNTS = {
     "--workers": "worker processes on each rank (default: the loader's, or 0)",
+    "--num-streams": "a fixed number of streams (default: the loader's, or one for each worker)",
     "--world-size": "ranks in the job (default: 1)",
     "--max-skipped": "leave out up to this many bad samples, and go on (default: the loader's, or 0)",
     "--retries": "further attempts after an I/O error (default: the loader's, or 0)",
@@ -117,7 +118,7 @@ def _add_target(command: argparse.ArgumentParser, *more_counts: str) -> None:
         metavar="TARGET",
         help="train.py:make_pipe or package.module:pipe; a DataPipe, a loader, or a function that gives one",
     )
-    for name in "--workers", *more_counts:
+    for name in "--workers", "--num-streams", *more_counts:
         command.add_argument(name, type=int, metavar="N", help=_COUNTS[name])
 
 
@@ -150,6 +151,7 @@ def _audit(arguments: argparse.Namespace) -> int:
             share=share,
             max_skipped=options.max_skipped,
             retries=options.retries,
+            num_streams=options.num_streams,
             optimize=options.optimize,
             resume=None if arguments.no_resume else options.resume,
             rules={name: "off" for name, action in options.checks.actions.items() if action != "raise"},
@@ -174,6 +176,7 @@ def _profile(arguments: argparse.Namespace) -> int:
             share=share,
             max_skipped=options.max_skipped,
             retries=options.retries,
+            num_streams=options.num_streams,
         )
     if arguments.format in ("text", "json"):
         print(report.to_json() if arguments.format == "json" else report)

@@ -58,7 +58,7 @@ def examine_target(arguments: argparse.Namespace) -> tuple[Plan | None, Report]:
             target.num_workers = workers
     else:
         service = _service_of(target, arguments)
-    return examine(target, service, arguments.world_size, None)
+    return examine(target, service, arguments.world_size, None, arguments.num_streams)
 
 
 def _service_of(target: Any, arguments: argparse.Namespace) -> Any:
@@ -102,7 +102,11 @@ def load_runnable(arguments: argparse.Namespace) -> Runnable:
             "Name its pipe."
         )
     own = vars(target) if isinstance(target, DataLoader2) else {}
-    given = {name: each for name in ("max_skipped", "retries") if (each := vars(arguments)[name]) is not None}
+    given = {
+        name: each
+        for name in ("max_skipped", "retries", "num_streams")
+        if (each := vars(arguments)[name]) is not None
+    }
     return Runnable(
         unsharded_pipe(target) if own else target,
         _service_of(target, arguments),

@@ -48,6 +48,7 @@ def lint(
     world_size: int | None = None,
     rules: Mapping[str, str] | None = None,
     process_group: Any = None,
+    num_streams: int | None = None,
 ) -> Report:
     """Check a pipeline without reading or changing it. Findings are returned, never raised.
 
@@ -57,24 +58,35 @@ def lint(
         world_size: The ranks to assume. The default is the process group's size, or 1.
         rules: A severity, or "off", for each rule that should not have its own.
         process_group: The data-parallel ranks, in place of `world_size`. A loader's own is the default.
+        num_streams: As SafeDataLoader2 will be given it. A loader's own is the default.
     """
     world_size = size_of(process_group, world_size)
-    return examine(target, reading_service, world_size, rules)[1]
+    return examine(target, reading_service, world_size, rules, num_streams)[1]
 
 
 def examine(
-    target: Any, reading_service: Any, world_size: int | None, rules: Mapping[str, str] | None
+    target: Any,
+    reading_service: Any,
+    world_size: int | None,
+    rules: Mapping[str, str] | None,
+    num_streams: int | None,
 ) -> tuple[Plan | None, Report]:
     """The report, and the plan that it is about if there is a graph."""
     overrides = checked_rules(rules)
     check_service(reading_service)
     if world_size is not None:
         check_count("world_size", world_size, least=1)
+    if num_streams is not None:
+        check_count("num_streams", num_streams, least=1, example=64)
     own = vars(target).get("_lint") if isinstance(target, DataLoader2) else None
     plan = _plan_of(target, reading_service, world_size, own)
     if isinstance(plan, str):
         return None, Report(note=f"There is no graph to check: {plan}.")
     adapter = own or Lint()
+    if num_streams := num_streams or adapter.num_streams:
+        if plan.loader is not Loader.SAFE:
+            raise ConfigError("Only SafeDataLoader2 has num_streams. Leave it out, or lint the DataPipe.")
+        plan = replace(plan, topology=as_streams(plan.topology, num_streams))
     return plan, adapter.examine(plan, {**adapter.rules, **overrides})
 
 

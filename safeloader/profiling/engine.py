@@ -39,9 +39,16 @@ from safeloader.profiling.recording import (
 from safeloader.profiling.report import Profile, StageTime
 from safeloader.rng import generators_untouched
 from safeloader.services import arguments, checks
-from safeloader.services.topology import topology_of
+from safeloader.services.topology import as_streams, leaves, topology_of
 from safeloader.stages import Role
-from safeloader.upstream.api import DataPipe, IterDataPipe, ReadingServiceInterface, iter_pipes
+from safeloader.upstream.api import (
+    DataPipe,
+    DistributedReadingService,
+    IterDataPipe,
+    ReadingServiceInterface,
+    SequentialReadingService,
+    iter_pipes,
+)
 from safeloader.upstream.internals import unsharded_pipe
 
 _PROCESSES = {"dispatcher": Process.DISPATCHER, "worker": Process.WORKER, "main": Process.MAIN}
@@ -57,6 +64,7 @@ def profile(
     share: Iterable[object] = (),
     max_skipped: int = 0,
     retries: int = 0,
+    num_streams: int | None = None,
 ) -> Profile:
     """Run a copy of the pipeline as `SafeDataLoader2` would, and time each stage.
 
@@ -72,6 +80,7 @@ def profile(
         share: Objects that the copy refers to and does not duplicate.
         max_skipped: Bad samples that may be left out, as in the loader.
         retries: Further attempts after an I/O error, as in the loader.
+        num_streams: As in the loader. Each rank runs all the streams, and their times are summed.
     """
     if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real) or not 0 < seconds < math.inf:
         raise ConfigError(f"seconds must be a positive number, not {seconds!r}.")
@@ -79,9 +88,15 @@ def profile(
         raise ConfigError("profile needs a DataPipe, not None.")
     arguments.check_datapipe(datapipe)
     checks.check_service(reading_service)
-    topology = topology_of(reading_service)
     options: dict[str, Any] = {"share": share, "max_skipped": max_skipped, "retries": retries}
-    if topology.shards_ranks:  # Each rank stops by its own clock, so they must not wait for one another.
+    # Each rank stops by its own clock, so they must not wait for one another.
+    if num_streams is not None:  # Streams always keep the ranks in step, so each rank runs all of them alone.
+        parts = [each for each in leaves(reading_service) if not isinstance(each, DistributedReadingService)]
+        if topology_of(reading_service).shards_ranks:
+            reading_service = SequentialReadingService(*parts) if parts else None
+        options["num_streams"] = num_streams
+    topology = topology_of(reading_service)
+    if topology.shards_ranks:
         options["uneven_ranks"] = "keep"
     with tempfile.TemporaryDirectory(prefix="safeloader-profile-") as folder, generators_untouched():
         recorder = Recorder(folder, float(seconds), os.getpid())
@@ -102,7 +117,7 @@ def profile(
         )
     stages = _add_up(plan, recordings)
     bottleneck = _find_bottleneck(stages, topology.workers)
-    advice = _advise(plan, stages, bottleneck, _cores())
+    advice = _advise(plan, stages, bottleneck, _cores(), num_streams)
     notes = _notes(plan, stages, recordings, items)
     return Profile(stages, bottleneck, tuple(advice), tuple(notes), items, elapsed, plan)
 
@@ -268,13 +283,16 @@ def _find_bottleneck(stages: Sequence[StageTime], workers: int) -> StageTime:
     return max((stage for stage in stages if stage.process == busiest), key=lambda stage: stage.seconds)
 
 
-def _advise(plan: Plan, stages: Sequence[StageTime], bottleneck: StageTime, cores: int) -> list[str]:
+def _advise(
+    plan: Plan, stages: Sequence[StageTime], bottleneck: StageTime, cores: int, num_streams: int | None
+) -> list[str]:
     """For the bottleneck first, and then for any other stage that takes a large share."""
     others = [each for each in stages if each.share >= _NOTABLE_SHARE and each is not bottleneck]
+    divided = Plan(plan.datapipe, as_streams(plan.topology, num_streams))
     advice: list[str] = []
     for stage in bottleneck, *sorted(others, key=lambda each: -each.share):
         step = None if stage.step is None else plan.flow.steps[stage.step]
-        specific = [*_for_channel(stage), *_for_repeated_work(plan, stage, step), *_for_waiting(stage, step)]
+        specific = [*_for_channel(stage), *_for_repeated_work(divided, stage), *_for_waiting(stage, step)]
         advice += specific
         if stage is bottleneck and not specific:
             advice.append(_for_computing(plan, stage, cores))
@@ -290,7 +308,8 @@ def _for_channel(stage: StageTime) -> Iterator[str]:
         )
 
 
-def _for_repeated_work(plan: Plan, stage: StageTime, step: Step | None) -> Iterator[str]:
+def _for_repeated_work(plan: Plan, stage: StageTime) -> Iterator[str]:
+    step = None if stage.step is None else plan.flow.steps[stage.step]
     if step is None or step not in plan.flow.nearest_after(has_role(Role.SHARD)):
         return
     sharding = plan.sharding

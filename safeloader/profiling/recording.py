@@ -20,6 +20,7 @@ from functools import partial
 from pathlib import Path
 from time import perf_counter, thread_time
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 from safeloader.execution.executor import Executor
 from safeloader.execution.node import Node
@@ -41,6 +42,7 @@ _SCRIPT_ROW = COLUMNS * (1 + len(CHANNEL_ROWS))  # The loop that reads the loade
 _FIRST_STAGE_ROW = _SCRIPT_ROW + COLUMNS
 _TABLE_BYTES = 8 * COLUMNS * 1_000_000  # The file is sparse.
 _LOADERS_OWN = ("safeloader.workers.", "safeloader.ranks.", "safeloader.runtime.", "safeloader.execution.")
+_recorders: WeakValueDictionary[str, Recorder] = WeakValueDictionary()  # By their folders.
 _set_class = vars(object)["__class__"].__set__
 
 
@@ -217,25 +219,27 @@ class Recorder:
     def __init__(self, folder: str, seconds: float, main_pid: int) -> None:
         self._folder, self._seconds, self._main_pid = folder, seconds, main_pid
         self._pid: int | None = None
+        _recorders[folder] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Recorder, (self._folder, self._seconds, self._main_pid)
+        return _recorder_for, (self._folder, self._seconds, self._main_pid)
 
     def attach(self, executor: Executor, process: str) -> None:
-        """Time every stage that `executor` runs."""
+        """Time every stage that `executor` runs. The streams of one process add to the same rows."""
         self._prepare()
-        stages, described = executor.graph.stages, []
-        for stage in stages:
-            row = self._rows.setdefault(id(stage.pipe), _FIRST_STAGE_ROW + COLUMNS * len(self._rows))
+        for stage in executor.graph.stages:
             inputs = [self._rows[id(each.pipe)] for each in stage.inputs]
             is_loaders = type(stage.pipe).__module__.startswith(_LOADERS_OWN)
-            described.append(StageRow(row, label_of(stage), location_of(stage.pipe), inputs, is_loaders))
+            row = _FIRST_STAGE_ROW + COLUMNS * len(self._stages)
+            new = StageRow(row, label_of(stage), location_of(stage.pipe), inputs, is_loaders)
+            row = self._stages.setdefault((process, stage.index, new.label), new).row
+            self._rows[id(stage.pipe)] = row
             if isinstance(stage.pipe, IterDataPipe):
                 vars(executor.nodes[stage])["open"] = partial(self._open, _opener(executor, stage), row)
             else:
                 executor.on_release(self._time_lookups(stage.pipe, row))
         vars(executor.output)["open"] = partial(self._open_output, executor.output.open)
-        self._describe(process, described)
+        self._describe("main" if self._pid == self._main_pid else process)
 
     def read(self, items: Iterator[Any]) -> int:
         """In the main process, read the loader until it ends or the time is up. Returns the count."""
@@ -275,15 +279,17 @@ class Recorder:
             return
         self._pid = os.getpid()
         self._rows: dict[int, int] = {}  # By the id of the pipe.
+        self._stages: dict[tuple[str, int, str], StageRow] = {}
         with open(Path(self._folder, f"{self._pid}.table"), "w+b") as file:
             file.truncate(_TABLE_BYTES)
             self._table: Any = memoryview(mmap.mmap(file.fileno(), 0)).cast("d")
         self._overhead = _measure_overhead()
         self._clocks = Clocks(self._table, self._overhead)
         if self._pid == self._main_pid:
-            self._describe("main", [])  # It may run no stage.
+            self._describe("main")  # It may run no stage.
 
-    def _describe(self, process: str, stages: list[StageRow]) -> None:
+    def _describe(self, process: str) -> None:
+        stages = self._stages.values()
         contents = {"process": process, "overhead": self._overhead, "stages": list(map(asdict, stages))}
         path = Path(self._folder, f"{self._pid}.new")
         path.write_text(json.dumps(contents))
@@ -332,6 +338,11 @@ class Recorder:
         metaclass: Any = type(cls)
         _set_class(pipe, metaclass(cls.__name__, (cls,), names))
         return partial(_set_class, pipe, cls)
+
+
+def _recorder_for(folder: str, seconds: float, main_pid: int) -> Recorder:
+    """Each stream gets a copy of the options, and all those of a process must share one table."""
+    return _recorders.get(folder) or Recorder(folder, seconds, main_pid)
 
 
 def _opener(executor: Executor, stage: Stage) -> Callable[[], Iterator[Any]]:

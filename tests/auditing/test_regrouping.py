@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils.data import get_worker_info
 
-from safeloader import mix, pack
+from safeloader import from_dataset, from_files, mix, pack
 from safeloader.testing import assert_loadable
 
 from torchdata.datapipes.iter import IterDataPipe, SampleMultiplexer
@@ -223,3 +223,15 @@ def test_a_packed_mix_shows_a_source_that_is_not_sharded():
 
     assert audited(W(5000).shuffle().sharding_filter()).outcome == "partial"
     assert audited(W(5000)).duplicated > 0
+
+
+@pytest.mark.parametrize("source", ["files", "dataset"])
+@pytest.mark.one_in(2)
+def test_our_own_sources_can_be_followed_into_a_packer(source, tmp_path):
+    (tmp_path / "rows.jsonl").write_text("".join(f'{{"id": {number}}}\n' for number in range(60)))
+    if source == "files":
+        rows = from_files(str(tmp_path / "rows.jsonl"), shuffle=True, cache_dir=tmp_path)
+    else:
+        rows = from_dataset([{"id": number} for number in range(60)], shuffle=True)
+    report = audit(pack(rows.map(lambda row: tokens(row["id"])), 16).prefetch(), TWO, epochs=1)
+    assert (report.outcome, report.epochs[0].samples) == ("passed", 60), report

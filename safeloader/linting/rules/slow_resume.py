@@ -52,7 +52,7 @@ from safeloader.datasets.indexed import Sampled
 from safeloader.execution.declared import declared_by
 from safeloader.execution.nodes import form_of
 from safeloader.linting.findings import Problem
-from safeloader.plan.analysis.sources import is_in_memory
+from safeloader.plan.analysis.sources import is_in_memory, is_ours
 from safeloader.plan.caches import graph_to_run
 from safeloader.plan.callables import callables_of, data_of
 from safeloader.plan.flow import Flow, Step
@@ -113,7 +113,7 @@ def _cause_and_fix(step: Step, *, is_shared: bool) -> tuple[str, str]:
             "do the work of the paths in one map, or give each its own source",
         )
     cause = "cannot save its position"
-    if step.spec.data or type(step.pipe).__module__.startswith("safeloader."):
+    if step.spec.data or is_ours(step):
         return cause, f"give the dataset that it reads {_METHODS}"
     if step.spec.syncs_ranks:
         return cause, "remove it, since the loader keeps the ranks in step by itself"

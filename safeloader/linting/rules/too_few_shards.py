@@ -37,5 +37,5 @@ def check(plan: Plan) -> Iterator[Problem]:
                 f"{sharding.describe(axes)}, "
                 f"so {replicas - count} of them will get nothing",
                 f"shard later, where there are more items; split the data into {replicas} or more files; "
-                "or use fewer workers",
+                "or use fewer workers or streams",
             )

@@ -25,6 +25,7 @@ from safeloader.linting.findings import Problem
 from safeloader.plan.callables import callables_of, names_in, reachable_functions
 from safeloader.plan.placement import Process
 from safeloader.plan.plan import Plan
+from safeloader.plan.sharding import Axis
 from safeloader.rng import global_generators, is_generator
 from safeloader.stages import has_method
 
@@ -53,7 +54,7 @@ def check(plan: Plan) -> Iterator[Problem]:
             seen.add(id(held.value))
             yield Problem(
                 step,
-                f"each of the {plan.topology.workers} workers gets a copy of the generator at "
+                f"each of the {sharding.describe(Axis.WORKERS)} gets a copy of the generator at "
                 f"{step.name}.{held.path}, so all of them draw the same numbers",
                 "draw from the global generator (random, numpy.random or torch), or give the stage a "
                 "set_seed(self, seed) method that seeds this one",

@@ -35,7 +35,7 @@ def reordering_steps(flow: Flow) -> set[Step]:
 
 def may_shuffle(step: Step) -> bool:
     """Whether code that the lint cannot see into decides the order, as a sampler or a custom source does."""
-    if step.is_sharded_source or step.is_a(MapDataPipe):
+    if step.is_a(MapDataPipe):
         return False
     expands = step.role is Role.EXPAND and (bool(callables_of(step.pipe)) or step.name == "Sampler")
     return step.opaque or expands or not is_in_memory(iterable_of(step.pipe))

@@ -69,6 +69,11 @@ def is_in_memory(items: object) -> bool:
     return is_array or issubclass(kind, (list, tuple, str, bytes, dict, set, frozenset, torch.Tensor))
 
 
+def is_ours(step: Step) -> bool:
+    """Whether `from_dataset`, `from_files`, `mix` or `pack` made the step."""
+    return type(step.members[-1].pipe).__module__.startswith("safeloader.")
+
+
 def is_one_shot(pipe: DataPipe) -> bool:
     """Whether a second pass would carry on where the first stopped."""
     if (items := iterable_of(pipe)) is not None and not spec_of(pipe).opaque:
