@@ -19,16 +19,14 @@ from tqdm import tqdm
 
 from safeloader.errors import ConfigError, RankError, SafeLoaderError, StateError, warn_user
 from safeloader.execution.digests import Summary, Verdict, compare, fields_of, parts_of
+from safeloader.execution.marks import Leaving
 from safeloader.execution.nodes.control import ALL_EMPTY
-from safeloader.execution.reshuffles import DRAWING, DrawnSeeds, Reshuffles
-from safeloader.execution.resuming.marks import Leaving
-from safeloader.execution.resuming.seeking import OTHER_ITEMS
+from safeloader.execution.reading import OTHER_ITEMS
+from safeloader.execution.reshuffles import DrawnSeeds, Reshuffles
 from safeloader.execution.runner import Reseeding
 from safeloader.execution.skips import Skipped
-from safeloader.execution.state import draws
 from safeloader.interruptions import ignoring_failure
 from safeloader.isolation.copying import isolate
-from safeloader.isolation.generators import generators_untouched
 from safeloader.ranks.datasets import compare_datasets
 from safeloader.ranks.group import Ranks
 from safeloader.ranks.parallel import Start
@@ -38,6 +36,7 @@ from safeloader.resume.position import Epoch, Leader, Position
 from safeloader.resume.setup import Setup, check_own_state, check_topology
 from safeloader.resume.state import Saved
 from safeloader.resume.streams import Dealt, Streams
+from safeloader.rng import DRAWING, generators_untouched, saved_states
 from safeloader.runtime.iterator import SafeIterator
 from safeloader.runtime.local import LocalStreams
 from safeloader.runtime.run import Run
@@ -358,11 +357,11 @@ class Coordinator:
         if steps is None or epoch is None:
             return
         with self.position.entropy.fast_forwarding(), _progress_bar(epoch.delivered) as advance:
-            before = draws.current()
+            before = saved_states()
             found = self._local.skip(steps if steps == math.inf else epoch.delivered, advance)
             if epoch.exhausted:
                 self._local.skip(math.inf, advance)
-            self._has_drawn |= draws.current() != before
+            self._has_drawn |= saved_states() != before
         if found is not None and epoch.finished:  # It was read only for what it leaves to the next.
             warn_user(OTHER_ITEMS)
         elif found is not None:

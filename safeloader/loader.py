@@ -14,11 +14,11 @@ from safeloader.coordinator import Coordinator
 from safeloader.execution.skips import Skipped
 from safeloader.hooks import LoaderHooks, refuse_as_dataset
 from safeloader.isolation.copying import isolate
-from safeloader.isolation.generators import generators_untouched
 from safeloader.linting import Lint, Report
 from safeloader.linting.strictness import Strictness
 from safeloader.options import BALANCE, Options, Resume, Timeout, UnevenRanks
 from safeloader.plan.links import searching_once
+from safeloader.rng import generators_untouched
 from safeloader.runtime.exiting import shut_down_at_exit
 from safeloader.runtime.iterator import SafeIterator
 from safeloader.runtime.stats import Stats

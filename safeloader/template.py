@@ -136,7 +136,7 @@ class Template:
                 topology, workers=streams.workers, shards_ranks=DISTRIBUTED in streams.services
             )
         unchanging = unchanging_data(self._graph, self._large_data, topology)
-        return isolate(self.pipe, [*self._share, *unchanging]).value
+        return isolate(self.pipe, [*self._share, *unchanging], is_copy=True).value
 
     def check_again_if_group_changed(self) -> None:
         if self.topology() != self._topology:

@@ -18,11 +18,10 @@ from functools import partial
 from typing import Any
 
 from safeloader.errors import warn_user
+from safeloader.execution.marks import Leaving
 from safeloader.execution.reshuffles import Reshuffles
-from safeloader.execution.resuming.marks import Leaving
-from safeloader.execution.resuming.progress import CountedSkip
 from safeloader.execution.runner import Reseeding
-from safeloader.execution.skips import Skipped
+from safeloader.execution.skips import CountedSkip, Skipped
 from safeloader.execution.taps import Peers
 from safeloader.options import Options
 from safeloader.plan.sharding import Axis

@@ -12,12 +12,10 @@ from functools import partial
 from typing import Any
 
 from safeloader.errors import explain, warn_user
-from safeloader.execution.resuming.counters import Counters
-from safeloader.execution.resuming.marks import Leaving
-from safeloader.execution.resuming.progress import CountedSkip
+from safeloader.execution.marks import Counters, Leaving
+from safeloader.execution.memory import SharedGenerator
 from safeloader.execution.runner import Reseeding, Started
-from safeloader.execution.skips import Skip, Skipped
-from safeloader.execution.state.cross_epoch import SharedGenerator
+from safeloader.execution.skips import CountedSkip, Skip, Skipped
 from safeloader.execution.taps import Known, Peers, Sampled
 from safeloader.options import Options
 from safeloader.plan.operations import OPERATIONS

@@ -12,8 +12,7 @@ from safeloader import stages
 from safeloader.errors import ConfigError
 from safeloader.execution.node import Node
 from safeloader.execution.nodes import register_form
-from safeloader.execution.nodes.control import ALL_EMPTY
-from safeloader.execution.nodes.joins import Join
+from safeloader.execution.nodes.control import ALL_EMPTY, Join
 from safeloader.plan.comparing import divided_later
 from safeloader.plan.model import Stage, build_graph
 from safeloader.stages.spec import ENDLESS, Role, Spec

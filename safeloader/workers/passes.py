@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 from safeloader.channel.failures import rebuild
 from safeloader.channel.messages import Begin, LeftOut, Noted
-from safeloader.execution.resuming.marks import Bookmark, Leaving, Mark
-from safeloader.execution.resuming.progress import MOST_MARKS, MarkLog
+from safeloader.execution.marks import MOST_MARKS, Bookmark, Leaving, Mark, MarkLog
 from safeloader.execution.runner import Reseeding
 from safeloader.execution.skips import Skip
 from safeloader.execution.taps import Peers, Sampled

@@ -22,8 +22,7 @@ from safeloader.channel.messages import (
     Skip,
 )
 from safeloader.channel.sender import Window
-from safeloader.execution.resuming.marks import Bookmark, Leaving, Mark
-from safeloader.execution.resuming.progress import MarkLog
+from safeloader.execution.marks import Bookmark, Leaving, Mark, MarkLog
 from safeloader.execution.runner import Reseeding, Started
 from safeloader.execution.taps import Sampled
 from safeloader.isolation.pickling import dumps
