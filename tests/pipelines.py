@@ -49,5 +49,5 @@ PIPELINES = {
     "cache": lambda work: shuffled(8).map(work).in_memory_cache().shuffle().map(work),
     "counter": lambda work: CountsEpochs(shuffled(8)).map(Jitter()).map(work),
 }
-CARRYING = {"cache", "counter"}  # What they leave for the next epoch is in no mark.
+CARRYING = {"cache"}  # What they leave for the next epoch is in no mark.
 EPOCH_LIMIT = 14  # Where an endless epoch is left.

@@ -11,9 +11,7 @@ from typing import Any, NamedTuple
 
 from safeloader.channel.failures import Failure
 from safeloader.execution import skips
-from safeloader.execution.resuming.counters import Counters
-from safeloader.execution.resuming.file_log import Opened
-from safeloader.execution.resuming.marks import Bookmark, Leaving, Mark
+from safeloader.execution.marks import Bookmark, Counters, Leaving, Mark, Opened
 from safeloader.execution.runner import Reseeding
 from safeloader.execution.taps import Peers, Sampled
 

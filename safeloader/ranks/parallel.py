@@ -26,9 +26,9 @@ import torch.distributed as dist
 
 from safeloader.errors import RankError, warn_user
 from safeloader.execution.digests import quick_digest
-from safeloader.isolation.generators import ON_CPU, GlobalStates, global_states, restore_global_states
 from safeloader.ranks.group import Ranks
 from safeloader.ranks.store import JobStore
+from safeloader.rng import ON_CPU, GlobalStates, global_states, restore_global_states
 
 _COMPARED_ITEMS = 4
 _AGREEING = "was agreeing with parallel groups"

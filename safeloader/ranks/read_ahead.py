@@ -9,9 +9,9 @@ from time import monotonic, sleep
 from typing import Any
 
 from safeloader.errors import ConfigError
-from safeloader.isolation.generators import drawn_since, global_states
 from safeloader.plan.model import build_graph
 from safeloader.ranks.snapshots import NotCheap, cheap_copy, pack, unpack
+from safeloader.rng import drawn_since, global_states
 from safeloader.upstream.api import DataPipe
 from safeloader.workers.merge import Merge
 

@@ -13,9 +13,9 @@ from safeloader.workers.process import Child
 from safeloader.workers.supervisor import Supervisor
 
 _UNKNOWN_USE = (
-    "The stages before sharding_round_robin_dispatch carry something over to the next epoch, and torchdata's "
+    "The stages before sharding_round_robin_dispatch carry something over to the next epoch, and a "
     "prefetching thread had read them ahead by an unknown amount. The next epoch, or a resume in it, may "
-    "repeat or lose samples. Use optimize=True, or remove the prefetch, since the workers prefetch already."
+    "repeat or lose samples. Remove the prefetch, since the workers prefetch already."
 )
 
 
@@ -90,8 +90,7 @@ class Requests:
             fed = sum(each.fed for each in answers.values())
             scale = len(self.workers) * (fed // max(leaving.taken, 1) + 1)
             answers |= self.ask({dispatcher: Settle(leaving._replace(taken=fed, failed=False, scale=scale))})
-            remembers = lanes[dispatcher].marks.remembers or answers[dispatcher].remembers
-            if remembers and any(each.is_estimate for each in answers.values()):
+            if answers[dispatcher].remembers and any(each.is_estimate for each in answers.values()):
                 self._on_news(dispatcher, Warned(current.number, _UNKNOWN_USE))
         current.carried = next((each.carried for each in answers.values() if each.carried), current.carried)
 

@@ -23,7 +23,7 @@ import torch
 import torch.distributed as dist
 
 from safeloader import RankError, SafeDataLoader2, StateError, WorkerError
-from safeloader.execution.resuming import marking
+from safeloader.execution import marking
 
 from tests.checkpoint.generated import Maker, write_files
 from tests.support import DI, IP, MP, SEQ, on_ranks, worker_pids

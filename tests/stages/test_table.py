@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch.utils.data.datapipes
 
-from safeloader.execution import binding
+from safeloader.execution.nodes import own_code
 from safeloader.stages import SPECS, Role, spec_of
 from safeloader.upstream.api import DATAPIPE_TYPES, iter_pipes
 from safeloader.upstream.stages import is_upstream
@@ -76,11 +76,11 @@ def test_a_stage_is_known_by_its_base_or_its_methods(pipe, name, role, opaque):
 
 def test_a_stage_keeps_its_spec_while_the_executor_runs_it():
     pipe = W(4).map(same)
-    binding.bind(pipe, lambda: iter(()))
+    own_code.bind(pipe, lambda: iter(()))
     try:
         assert spec_of(pipe) is SPECS[iter_pipes.Mapper]
     finally:
-        binding.unbind(pipe)
+        own_code.unbind(pipe)
 
 
 def test_only_the_exact_class_has_a_fast_form(monkeypatch):

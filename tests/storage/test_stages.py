@@ -13,7 +13,7 @@ import pytest
 
 from safeloader import SafeDataLoader2, StateError
 from safeloader.execution.executor import _try_form
-from safeloader.execution.forms import form_of
+from safeloader.execution.nodes import form_of
 from safeloader.plan.model import build_graph
 
 from torchdata.datapipes.iter import FileLister, FSSpecFileLister, IterableWrapper

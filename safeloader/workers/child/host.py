@@ -15,7 +15,7 @@ from safeloader.channel.memory import release_memory
 from safeloader.channel.messages import Stop, Taken, Want
 from safeloader.channel.sender import WINDOW_BYTES, Window
 from safeloader.isolation.copying import isolate
-from safeloader.isolation.generators import GlobalStates, global_states, restore_global_states
+from safeloader.rng import GlobalStates, global_states, restore_global_states
 from safeloader.upstream.operations import swap_worker_info
 from safeloader.workers.child.dispatcher import Dispatcher
 from safeloader.workers.child.producer import Job, Producer

@@ -27,12 +27,8 @@ from safeloader.channel.messages import (
 from safeloader.channel.sender import Sender, Unsendable, Window
 from safeloader.execution import skips
 from safeloader.execution.hooks import tell_stages
-from safeloader.execution.resuming.counters import Counters
-from safeloader.execution.resuming.file_log import Opened
-from safeloader.execution.resuming.marks import Leaving, Mark
-from safeloader.execution.runner import Runner, Started
-from safeloader.execution.state import draws
-from safeloader.execution.stream import Stream
+from safeloader.execution.marks import Counters, Leaving, Mark, Opened
+from safeloader.execution.runner import Runner, Started, Stream
 from safeloader.execution.taps import Sampled
 from safeloader.options import Options
 from safeloader.plan.links import searching_once
@@ -191,7 +187,7 @@ class Producer:
 
     def settle(self, leaving: Leaving) -> Settled:
         self.running = False
-        return Settled(self.stream.leave(leaving), self.stream.state.savepoints.remembers())
+        return Settled(self.stream.leave(leaving), self.stream.depends_on_taken)
 
     def skip(self, message: Skip) -> int | None:
         """None if there is no answer to give."""
@@ -218,8 +214,6 @@ class Producer:
             self.main.send(Done(self.number, capture(error, self.name)))
         else:
             self.main.send(Done(self.number, None, result))
-            if isinstance(result, Started):
-                draws.current()  # It is slow just after seeding, and there is time now.
 
     def _control(self, message: Control) -> None:
         if message.action != "limit":
