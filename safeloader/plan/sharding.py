@@ -56,7 +56,7 @@ class Sharding:
         """Such as "4 workers"."""
         if Axis.WORKERS in axes and Axis.RANKS in axes:
             return f"{self.count(axes)} workers ({self.topology.ranks} ranks x {self.topology.workers})"
-        return f"{self.count(axes)} {'workers' if Axis.WORKERS in axes else 'ranks'}"
+        return f"{self.count(axes)} {self.topology.unit if Axis.WORKERS in axes else 'ranks'}"
 
 
 def sharding_of(flow: Flow, topology: Topology, dispatch: Step | None, *, classic: bool) -> Sharding:

@@ -16,6 +16,7 @@ class Topology:
     start_method: str | None = None  # None without workers.
     hooks: tuple[str, ...] = ()  # Arguments, such as "worker_init_fn", whose code may change the graph.
     custom_services: tuple[str, ...] = ()  # Classes of the user's whose code may change the graph.
+    unit: str = "workers"  # What messages call them: "streams" under `num_streams`.
 
     @property
     def ranks(self) -> int:

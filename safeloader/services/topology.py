@@ -51,7 +51,12 @@ def as_streams(topology: Topology, num_streams: int | None) -> Topology:
     # Ranks that no service divides the data among are still copies of one another.
     group_size = 1 if topology.shards_ranks else topology.group_size
     return replace(
-        topology, workers=int(num_streams), group_size=group_size, shards_ranks=False, shards_workers=True
+        topology,
+        workers=int(num_streams),
+        group_size=group_size,
+        shards_ranks=False,
+        shards_workers=True,
+        unit="streams",
     )
 
 
