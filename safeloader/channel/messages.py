@@ -71,6 +71,7 @@ class Taken(NamedTuple):
     chunks: int
     released_segments: list[tuple[int, bool]]  # And whether each may be written again.
     delivered: int = 0  # Items that the sender will never be taken back before.
+    window: int = 0  # The chunks that it may be ahead from now on, if that is more than before.
 
 
 class Control(NamedTuple):

@@ -16,12 +16,14 @@ from safeloader.errors import WorkerError
 from safeloader.interruptions import raise_if_interruption
 from safeloader.options import Probe
 
+_WIDEST = 1024  # Chunks. The sender also stops at a number of bytes.
+
 
 class Receiver:
     """Queues one sender's chunks, unpickles them, and tells the sender what has been taken."""
 
     def __init__(self, end: Connection | Line, window: Window, where: str, probe: Probe | None) -> None:
-        self._probe = probe
+        self._probe, self._window = probe, window
         self.arrived: deque[Chunk | End] = deque()
         self._end, self._connection = end, connection_of(end)
         self._where = where
@@ -61,6 +63,13 @@ class Receiver:
         if self._wanted_after != self._accepted:
             self._wanted_after = self._accepted
             self._end.send(Want(self.number, self._accepted))
+
+    def widen(self) -> None:
+        """Let a sender that has filled its window go on, since another's slow item holds up all of them."""
+        window = self._window
+        if window.grows and window.chunks <= len(self.arrived) + self._unreported and window.chunks < _WIDEST:
+            self._window = window._replace(chunks=min(2 * window.chunks, _WIDEST))
+            self._end.send(Taken(self.number, 0, [], window=self._window.chunks))
 
     def open(self, chunk: Chunk, delivered: Callable[[], int]) -> list[Any]:
         """Its items. If one cannot be unpickled: those before it, with the failure next in line."""

@@ -25,6 +25,7 @@ class Window(NamedTuple):
 
     chunks: int
     chunk_items: int = CHUNK_ITEMS
+    grows: bool = False  # While the receiver waits long for other senders.
 
 
 class Unsendable(Exception):
@@ -123,6 +124,8 @@ class Sender:
     def taken(self, message: Taken) -> None:
         with self._lock:
             self._segments.release(message.released_segments)
+            if message.window > self._window.chunks:
+                self._window = self._window._replace(chunks=message.window)
             if message.number == self._number:
                 self.delivered = max(self.delivered, message.delivered)
                 for _ in range(message.chunks):

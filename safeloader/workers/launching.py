@@ -16,11 +16,14 @@ from safeloader.workers.child.worker import Worker
 from safeloader.workers.merge import Merge
 from safeloader.workers.pool import Pool
 
+_DEFAULT_PREFETCH = 10
+
 
 def window_for(workers: int, worker_prefetch: int, main_prefetch: int) -> Window:
     if not worker_prefetch and not main_prefetch:
         return Window(1, chunk_items=1)
-    return Window(int(1 + worker_prefetch + -(-main_prefetch // workers)))
+    is_default = worker_prefetch == main_prefetch == _DEFAULT_PREFETCH  # Other counts are the user's limit.
+    return Window(int(1 + worker_prefetch + -(-main_prefetch // workers)), grows=is_default)
 
 
 class Launcher:

@@ -162,6 +162,9 @@ class Supervisor:
         )
         if awaited:
             self._spend(monotonic() - started, booting=not all(process.booted for process in alive))
+        for process in alive if awaited and not (ready or works_here) else ():
+            for child in process.children:
+                child.receiver.widen()
         for process in alive:
             for message in (
                 process.connection.receive() if process.connection.socket.fileno() in ready else ()

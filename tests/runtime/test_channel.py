@@ -312,6 +312,20 @@ def test_the_prefetch_counts_and_a_byte_limit_bound_the_read_ahead(size, counts,
     assert read_ahead(Counted(made, size), made, MP(1, "fork", *counts)) in expected
 
 
+def test_workers_read_further_ahead_while_another_holds_up_the_merge():
+    made = FORK.RawValue("q")
+
+    def slow_or_large(item):
+        if item == 2:  # The first worker goes on only once the second is far beyond its usual window.
+            wait_until(lambda: made.value > 60, 60)
+        elif item % 2:
+            made.value += 1
+        return item, torch.zeros(50_000)
+
+    with SafeDataLoader2(sharded(200).map(slow_or_large), reading_service=MP(2, "fork")) as loader:
+        assert [item for item, _ in loader] == list(range(200))
+
+
 def test_the_dispatcher_reads_only_as_far_as_the_merge_needs():
     made = FORK.RawValue("q")
     assert read_ahead(dispatched(Counted(made, 200_000)), made, MP(2, "fork", 2, 0)) < 30
