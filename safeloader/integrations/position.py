@@ -36,8 +36,8 @@ class LoaderState:
 
 
 def ranks_of(loader: SafeDataLoader2[Any]) -> int:
-    """How many ranks share the loader's data. Ask before a load, which brings the saved number."""
-    return int(loader.state_dict(include_datapipe=False)[KEY]["world_size"])
+    """How many ranks share the loader's data now."""
+    return loader._coordinator.template(loader).topology().ranks
 
 
 def resumed_length(done: int, length: int, ranks_then: int, ranks_now: int) -> int:

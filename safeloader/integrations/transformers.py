@@ -21,6 +21,7 @@ from safeloader.integrations.position import KEY, LoaderState, ranks_of, resumed
 from safeloader.loader import SafeDataLoader2
 from safeloader.plan.plan import Plan
 from safeloader.services.length import epoch_length
+from safeloader.services.topology import as_streams
 from safeloader.stages import Role
 from safeloader.upstream.stages import is_shuffling
 
@@ -303,23 +304,24 @@ class _EvaluationBatches(_Batches):
 
 
 def _plan_of(loader: SafeDataLoader2[Any]) -> Plan:
-    template = loader._driver.template(loader)
-    return Plan(template.pipe, template.topology())
+    template = loader._coordinator.template(loader)
+    return Plan(template.pipe, as_streams(template.topology(), loader._options.num_streams))
 
 
 def _check_delivers_all(loader: SafeDataLoader2[Any]) -> None:
     """Ranks that take the same number of steps leave batches out, unless the batches divide evenly."""
     plan, options = _plan_of(loader), loader._options
-    ranks = plan.topology.ranks
+    ranks = ranks_of(loader)
     if ranks == 1 or options.uneven_ranks in ("keep", "error") or options.epoch_length is not None:
         return
     with contextlib.suppress(TypeError):
-        shares = [epoch_length(plan.graph, plan.topology, rank, lockstep=False) for rank in range(ranks)]
+        readers = range(plan.topology.ranks)  # One under `num_streams`.
+        shares = [epoch_length(plan.graph, plan.topology, rank, lockstep=False) for rank in readers]
         if sum(shares) == ranks * len(loader):
             return
     raise ConfigError(
         f'With uneven_ranks="{options.uneven_ranks}" on {ranks} ranks, an evaluation could leave out the '
-        'last samples. Give the loader uneven_ranks="keep".'
+        'last samples. Give the loader uneven_ranks="keep", and no num_streams.'
     )
 
 
@@ -335,7 +337,7 @@ def _why_out_of_order(loader: SafeDataLoader2[Any], ranks: int) -> str | None:
             return "the pipe shuffles"
     if loader._options.max_skipped:
         return "max_skipped may leave samples out"
-    if topology.ranks != ranks:
+    if ranks_of(loader) != ranks:
         return f"the loader does not divide the data among the Trainer's {ranks} ranks"
     if topology.replicas == 1:
         return None
@@ -345,7 +347,7 @@ def _why_out_of_order(loader: SafeDataLoader2[Any], ranks: int) -> str | None:
     while step.inputs and (step.is_a(Indices, Batches) or (step.role.one_for_one and not step.opaque)):
         step = step.inputs[0]
     if step.role is Role.SHARD and not step.opaque and list(sharding.divides) == [step]:
-        turns = [divmod(turn, ranks) for turn in range(topology.replicas)]
+        turns = [divmod(turn, topology.ranks) for turn in range(topology.replicas)]
         shares = [sharding.shard_of(step, rank, worker) for worker, rank in turns]
         if shares == [(len(turns), turn) for turn in range(len(turns))]:
             return None
