@@ -322,6 +322,7 @@ SOURCES = {
     "counts at the end": lambda m, size: CountsAtTheEnd(size),
     "in place": lambda m, size: ShufflesInPlace(size),
 }
+REMEMBERING_SOURCES = ("declared source", "by epoch", "counts at the end", "in place")
 READERS = {
     "dataset": lambda m, listed: from_dataset(list(range(200)), shuffle=True),
     "lines": lambda m, listed: listed("*.txt").open_files().readlines(return_path=False),

@@ -1,4 +1,7 @@
-"""Made-up histories of a training run. With resumes and kills in it, a run must equal the unbroken one.
+"""Made-up histories of a training run, with breaks, kills, resumes and changes of cluster.
+
+Each sample has to arrive once, or the loader has to raise. Even seeds check that on pipelines whose samples
+keep their ids (see traced.py). Odd seeds take any pipeline, and compare the run with the unbroken one.
 
 python -m tests.checkpoint.histories 0 5000
 """
@@ -22,10 +25,11 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from safeloader import RankError, SafeDataLoader2, StateError, WorkerError
+from safeloader import LintError, LoaderWarning, RankError, SafeDataLoader2, StateError, WorkerError
 from safeloader.execution import marking
 
-from tests.checkpoint.generated import Maker, write_files
+from tests.checkpoint.generated import REMEMBERING_SOURCES, STATEFUL, Maker, write_files
+from tests.checkpoint.traced import RUN_TIME_RULES, Traced
 from tests.support import DI, IP, MP, SEQ, on_ranks, worker_pids
 
 EPOCHS = 3
@@ -60,7 +64,7 @@ class Case:
             MP(self.workers, self.method) if self.workers else IP(self.prefetch) if self.has_service else None
         )
         service = local if self.ranks == 1 else SEQ(DI(), local) if local else DI()
-        return SafeDataLoader2(self.pipe, None, service, strictness="off", **self.options, **options)
+        return SafeDataLoader2(self.pipe, None, service, rules=RUN_TIME_RULES, **self.options, **options)
 
     def run(self, events, **options):
         """`events` maps an epoch and a count of its items to "resume" or "kill". None stands for its end."""
@@ -104,7 +108,7 @@ class Case:
         return loader
 
     def check(self):
-        """ "exact", or "loud" for a difference that gave a warning or an error."""
+        """A warning is no excuse for another order. It only stands for other content from a stage's state."""
         with (
             mock.patch.object(marking, "_EARLY_MARKS", self.marks),
             warnings.catch_warnings(record=True) as said,
@@ -112,8 +116,8 @@ class Case:
             warnings.simplefilter("always")
             try:
                 expected, self.events = self.run({}), {}
-            except RankError as error:
-                if "no data for rank" not in str(error):
+            except (RankError, LintError) as error:
+                if "no data for rank" not in str(error) and "streams-disagree" not in str(error):
                     raise
                 return "refused"
             for _ in range(self.rng.randint(1, 3)):
@@ -128,25 +132,30 @@ class Case:
                     self.events[epoch, count] = "kill" if kills else "resume"
             try:
                 got = self.run(self.events)
-            except StateError:
-                return "loud"
+            except (StateError, LintError, RankError):
+                return "raised"
             except WorkerError as error:
-                # A restart can notice the difference that was warned of.
-                if not ("fewer items" in str(error) and _warns_of_difference(said)):
+                if "fewer items" not in str(error):  # A restart that noticed a difference.
                     raise
-                return "loud"
+                return "raised"
         is_loud = _warns_of_difference(said)
         if self.ranks > 1:  # One rank may have warned of items that it passed to the other.
             dist.all_reduce(count := torch.tensor(int(is_loud)))
             is_loud = bool(count)
-        assert got == expected or is_loud, f"{_first_difference(expected, got)} in {self}"
-        return (
-            "exact" if got == expected and not is_loud else f"loud{'' if got != expected else ' but exact'}"
-        )
+        may_differ = is_loud and self.has_unsaved_state
+        assert got == expected or may_differ, f"{_first_difference(expected, got)} in {self}"
+        return "exact" if got == expected else "other content"
+
+    @property
+    def has_unsaved_state(self):
+        """What stages remember, and draws from the script's generators, cannot always be brought back."""
+        remembers = any(name in STATEFUL or name in REMEMBERING_SOURCES for name in self.story)
+        draws_here = not self.workers and any("draw" in name or "luck" in name for name in self.story)
+        return remembers or draws_here or "in the main process:" in self.story
 
 
 def _warns_of_difference(said):
-    return any("repeat or" in str(each.message) for each in said)
+    return any(issubclass(each.category, LoaderWarning) for each in said)
 
 
 def _first_difference(expected, got):
@@ -157,8 +166,14 @@ def _first_difference(expected, got):
     return None
 
 
+def case_of(seed, folder):
+    return Case(seed, folder) if seed % 2 else Traced(seed)
+
+
 def check(seed, folder):
-    case = Case(seed, folder)
+    case = case_of(seed, folder)
+    if isinstance(case, Traced):
+        return case.check()
     return case.check() if case.ranks == 1 else max(on_ranks(lambda rank: case.check()))
 
 
@@ -175,10 +190,15 @@ def main(first, count):
                 outcome = check(seed, Path(folder))
             except (Exception, SystemExit):
                 print(
-                    seed, "failed", Case(seed, folder), traceback.format_exc(-2)[-900:], sep="\n", flush=True
+                    seed,
+                    "failed",
+                    case_of(seed, folder),
+                    traceback.format_exc(-2)[-900:],
+                    sep="\n",
+                    flush=True,
                 )
-            if outcome == "loud" or (outcome.startswith("loud") and Case(seed, folder).workers):
-                print(seed, outcome, Case(seed, folder), flush=True)
+            if outcome in ("raised", "other content"):
+                print(seed, outcome, case_of(seed, folder), flush=True)
             outcomes[outcome] += 1
             if outcomes.total() % 100 == 0 or outcomes.total() == count:
                 print(outcomes.total(), "cases:", dict(outcomes), flush=True)
