@@ -24,7 +24,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from safeloader.errors import RankError, warn_user
+from safeloader.errors import Checks, LintError, LintWarning, RankError, warn_user
 from safeloader.execution.digests import quick_digest
 from safeloader.ranks.group import Ranks
 from safeloader.ranks.store import JobStore
@@ -109,7 +109,7 @@ def compared_with_peers(items: Iterator[Any], ranks: Ranks) -> Iterator[Any]:
     return chain(first_items(), items)
 
 
-def compare_unshared_seeds(shape: str, start: Start) -> None:
+def compare_unshared_seeds(shape: str, start: Start, checks: Checks) -> None:
     """For a pipeline that shuffles and then shards by hand. The ranks that come later do the comparing."""
     attempt = _attempt()
     _, occasion = attempt.begin(f"by hand/{shape}", start.number)
@@ -119,12 +119,17 @@ def compare_unshared_seeds(shape: str, start: Start) -> None:
     )
     ours = hashlib.sha256(repr((start.seeds, drawn_from)).encode()).hexdigest()
     first, theirs = attempt.store.claim(occasion, f"{dist.get_rank()} {ours}").split()
-    if theirs != ours:
-        warn_user(
-            f"Ranks {first} and {dist.get_rank()} shuffle with different seeds, and then each takes its "
-            "share by hand, so some samples will arrive twice and as many never. Let a "
-            "DistributedReadingService shard, or call loader.seed() with the same number on every rank."
-        )
+    action = checks.action("streams-disagree") if theirs != ours else "ignore"
+    message = (
+        f"Ranks {first} and {dist.get_rank()} shuffle with different seeds, and then each takes its share by "
+        "hand, so some samples would arrive twice and as many never. Let a DistributedReadingService shard, "
+        "or call loader.seed() with the same number on every rank. "
+        'Intended? rules={"streams-disagree": "off"}'
+    )
+    if action == "raise":
+        raise LintError(message)
+    if action == "warn":
+        warn_user(message, LintWarning)
 
 
 class StageGenerators:
