@@ -587,7 +587,7 @@ class Coordinator:
             and template.shuffles
             and not (same_seed or setup.distributed)
         ):
-            warn_user(
+            template.options.checks.resume_differs(
                 f"Rank {setup.rank} resumes in mid-epoch from rank {saved.setup.rank}'s state, with that "
                 "rank's seed. If the ranks had different seeds or none, the rest of this epoch may repeat or "
                 "miss samples. Give every rank the same loader.seed(), or its own state.",

@@ -160,7 +160,7 @@ class Template:
         if ranks:
             return agree_with_parallel_groups(ranks, self.fingerprint.shape, start)
         if self._topology.group_size > 1 and unshared_shuffles(Plan(self.pipe, self._topology)):
-            compare_unshared_seeds(self.fingerprint.shape, start)
+            compare_unshared_seeds(self.fingerprint.shape, start, self.options.checks)
         return start.seeds
 
     def setup(self, ranks_alike: bool = True) -> Setup:
