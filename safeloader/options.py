@@ -49,6 +49,7 @@ class Options:
     retries: int = 0
     epoch_length: int | None = None
     num_streams: int | None = None
+    track_origins: bool = False
     checks: Checks = field(default_factory=Checks)  # From `strictness` and `rules`.
     # Counts the loaders that this process has made.
     serial: int = field(default_factory=itertools.count().__next__, compare=False)

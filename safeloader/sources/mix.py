@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from heapq import heapify, heappop, heappush
 from numbers import Integral, Real
 from typing import Any, TypeVar
@@ -13,6 +13,7 @@ from safeloader.errors import ConfigError
 from safeloader.execution.node import Node
 from safeloader.execution.nodes import register_form
 from safeloader.execution.nodes.control import ALL_EMPTY, Join
+from safeloader.execution.origins import Counts
 from safeloader.plan.comparing import divided_later
 from safeloader.plan.model import Stage, build_graph
 from safeloader.stages.spec import ENDLESS, Role, Spec
@@ -218,11 +219,12 @@ class Mixing(Join):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.earlier_weights: list[Mapping[str, float]] = []
+        self._weights = [self.pipe.weights_by_name]  # Any earlier ones come first.
         self._sources = dict(zip(self.pipe.weights_by_name, self.inputs, strict=True))
         self._given = 0
         self._counts: dict[str, list[Any]] = {}  # Each source's items, size and finished passes.
-        self._changes: list[int] = []
+        self._unreported: set[str] = set()
+        self._changes: list[int] = []  # The items that it had given at each change of weights.
         self._next_change = math.inf
         executor = self.executor
         # A new pass derives its seed from the last, since a draw would depend on the other sources.
@@ -247,18 +249,36 @@ class Mixing(Join):
     def load(self, kept: Any) -> None:
         self._counts = {name: list(counts) for name, counts in kept.items()}
         self._given = sum(counts[0] for counts in kept.values())
+        self._unreported.update(kept)
 
     def evidence(self) -> Any:
-        return tuple(self._changes)
+        return tuple(self._changes) or None
 
-    def check(self, evidence: Any) -> None:
-        self._changes = list(evidence)
+    def follow(self, earlier: Iterable[tuple[int, Any]], evidence: Mapping[int, Any]) -> None:
+        """Take the earlier weights of all mixes, and the evidence in the stream's mark."""
+        self._weights[:-1] = [each.get(str(self.key), self._weights[-1]) for _, each in earlier]
+        self._changes = list(evidence.get(self.key, ()))
 
     def change_weights(self, number: int) -> None:
-        """Go on with the weights that follow `earlier_weights[number]`."""
+        """Go on with the next weights, unless the mark has said already where that change comes."""
+        executor: Any = self.executor
+        later = executor.graph.after(self.stage)
+        for thread in executor.threads_before(executor.output):
+            if thread.stage in later:  # Otherwise the change would depend on how far it had got.
+                thread.fill(always=True)
+        for stage in later & executor.taps.keys():  # The saved run had read on, under the old weights.
+            executor.taps[stage].sampler.expect([])
         if number == len(self._changes):
             self._changes.append(self._given)
             self._next_change = min(self._next_change, self._given)
+
+    def news(self) -> Counts:
+        """The counts that have changed since the last call."""
+        names, found = self._unreported, {}
+        while names:
+            name = names.pop()
+            found[self.key, name] = tuple(self._counts[name])
+        return found
 
     def items(self) -> Generator[Any, Any, None]:
         self._use_weights(*(self.start() or (0, None)))
@@ -287,6 +307,7 @@ class Mixing(Join):
             counts[0] += 1
             counts[1] += size
             counts[2] = cycle.count
+            self._unreported.add(name)
             yield item
 
     def _open(self, name: str) -> tuple[Node, Iterator[Any], Any, list[Any]]:
@@ -294,8 +315,7 @@ class Mixing(Join):
         return node, node.open(), self.executor.inner_node(node.stage), self._counts.setdefault(name, [0] * 3)
 
     def _use_weights(self, changed: int, state: Any) -> None:
-        weights = [*self.earlier_weights, self.pipe.weights_by_name][changed]
-        self._changed, self._schedule = changed, Schedule(weights, self._stream, state)
+        self._changed, self._schedule = changed, Schedule(self._weights[changed], self._stream, state)
         self._next_change = self._changes[changed] if changed < len(self._changes) else math.inf
 
 
