@@ -66,6 +66,8 @@ class Bookmark(NamedTuple):
     mark: Mark | None = None
     skips: tuple[Skip, ...] = ()
     in_mid_epoch: bool = True  # Otherwise the epoch is read only for what it leaves to the next.
+    # For each change of the weights of a `mix`: the stream's count then, and the weights that it had before.
+    earlier_weights: tuple[tuple[int, Any], ...] = ()
 
 
 class Leaving(NamedTuple):

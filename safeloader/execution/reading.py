@@ -25,6 +25,7 @@ from safeloader.execution.marks import (
 )
 from safeloader.execution.node import CannotSeek
 from safeloader.execution.nodes.own_code import OwnCode
+from safeloader.execution.origins import track
 from safeloader.execution.skips import Skip
 from safeloader.interruptions import ignoring_failure, raise_if_from_handler
 
@@ -68,6 +69,11 @@ class Reading:
             self._items = self._read()
         return self._items
 
+    def output(self) -> Iterator[Any]:
+        """The items as the loader gets them: after the counts of any `mix`, and with any origins."""
+        items = map(self._report_mixes, self.items()) if self._mixes else self.items()
+        return map(self._with_origins, items) if self._with_origins else items
+
     def own_iterator(self) -> Any:
         if not self.executor.optimizes:
             return self._source or self._open()
@@ -100,7 +106,14 @@ class Reading:
         try:
             if self._source is None and self._body and mark:
                 self._go_to(mark, self._body)
-            same_content, count = self._replay(target), self.count
+            same_content = True
+            for number, (count, _) in enumerate(self._bookmark.earlier_weights):
+                if self.count <= count <= target:
+                    same_content &= self._replay(count)
+                    for mix in self._mixes:
+                        mix.change_weights(number)
+            same_content, count = self._replay(target) and same_content, self.count
+            self._report_mixes(None)
             # A stage may do something after its last item, as a cache does.
             if mark and mark.ended and mark.count == count and next(self.items(), _END) is not _END:
                 self.met_other_samples("the epoch now goes on where it had ended")
@@ -130,6 +143,9 @@ class Reading:
         self.executor.release(seconds)
 
     def _follow(self, bookmark: Bookmark) -> None:
+        for count, _ in bookmark.earlier_weights:
+            if (mark := bookmark.mark) and count >= mark.count:  # The later items had the old weights.
+                bookmark = bookmark._replace(mark=mark._replace(digests=mark.digests[: count - mark.count]))
         self._bookmark = bookmark
         self._body = Body.from_bytes(bookmark.mark.body) if bookmark.mark else None
         self._slow_because = bookmark.mark and bookmark.mark.slow_because
@@ -144,6 +160,10 @@ class Reading:
         if (mark := self._bookmark.mark) and mark.samples:
             executor.expect(declared.loads(mark.samples))
             executor.draws_from_script = bool(mark.first_draws)
+        self._mixes: list[Any] = [node for node in executor.all_nodes if hasattr(node, "change_weights")]
+        for mix in self._mixes:
+            mix.follow(self._bookmark.earlier_weights, self._body.evidence if self._body else {})
+        self._with_origins = track(executor) if executor.options.track_origins else None
         executor.bind()
 
     def _close_pass(self) -> None:
@@ -301,6 +321,12 @@ class Reading:
     def _report_file(self, file: File) -> None:
         if self.marker.is_first_pass:
             self.listener.opened(Opened(self.count, file))
+
+    def _report_mixes(self, item: Any) -> Any:
+        for mix in self._mixes:
+            if counts := mix.news():
+                self.listener.mixed((self.count, counts))
+        return item
 
     def _report_skip(self, skip: Skip, error: Exception) -> None:
         if self.count < self.target:

@@ -254,7 +254,8 @@ class Stream(Reading):
     def _go_back(self, taken: int) -> bool:
         """Resume at the delivered item. False if that failed."""
         listener, self.listener, self._makes_marks = self.listener, _Quiet(self.listener), False
-        self._follow(Bookmark(self.marker.log.before(taken, 0), tuple(self._skips), in_mid_epoch=False))
+        mark, skips = self.marker.log.before(taken, 0), tuple(self._skips)
+        self._follow(self._bookmark._replace(mark=mark, skips=skips, in_mid_epoch=False))
         try:
             with ignoring_failure():
                 self._start_again(self.executor.first_draws)

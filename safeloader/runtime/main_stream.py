@@ -22,6 +22,7 @@ from safeloader.execution.marks import (
     counters_differ,
 )
 from safeloader.execution.nodes import own_code
+from safeloader.execution.origins import Mixed, SourceLog
 from safeloader.execution.reading import OTHER_COUNTS
 from safeloader.execution.runner import Reseeding, Runner, Started, Stream
 from safeloader.execution.skips import Skip
@@ -59,7 +60,7 @@ class MainStream:
         self._root: Any = pipe
         self._end: InProcessEnd | None = None
         self._runner = Runner("main", options, self, share)
-        self._marks = MarkLog()
+        self._marks, self.sources = MarkLog(), SourceLog()
         self._delivered: Callable[[], int] = lambda: 0
         self.is_read_ahead = False
         self._is_bound = self._is_fed = self._was_opened = self._may_seek = self._is_left = False
@@ -110,9 +111,15 @@ class MainStream:
             self._runner.before_seeding(self._root)
 
     def start(
-        self, output: Any, start: EpochStart, peers: Peers | None, delivered: Callable[[], int]
+        self,
+        output: Any,
+        start: EpochStart,
+        peers: Peers | None,
+        delivered: Callable[[], int],
+        earlier_weights: tuple[tuple[int, Any], ...] = (),
     ) -> None:
         self._merged.clear()
+        self.sources = SourceLog()
         was_merge = isinstance(self._root, Merge)
         self.find_root(output)
         self.started, self._marks, self._was_opened, self._delivered = None, MarkLog(), False, delivered
@@ -124,7 +131,7 @@ class MainStream:
         self.started = self._runner.start(
             self._root,
             start.label,
-            bookmark,
+            bookmark._replace(earlier_weights=earlier_weights),
             start.reseeding,
             peers and replace(peers, in_thread=self.is_prefetched),
             seeks=self._may_seek,
@@ -217,6 +224,10 @@ class MainStream:
         if len(self._marks) > MOST_MARKS:
             needed = self._delivered() - 1 if self._may_skip else math.inf
             self._marks.forget_before(needed, keep_first=not self._may_skip)
+            self.sources.at(needed)
+
+    def mixed(self, news: Mixed) -> None:
+        self.sources.extend([news])
 
     def counted(self) -> None:
         if self.is_read_ahead and (counters := self._runner.stream and self._runner.stream.counters()):
@@ -243,7 +254,7 @@ class MainStream:
             stream.read_again(stream.count)
         self._was_opened = True
         # Asked for at the first item, since a resume may first seek, or start the pass again.
-        items = chain.from_iterable(map(Stream.items, [stream]))
+        items = chain.from_iterable(map(Stream.output, [stream]))
         return items if self.count_merged is None else self._noting_merged(items, self.count_merged)
 
     def _noting_merged(self, items: Iterator[Any], count_merged: Callable[[], Merged]) -> Iterator[Any]:

@@ -33,8 +33,8 @@ class Shuffle(Buffered):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.spacing = self.pipe.buffer_size // 8 + 1
-        self._source = self.inputs[0].origin_source
-        self.sets_origin = self._source is not None  # type: ignore[misc]
+        self.origin_input = self.inputs[0].origin_source
+        self.sets_origin = self.origin_input is not None  # type: ignore[misc]
         self._rejected: float = 0  # Infinite if it is not known.
         self._arrivals: list[int] = []  # For each place in the buffer, `taken` as its item was read.
 
@@ -79,7 +79,7 @@ class Shuffle(Buffered):
                 generator.getrandbits(32 * min(left, _WORDS_AT_ONCE))
 
     def items(self) -> Generator[Any, Any, None]:
-        resumption, size, origin_source = self.start(), self.pipe.buffer_size, self._source
+        resumption, size, origin_source = self.start(), self.pipe.buffer_size, self.origin_input
         if resumption is None:
             self._rejected, self._arrivals = 0, []
             self.checkpoint(self.memo())

@@ -34,8 +34,8 @@ class ReadingAhead(Buffered):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._source = self.inputs[0].origin_source
-        self.sets_origin = self._source is not None  # type: ignore[misc]
+        self.origin_input = self.inputs[0].origin_source
+        self.sets_origin = self.origin_input is not None  # type: ignore[misc]
         self._gaps: deque[tuple[int, Gap]] = deque()
 
     def input_skipped(self, gap: Gap) -> bool:
@@ -54,7 +54,7 @@ class ReadingAhead(Buffered):
         return self.given, self.taken
 
     def _origin_of_input(self) -> Any:
-        return self._source and self._source.origin
+        return self.origin_input and self.origin_input.origin
 
 
 class ThreadPoolMap(ReadingAhead):
@@ -138,9 +138,9 @@ class Prefetch(ReadingAhead):
         regular, last = self._counted
         return regular if last is regular else regular + last
 
-    def fill(self) -> None:
+    def fill(self, *, always: bool = False) -> None:
         """Read as far ahead as its thread would have in time, if that may draw a seed."""
-        if self._reader and self.executor.thread_seeds.may_be_drawn(self.stage):
+        if self._reader and (always or self.executor.thread_seeds.may_be_drawn(self.stage)):
             self._reader.fill(self.label)
 
     def queue_skip(self, skip: Skip, error: Exception) -> None:

@@ -81,7 +81,7 @@ class Worker(Producer):
         return call_hook("worker_reset_fn", self.job.reset_fn, pipe, self.job.info, seeds)
 
     def produce(self) -> bool:
-        return self.senders[0].put(self.stream.items())
+        return self.senders[0].put(self.stream.output())
 
     def finish(self, failure: Failure | None = None) -> None:
         self._finished = True
