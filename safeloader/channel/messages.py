@@ -7,11 +7,13 @@ abandoned pass are never taken for the next one's. Between the main process and 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from safeloader.channel.failures import Failure
 from safeloader.execution import skips
 from safeloader.execution.marks import Bookmark, Counters, Leaving, Mark, Opened
+from safeloader.execution.origins import Mixed
 from safeloader.execution.runner import Reseeding
 from safeloader.execution.taps import Peers, Sampled
 
@@ -123,6 +125,7 @@ class Noted(NamedTuple):
     files: list[Opened]
     counters: Counters | None
     sampled: list[Sampled]
+    mixed: Sequence[Mixed] = ()
 
 
 class LeftOut(NamedTuple):

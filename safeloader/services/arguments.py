@@ -152,8 +152,9 @@ def check_options(options: Options, topology: Topology) -> None:
 
 
 def _check_executor(options: Options) -> None:
-    if not isinstance(options.optimize, bool):
-        raise ConfigError(f"optimize must be True or False, not {options.optimize!r}.")
+    for name, flag in ("optimize", options.optimize), ("track_origins", options.track_origins):
+        if not isinstance(flag, bool):
+            raise ConfigError(f"{name} must be True or False, not {flag!r}.")
     if not isinstance(options.resume, str) or options.resume not in ("auto", "seek", "replay"):
         raise ConfigError(f'resume must be "auto", "seek" or "replay", not {options.resume!r}.')
     if options.retries and importlib.util.find_spec("tenacity") is None:
@@ -162,6 +163,7 @@ def _check_executor(options: Options) -> None:
         'resume="seek"': options.resume == "seek",
         "max_skipped": options.max_skipped,
         "retries": options.retries,
+        "track_origins": options.track_origins,
     }
     for name in () if options.optimize else filter(wanted.get, wanted):
         raise ConfigError(

@@ -28,6 +28,7 @@ from safeloader.channel.sender import Sender, Unsendable, Window
 from safeloader.execution import skips
 from safeloader.execution.hooks import tell_stages
 from safeloader.execution.marks import Counters, Leaving, Mark, Opened
+from safeloader.execution.origins import Mixed
 from safeloader.execution.runner import Runner, Started, Stream
 from safeloader.execution.taps import Sampled
 from safeloader.options import Options
@@ -79,6 +80,7 @@ class Producer:
         self._opened: list[Opened] = []  # They wait for the next chunk, since files may be tiny.
         self._counters: Counters | None = None
         self._sampled: list[Sampled] = []
+        self._mixed: list[Mixed] = []
         self._reporting = main.connection.sending  # A second lock could be taken in either order.
         for sender in senders:
             sender.before_chunk = self._send_notes
@@ -116,6 +118,12 @@ class Producer:
         with self._reporting:
             self._sampled.append(sampled)
         if len(self._sampled) >= _MOST_UNREPORTED:
+            self._send_notes()
+
+    def mixed(self, news: Mixed) -> None:
+        with self._reporting:
+            self._mixed.append(news)
+        if not self.running:  # After a seek, the next chunk may be far off.
             self._send_notes()
 
     def counted(self) -> None:
@@ -179,7 +187,7 @@ class Producer:
         if self._base is None:
             self._base = self._pipe = self.prepare()
         self._runner.before_seeding(self._pipe)
-        self._opened, self._counters, self._sampled = [], None, []
+        self._opened, self._counters, self._sampled, self._mixed = [], None, [], []
         self._pipe = self.reset(self._base, message.seeds, _function(message.iter_reset_fn))
         return self._runner.start(
             self._pipe, message.epoch, message.bookmark, message.reseeding, message.peers, seeks=self.seeks
@@ -224,9 +232,9 @@ class Producer:
 
     def _send_notes(self) -> None:
         with self._reporting:
-            if self._opened or self._counters or self._sampled:
-                self.main.send(Noted(self.number, self._opened, self._counters, self._sampled))
-                self._opened, self._counters, self._sampled = [], None, []
+            if self._opened or self._counters or self._sampled or self._mixed:
+                self.main.send(Noted(self.number, self._opened, self._counters, self._sampled, self._mixed))
+                self._opened, self._counters, self._sampled, self._mixed = [], None, [], []
 
 
 def _function(pickled: bytes | None) -> Any:
