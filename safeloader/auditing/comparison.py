@@ -22,11 +22,11 @@ from safeloader.plan.plan import Plan
 
 _EXAMPLES = 3
 _NAMED_SUPPLIERS = 8
-_SPREADS = 3  # How far a count may lie outside those of the serial passes, where they differ.
+_SPREADS = 3  # If serial passes differ in their counts, a count may be off by this many times as much.
 # Two serial passes over a few samples can agree by chance, so more are made before a fault is reported.
 _FEW_SAMPLES = 1000
 _TRIALS_FOR_FEW, _TRIALS_FOR_MANY = 12, 3
-_MOST_ALTERED_BY_CHANCE = 3  # A rare augmentation, which none of those passes happened to show.
+_MOST_ALTERED_BY_CHANCE = 3  # So few may come from a rare augmentation that no serial pass showed.
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def _few_are_altered(found: Comparison) -> bool:
 
 
 def judge(number: int, epoch: Epoch, reference: Reference) -> EpochReport:
-    """The examples have their digests but no descriptions yet."""
+    """Count an epoch's faults. The examples have digests, but no descriptions yet."""
     report = _faults_of(number, epoch, reference)
     # A sample that failed in only one of the two passes is a bad one, and not a lost or an unexpected one.
     more = sum(len(delivery.skipped) for delivery in epoch) - reference.skipped
@@ -173,7 +173,7 @@ class Reference:
     counts: tuple[int, ...] = ()  # If they are not: their number in each serial pass.
     most_copies: int | None = None  # If they are not: how often a sample may come at the most.
     random: bool = False  # The serial passes differ.
-    limited: bool = False  # The limit ended them.
+    limited: bool = False  # The limit ended the serial passes.
     skipped: int = 0  # How many samples `max_skipped` left out of a serial pass.
 
 
@@ -215,7 +215,7 @@ def _reference_for(
         redrawn = replace(serial, noise=1, same_shuffles=True)
         keyless = passes.pipeline.key is None
         random = keyless and not same_samples(first, digests_in(passes.run(redrawn).epochs[0]))
-        most_copies = 1 if ceiling() == 1 else None  # A higher one may come from the limit.
+        most_copies = 1 if ceiling() == 1 else None  # With repeats, the limit may hide more of them.
         return Reference(serial, None, most_copies=most_copies, random=random, limited=True)
     if not differs(shared=False) and passes.pipeline.classic_workers is None and may_use_one_worker:
         # A shuffle before the sharder picks the samples, as in `shuffle().header(8)`.
@@ -224,7 +224,7 @@ def _reference_for(
     for trial in range(1, trials + 1):
         deliveries.extend(passes.run(replace(serial, noise=trial, shared_noise=trial)).epochs[0])
     counts = tuple(len(delivery.digests) for delivery in deliveries)
-    # Random content can be equal by chance, but keys name samples.
+    # Random content can be equal by chance, so only keys show that a sample came too often.
     return Reference(serial, None, counts, None if passes.pipeline.key is None else ceiling(), random=True)
 
 

@@ -158,7 +158,7 @@ def limit_for(pipeline: Pipeline, limit: int | None) -> int:
 
 
 def check_ended(passes: Passes, config: PassConfig) -> None:
-    """For a pipeline that was given no limit, and whose length only reading it can tell."""
+    """Refuse a pipeline without a limit that has turned out to be huge."""
     if any(delivery.limited for delivery in passes.run(config).epochs[0]):
         raise _too_long()
 
@@ -195,7 +195,7 @@ def _try_resume(passes: Passes, run: PassConfig, first: Epoch) -> ResumeReport |
         )
     slow = next(_reasons_to_replay(passes.pipeline, states), None)
     later = tuple(delivery.state for delivery in resumed if delivery.state)
-    if not slow and (slow := next(_reasons_to_replay(passes.pipeline, later), None)):  # The seek went wrong.
+    if not slow and (slow := next(_reasons_to_replay(passes.pipeline, later), None)):  # It failed to seek.
         slow += f" ({stages})" if (stages := _stages_with_a_state(passes.pipeline)) else ""
     for before, after in zip(saved, resumed, strict=True):
         rest = before.digests[sum(before.sizes[: items // 2]) :]

@@ -32,8 +32,6 @@ from safeloader.stages import Role, spec_of
 _SHOWN_VALUES = 4
 _LABEL_LENGTH = 120
 _LABELLED = 128  # The first samples are described, in case they turn out to be examples.
-
-
 MAIN_PROCESS = -1  # In place of a worker's number.
 
 
@@ -178,7 +176,10 @@ def splitter_for(flow: Flow, step: Step) -> Splitter:
 
 
 def keep_samples(flow: Flow, *, forgiving: bool) -> None:
-    """Edit the stages in place. `forgiving`: a function may fail, as on a short batch that it never sees."""
+    """Make the functions after each batch carry its samples along.
+
+    With `forgiving` their errors are ignored, as for a short batch that they would not see in training.
+    """
     inspected = flow.nearest_after(_looks_inside)
     for step in flow.steps:
         attribute = step.spec.function if _only_calls_its_function(step) else None
@@ -217,7 +218,7 @@ def _makes_plain_lists(batcher: Step) -> bool:
 
 
 def _only_calls_its_function(step: Step) -> bool:
-    """Once for each item, and in the thread that reads it."""
+    """Whether it calls a function once for each item, without threads."""
     return step.spec.node in ("map", "filter")
 
 
@@ -229,7 +230,7 @@ def _looks_inside(step: Step) -> bool:
 
 
 def _samples_in(item: Any) -> list[Any] | None:
-    """None if `item` is one sample."""
+    """The samples of a batch, or None if `item` is one sample."""
     if isinstance(item, _WithSamples):
         return item.samples
     if isinstance(item, DataChunk):
@@ -287,5 +288,5 @@ class _KeepSamples(partial[Any]):
 
 
 def _snapshots(samples: Iterable[Any]) -> list[Any]:
-    """A collate function often pops or replaces the fields of the samples that it is given."""
+    """Shallow copies, because a collate function often pops or replaces the fields of its samples."""
     return [copy.copy(sample) if isinstance(sample, dict | list) else sample for sample in samples]

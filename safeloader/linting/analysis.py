@@ -27,7 +27,7 @@ from safeloader.upstream.internals import fork_copies, is_loaded_map
 from safeloader.upstream.stages import is_shuffling
 
 _MAX_OPEN = 16  # Origins that are followed along one path at a time. The limit keeps the search linear.
-# These yield what their arguments yield.
+# Functions that pass on the items of their arguments.
 _ADAPTERS = {"chain", "enumerate", "filter", "from_iterable", "islice", "iter", "map", "zip", "zip_longest"}
 
 
@@ -59,7 +59,7 @@ class Diamond:
 
 
 def diamonds_in(flow: Flow) -> list[Diamond]:
-    """An origin is followed only until all its readers have met, which keeps stacked diamonds linear."""
+    """Find where paths join again. To stay linear, it forgets an origin once all its paths have met."""
     diamonds = []
     leaving: dict[Step, dict[Step, Path]] = {}
     for step in flow.steps:
@@ -121,9 +121,8 @@ def reads_streams(step: Step) -> bool:
 def passes_streams(step: Step) -> bool:
     if step.opaque:
         return False
-    if (
-        step.spec.function and step.role is Role.TRANSFORM
-    ):  # Of a (name, stream) pair, it changes only the name.
+    if step.spec.function and step.role is Role.TRANSFORM:
+        # The stream survives if the function changes only the name of a (name, stream) pair.
         return step.setting("input_col") == 0 and step.setting("output_col") is None and _gets_pairs(step)
     if step.role is Role.BRANCH and step.name == "unzip":
         column = step.inputs[0].setting("instance_ids")[step.setting("instance_id")]
@@ -220,7 +219,7 @@ def _edits(function: FunctionType, parameter: str) -> bool:
 
 
 def definition_of(function: FunctionType) -> ast.AST | None:
-    """None if its source is not at hand, as at a prompt."""
+    """The function's syntax tree. None if there is no source file, as at a prompt."""
     code = function.__code__
     return _definitions("".join(linecache.getlines(code.co_filename, function.__globals__))).get(
         code.co_firstlineno
@@ -245,7 +244,7 @@ def yielded_inputs(step: Step) -> list[Step]:
 
 
 def holds_position(pipe: DataPipe) -> bool:
-    """Whether its loop starts from an attribute that the loop advances, and that is not at zero now."""
+    """Whether `__iter__` would go on from a counter, such as `self.i`, that is not at zero now."""
     for loop in _yielding_loops(pipe):
         starts_from = _attributes(_header(loop), ast.Load)
         advanced = _attributes(loop, ast.Store)

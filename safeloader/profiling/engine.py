@@ -272,7 +272,7 @@ def _match(plan: Plan, recording: Recording) -> dict[int, Stage]:
 
 
 def _find_bottleneck(stages: Sequence[StageTime], workers: int) -> StageTime:
-    """The slowest stage. But workers share their time, so a single process that is busier goes first."""
+    """The slowest stage, unless the dispatcher or the main process is clearly busier than each worker."""
     loads: dict[str, float] = {}
     for stage in stages:
         copies = workers if stage.process == "worker" else 1

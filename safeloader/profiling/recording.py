@@ -191,7 +191,7 @@ class StageRow:
     label: str
     location: str | None
     inputs: list[int]  # Their rows.
-    is_loaders: bool  # The loader put it in, as it does the one that stands for the workers.
+    is_loaders: bool  # The loader added it, such as the stage that merges the workers' items.
 
 
 @dataclass(frozen=True)
@@ -316,7 +316,7 @@ class Recorder:
 
     def _call(self, function: Callable[..., Any], row: int, /, *arguments: Any) -> Any:
         clock = self._clocks.clock
-        # Time does not run out here, where the exception would pass for a failure of the channel.
+        # TimeIsUp must not be raised in here, where it would look like a failure of the channel.
         deadline, clock.deadline = clock.deadline, math.inf
         outer = clock.switch(row)
         try:
