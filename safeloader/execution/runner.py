@@ -245,11 +245,17 @@ class Stream(Reading):
             changes, ahead = {}, [] if seeks else [watch for watch in ahead if watch not in declared]
         for watch in ahead:
             watch.reseed()
-        for watch in sorted(changes, key=lambda each: each in declared):
-            if changes[watch] and not (executor.is_trusted(watch) or (is_repeatable and watch in declared)):
-                name = watch.name(next(iter(changes[watch])))
-                self._warn_once(_read_ahead(name, is_repeatable=is_repeatable, is_fed=is_fed))
-                break
+        # Name what the user can mend: an undeclared value, or else what kept a declared one from going back.
+        culprits = [
+            (watch in declared, not keeps_changing, watch.name(path))
+            for watch, paths in changes.items()
+            for path, keeps_changing in paths.items()
+            if not (executor.is_trusted(watch) or (is_repeatable and watch in declared))
+        ]
+        if culprits:
+            is_declared, _, name = min(culprits)
+            name = (is_declared and self.marker.carried()) or name
+            self._warn_once(_read_ahead(name, is_repeatable=is_repeatable, is_fed=is_fed))
 
     def _go_back(self, taken: int) -> bool:
         """Resume at the delivered item. False if that failed."""

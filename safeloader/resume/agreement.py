@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from safeloader.errors import warn_user
+from safeloader.errors import StateError, warn_user
 from safeloader.execution.memory import SharedGenerator
 from safeloader.resume.position import Epoch
 
@@ -50,11 +50,14 @@ def on_generators(
         if key in keys or not differ:
             alike.append(key)
     if keys and epoch.delivered:
-        warn_user(
+        message = (
             "Reading the earlier epochs again did not bring a generator before the sharder back to where it "
             "was, so the rest of this epoch may repeat or miss samples. For an exact resume, shard before "
             "the stage that holds it."
         )
+        if epoch.is_current:
+            raise StateError(f"{message} To start a new epoch instead, call seed() with another seed.")
+        warn_user(message)  # The release that saved the state would have loaded it.
     epoch.alike = alike
     if keys:
         epoch.reseeds = keys
