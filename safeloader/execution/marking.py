@@ -119,6 +119,7 @@ class Marker:
                 stack.enter_context(executor.threads_paused(executor.output))
             if has_run:
                 stack.enter_context(executor.memory.looked_at(count + ended))
+                self._warn_of_globals()
             remembers, carried = self._remembers(), self.carried() if has_run else None
             if seeks and self.is_first_pass and (executor.output.seeks or (ended and not carried)):
                 try:
@@ -172,4 +173,14 @@ class Marker:
                 self._listener.warn(
                     f"{problem}. A resume will read the epoch again instead. Return plain data, and only "
                     "what the stage holds itself: the loader positions its inputs."
+                )
+
+    def _warn_of_globals(self) -> None:
+        memory = self.executor.memory
+        for watch in memory.watches.values() if self.executor.options.shares_process else ():
+            if (name := watch.changed_global()) and memory.is_news(name):
+                self._listener.warn(
+                    f"A function changes {name}, which all the streams in one process share. If the items "
+                    "depend on it, they depend on the numbers of workers and ranks, and a resume may differ. "
+                    "Make the function an object, and keep the value in an attribute."
                 )

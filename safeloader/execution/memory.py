@@ -350,6 +350,7 @@ class Memory:
         self.stands_still = False  # Nothing has run since the last look.
         self.first_scalars: dict[int, dict[str, Any]] = {}  # Of each object with a state, before any epoch.
         self._share = share
+        self._named: set[str] = set()
         self._ignored: set[int] = set()
         self._unseeded: dict[int, Snapshot] = {}
         self._histories: dict[int, _History] = defaultdict(_History)
@@ -381,6 +382,12 @@ class Memory:
             yield
         finally:
             self.stands_still = False
+
+    def is_news(self, name: str) -> bool:
+        """True only the first time, so that one warning names each value."""
+        is_new = name not in self._named
+        self._named.add(name)
+        return is_new
 
     def snapshot(self, stage: Stage) -> Snapshot:
         pipe, spec = stage.pipe, stage.spec

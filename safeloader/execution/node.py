@@ -130,7 +130,9 @@ class Context:
                 if (each := pending.pop()) not in found:
                     found[each] = None
                     pending += each.inputs
-            self._before[node] = sorted(found, key=lambda each: each.stage.index)
+            # A stage's inner node is found after those that wrap it.
+            order = {each: (each.stage.index, -place) for place, each in enumerate(found)}
+            self._before[node] = sorted(found, key=order.__getitem__)
         return self._before[node]
 
     def threads_before(self, node: Node) -> list[Any]:

@@ -59,7 +59,6 @@ class Runner:
         self.stream: Stream | None = None
         self._name, self._options, self._listener, self._refusal = name, options, listener, refusal
         self._memory = Memory(share, has_company=name == "main" or options.shares_process)
-        self._warned: set[str] = set()
         self._lists: dict[int, Known | None] = {}
         self._graph: Graph | None = None
 
@@ -105,7 +104,7 @@ class Runner:
                 options.probe.attach(executor, self._name)
             return executor
 
-        self.stream = Stream(new_executor, self._listener, bookmark, self._name, self._warn_once)
+        self.stream = Stream(new_executor, self._listener, bookmark, self._name)
         if reseeding:
             memory.reseed_shared(self._name, *reseeding)
         self.stream.load_start()
@@ -119,11 +118,6 @@ class Runner:
         known = known_up_front(executor, self._lists) if executor.peers and executor.peers.replicated else []
         return Started(self.stream.marker.first_mark(), generators, known)
 
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            self._listener.warn(message)
-
 
 class Stream(Reading):
     """One is made for each epoch, once the graph has been seeded."""
@@ -134,19 +128,12 @@ class Stream(Reading):
         listener: Listener,
         bookmark: Bookmark,
         role: str,
-        warn_once: Callable[[str], object],
     ) -> None:
         super().__init__(new_executor, listener, bookmark)
         self.depends_on_taken = False  # Once it is left: whether another `Leaving.taken` would have mattered.
-        self._role, self._warn_once = role, warn_once
+        self._role = role
         self._memory = self.executor.memory
         self._filled: dict[Watch, int] = {}  # Each cache that this epoch has filled, and at which item.
-
-    @property
-    def state(self) -> Any:  # Until producer.py has followed.
-        from types import SimpleNamespace
-
-        return SimpleNamespace(savepoints=SimpleNamespace(remembers=lambda: self.depends_on_taken))
 
     @property
     def may_remember(self) -> bool:
@@ -166,17 +153,19 @@ class Stream(Reading):
         `leaving` is None if only the stream's own threads have read ahead.
         """
         try:
-            for watch in self._memory.watches.values() if self._role == "main" else ():
-                watch.blame_script(only_new=True)
+            for watch in self._memory.watches.values():
+                if self._role == "main" and watch.is_within_scripts_reach:
+                    watch.blame_script(only_new=True)
             if leaving:
                 self._leave_read_ahead(leaving)
             elif self.count and not self.ended:
                 self._leave_threads()
         finally:
             self.close(seconds)
-        with self._memory.looked_at(math.inf):
-            self._warn_of_globals()
-            return self.marker.carried()
+        if leaving or not self.ended:  # Otherwise the last mark has looked.
+            for watch in self._memory.watches.values():
+                watch.look()
+        return self.marker.carried()
 
     def _leave_read_ahead(self, leaving: Leaving) -> None:
         # A stage that counts its epochs has to count this one in every stream.
@@ -255,7 +244,8 @@ class Stream(Reading):
         if culprits:
             is_declared, _, name = min(culprits)
             name = (is_declared and self.marker.carried()) or name
-            self._warn_once(_read_ahead(name, is_repeatable=is_repeatable, is_fed=is_fed))
+            if self._memory.is_news(name):
+                self.listener.warn(_read_ahead(name, is_repeatable=is_repeatable, is_fed=is_fed))
 
     def _go_back(self, taken: int) -> bool:
         """Resume at the delivered item. False if that failed."""
@@ -302,15 +292,6 @@ class Stream(Reading):
                     watch.blame_script(only_new=False)
             else:
                 yield item
-
-    def _warn_of_globals(self) -> None:
-        for watch in self._memory.watches.values() if self.executor.options.shares_process else ():
-            if name := watch.changed_global():
-                self._warn_once(
-                    f"A function changes {name}, which all the streams in one process share. If the items "
-                    "depend on it, they depend on the numbers of workers and ranks, and a resume may differ. "
-                    "Make the function an object, and keep the value in an attribute."
-                )
 
 
 class _Quiet:

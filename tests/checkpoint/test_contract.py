@@ -19,7 +19,7 @@ import torch
 
 from safeloader import LintError, LoaderWarning, SafeDataLoader2, from_dataset
 
-from torchdata.datapipes.iter import IterDataPipe
+from torchdata.datapipes.iter import IterableWrapper, IterDataPipe
 
 from tests.checkpoint.generated import DeclaredCounter, DeclaredPacker, Jitter, Packer, Unseen
 from tests.checkpoint.test_leaving import DeclaredGoesOn, GoesOn
@@ -367,3 +367,33 @@ def test_a_state_grows_no_faster_than_its_skips(caplog):
     (_, few), (collections, many) = cost(1000), cost(10_000)
     assert collections <= 2
     assert many < 11 * few
+
+
+SEEN = []
+
+
+def noting(item):
+    SEEN.append(item)
+    return item
+
+
+def test_streams_in_one_process_name_a_global_that_changes_once():
+    loader = loader_of(sharded(400).map(noting), MP(1, "fork"), num_streams=4)
+    with loader, pytest.warns(LoaderWarning, match="A function changes .*SEEN") as said:
+        assert [sorted(loader) for _ in range(2)] == [list(range(400))] * 2
+    assert sum("A function changes" in str(each.message) for each in said) == 1
+
+
+class Row(list):
+    def __deepcopy__(self, memo):
+        return counted(Row(self))
+
+
+def test_streams_in_one_process_copy_a_list_item_by_item():
+    pipe = IterableWrapper([Row([index]) for index in range(1000)]).sharding_filter()
+    with loader_of(pipe.map(lambda row: row.append(0) or row[:]), num_streams=8) as loader:
+        items = iter(loader)
+        CALLS.value = 0
+        assert list(islice(items, 8)) == [[index, 0] for index in range(8)]
+        assert CALLS.value < 1000
+        assert list(loader) == [[index, 0] for index in range(1000)]

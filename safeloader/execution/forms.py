@@ -1,3 +1,0 @@
-"""Moved."""
-
-from safeloader.execution.nodes import *  # noqa: F403

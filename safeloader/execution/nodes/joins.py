@@ -1,3 +1,0 @@
-"""Moved."""
-
-from safeloader.execution.nodes.control import *  # noqa: F403

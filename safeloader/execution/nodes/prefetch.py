@@ -1,3 +1,0 @@
-"""Moved."""
-
-from safeloader.execution.nodes.threads import *  # noqa: F403

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from safeloader.execution import marking  # noqa: F401

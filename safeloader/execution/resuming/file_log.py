@@ -1,3 +1,0 @@
-"""Moved."""
-
-from safeloader.execution.marks import *  # noqa: F403

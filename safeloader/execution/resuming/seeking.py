@@ -1,3 +1,0 @@
-"""Moved."""
-
-from safeloader.execution.reading import *  # noqa: F403

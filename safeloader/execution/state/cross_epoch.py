@@ -1,3 +1,0 @@
-"""Moved."""
-
-from safeloader.execution.memory import *  # noqa: F403

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from safeloader.execution.declared import *  # noqa: F403

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from safeloader.rng import *  # noqa: F403

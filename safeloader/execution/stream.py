@@ -1,3 +1,0 @@
-"""Moved."""
-
-from safeloader.execution.runner import *  # noqa: F403

@@ -1,3 +1,0 @@
-"""Moved to safeloader/rng.py."""
-
-from safeloader.rng import *  # noqa: F403
