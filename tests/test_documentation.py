@@ -125,7 +125,7 @@ def test_the_documented_errors_and_state_keys_are_the_real_ones():
     assert errors == {
         cls.__name__: cls.__bases__[1].__name__ for cls in safeloader.SafeLoaderError.__subclasses__()
     }
-    keys = {key for row in table("resume.md", "The format") for key in quoted(row[0])}
+    keys = {key for row in table("state-format.md", "Keys") for key in quoted(row[0])}
     assert keys == set(SafeDataLoader2(IterableWrapper([1])).state_dict()["safeloader"])
 
 
