@@ -78,7 +78,7 @@ def chooses_samples(stage: Stage, graph: Graph) -> bool:
         return False
     if (table := _table_of(stage)) is not None:
         return not table.inputs
-    if spec.opaque or not stage.inputs:
+    if spec.opaque or not stage.inputs or spec.name == "Sampler":
         return True
     if spec.function and getattr(type(vars(stage.pipe).get(spec.function)), "looks_up_samples", False):
         return True
@@ -88,6 +88,8 @@ def chooses_samples(stage: Stage, graph: Graph) -> bool:
 def runs_users_code(stage: Stage) -> bool:
     if (table := _table_of(stage)) is not None:
         return table.spec.opaque or bool(table.inputs) or not is_in_memory(data_of(table.pipe))
+    if stage.spec.name == "Sampler":  # It runs a sampler of torch's or the user's, which may draw.
+        return True
     data = data_of(stage.pipe)
     return stage.spec.opaque or bool(callables_of(stage.pipe)) or not is_in_memory(data)
 
