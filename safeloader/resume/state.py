@@ -1,4 +1,4 @@
-"""Write a position as a state, and read it back. docs/resume.md describes each field.
+"""Write a position as a state, and read it back. docs/state-format.md describes each field.
 
 torch.distributed.checkpoint loads key by key into a fresh state. So no format may add a key or nest one, and
 what a new one adds goes into the text of `pipeline`.
