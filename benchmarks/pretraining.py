@@ -96,7 +96,9 @@ LOADERS = {OURS: ours, "Grain": with_grain, "Zephon": with_zephon, "A user's Pac
 def tokens_per_second(name, kind, split, duration):
     torch.set_num_threads(1)
     batches = LOADERS[name](corpora(kind), split)
-    assert tuple(next(batches).shape) == (BATCH_SIZE, LENGTH)
+    # The start of an endless run does not count.
+    for batch in islice(batches, int(300 * min(duration, 1)) + 1):
+        assert tuple(batch.shape) == (BATCH_SIZE, LENGTH)
     start, count = time.perf_counter(), 0
     while (elapsed := time.perf_counter() - start) < duration:
         next(batches)

@@ -30,19 +30,21 @@ class SourceLog:
     """One stream's counts. It has read ahead, so the later ones wait until their items are delivered."""
 
     def __init__(self) -> None:
-        self._counts: Counts = {}
         self._later: deque[Mixed] = deque()
+        self._counts: Counts = {}
         self._lock = threading.Lock()  # A prefetching thread may take in the stream's news.
 
     def extend(self, news: Iterable[Mixed]) -> None:
         self._later.extend(news)
 
-    def at(self, count: float) -> Counts:
-        """As of that many items. It forgets the earlier ones."""
+    def advance(self, delivered: float) -> None:
         with self._lock:
-            while self._later and self._later[0][0] <= count:
+            while self._later and self._later[0][0] <= delivered:
                 self._counts |= self._later.popleft()[1]
-            return self._counts.copy()
+
+    def at(self, delivered: float) -> Counts:
+        self.advance(delivered)
+        return self._counts.copy()
 
 
 class Tracked(NamedTuple):

@@ -174,7 +174,7 @@ class Mixer(IterDataPipe[T]):
     def size_of(self, item: Any) -> float:
         if self.size is None:
             return 1
-        if self.size is len and type(item) is not list and isinstance(item, Mapping):
+        if self.size is len and hasattr(item, "keys"):
             if "input_ids" not in item:
                 raise ConfigError(
                     f"size=len would count the fields of a dict, which are {list(item)}. Tokenize before "
@@ -282,7 +282,7 @@ class Mixing(Join):
 
     def items(self) -> Generator[Any, Any, None]:
         self._use_weights(*(self.start() or (0, None)))
-        size_of = self.pipe.size_of
+        size_of = None if self.pipe.size is None else self.pipe.size_of
         opened: dict[str, tuple[Node, Iterator[Any], Any, list[Any]]] = {}
         while True:
             while self._given >= self._next_change:
@@ -298,7 +298,7 @@ class Mixing(Join):
                     raise
                 raise _no_samples(name) from None
             try:
-                size = size_of(item)
+                size = size_of(item) if size_of else 1
             except Exception as error:
                 self.blame(error, item, f"the source {name!r}")
                 raise

@@ -79,10 +79,7 @@ class Rows:
 
     def document(self, item: Any) -> Document:
         """A copy, because the pipeline may use the item's memory again."""
-        if type(item) is not list and isinstance(item, Mapping):
-            fields = _fields_of(item)
-        else:
-            fields = {"input_ids": _array_of("input_ids", item)}
+        fields = _fields_of(item) if hasattr(item, "keys") else {"input_ids": _array_of("input_ids", item)}
         size, length = len(fields["input_ids"]), self._pipe.length
         if size > length and not self._pipe.split:
             raise ValueError(
@@ -155,7 +152,7 @@ def _array_of(name: str, values: Any) -> Any:
             return np.frombuffer(struct.pack(f"{len(values)}q", *values), np.int64)
         except struct.error:
             pass
-    array = values.numpy() if isinstance(values, torch.Tensor) else np.asarray(values)
+    array = values.numpy() if type(values) is torch.Tensor else np.asarray(values)
     kind = array.dtype.kind
     if array.ndim != 1 or (len(array) and kind not in ("iu" if name == "input_ids" else "iubf")):
         shape = f" of shape {array.shape} and type {array.dtype}" if array.ndim else ""
