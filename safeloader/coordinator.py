@@ -21,6 +21,7 @@ from safeloader.errors import ConfigError, RankError, SafeLoaderError, StateErro
 from safeloader.execution.digests import Summary, Verdict, compare, fields_of, parts_of
 from safeloader.execution.marks import Leaving
 from safeloader.execution.nodes.control import ALL_EMPTY
+from safeloader.execution.origins import Unwrapper
 from safeloader.execution.reading import OTHER_ITEMS
 from safeloader.execution.reshuffles import DrawnSeeds, Reshuffles
 from safeloader.execution.runner import Reseeding
@@ -32,6 +33,7 @@ from safeloader.ranks.group import Ranks
 from safeloader.ranks.parallel import Start
 from safeloader.resume import agreement, pipes
 from safeloader.resume import state as states
+from safeloader.resume.contents import log_changes
 from safeloader.resume.position import Epoch, Leader, Position
 from safeloader.resume.setup import Setup, check_own_state, check_topology
 from safeloader.resume.state import Saved
@@ -40,7 +42,7 @@ from safeloader.rng import DRAWING, generators_untouched, saved_states
 from safeloader.runtime.iterator import SafeIterator
 from safeloader.runtime.local import LocalStreams
 from safeloader.runtime.run import Run
-from safeloader.runtime.stats import EpochTimer, Stats
+from safeloader.runtime.stats import EpochTimer, SourceStats, Stats, source_totals
 from safeloader.services import arguments, checks
 from safeloader.services.groups import has_process_group
 from safeloader.services.topology import restores_itself
@@ -65,6 +67,7 @@ class Coordinator:
 
     def __init__(self) -> None:
         self.position = Position()
+        self.unwrapper = Unwrapper()
         self.local: LocalStreams | None = None
         self._template: Template | None = None
         self._own_datapipe: object = None  # Any other `loader.datapipe` was assigned by the script.
@@ -394,6 +397,8 @@ class Coordinator:
         with self._local.announcing_errors():
             self._fast_forward()
         items = self._items = self._items or self._local.items()
+        if self._template and self._template.options.track_origins:
+            items = map(self.unwrapper, items)
         if (steps := epoch.dealt.steps) is None:
             return items
         items = islice(items, max(steps - position.delivered, 0))
@@ -505,7 +510,16 @@ class Coordinator:
         return self.local.skipped(self.position.delivered, epoch.finished) if epoch else []
 
     def stats(self) -> Stats:
-        return self._timer.stats() if self._timer else Stats()
+        self._note_sources()
+        known, mixes = self.position.sources, self._template.contents.weights if self._template else {}
+        sources = {name: SourceStats(*known.get(name, ())) for names in mixes.values() for name in names}
+        return replace(self._timer.stats() if self._timer else Stats(), sources=sources)
+
+    def _note_sources(self) -> None:
+        position = self.position
+        is_there = self.local and self._entered and self._entered is position.epoch and self._to_skip is None
+        if is_there and self._template and self._template.contents.weights:
+            position.sources = source_totals(self._local.source_counts(position.delivered))
 
     def seed(self, loader: DataLoader2, seed: int) -> None:
         if self.position.set_seed(seed):
@@ -538,6 +552,7 @@ class Coordinator:
         with DRAWING:
             self.position.count_delivered()
             self.save_progress()
+            self._note_sources()
             return states.write_state(
                 self.position,
                 template.setup(self.position.ranks_alike),
@@ -562,6 +577,7 @@ class Coordinator:
             template.adapted |= bool(saved.setup and saved.setup.adapted)
         _fit(saved, template)
         service_state = states.service_state(saved, loader.reading_service, is_trusted=wants_pipe)
+        _steer(saved, template)
 
         self._stop(loader)
         self.adopt(loader, template)
@@ -662,6 +678,7 @@ class Coordinator:
             self._skipped = self.skipped()
             if not sys.is_finalizing():
                 self.save_progress()
+                self._note_sources()
         finally:
             self.local = None
             self._forget_runs()
@@ -702,6 +719,19 @@ def _fit(saved: Saved, template: Template) -> None:
     if group_known:
         _move(position, template)
         check_own_state(saved.setup, setup, position)
+
+
+def _steer(saved: Saved, template: Template) -> None:
+    """Have each `mix` go on with its present weights, from the saved position."""
+    setup, position, epoch = template.setup(), saved.position, saved.position.epoch
+    if saved.setup and (saved.setup.rank, saved.setup.world_size) != (setup.rank, setup.world_size):
+        position.sources = {}  # This rank's own are known once its streams are at the position.
+    if changes := template.contents.changed_shares(saved.weights):
+        if epoch and epoch.dealt.used(epoch.delivered) and (template.goes_on or not epoch.finished):
+            template.check_change_of_weights(position)
+        position.change_weights(saved.weights)
+        if not setup.rank:
+            log_changes(changes)
 
 
 def _move(position: Position, template: Template) -> None:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from typing_extensions import Self
 
 from safeloader.coordinator import Coordinator
+from safeloader.errors import ConfigError
 from safeloader.execution.skips import Skipped
 from safeloader.hooks import LoaderHooks, refuse_as_dataset
 from safeloader.isolation.copying import isolate
@@ -52,6 +53,7 @@ class SafeDataLoader2(LoaderHooks[T_co]):
         retries: Further attempts after an I/O error.
         epoch_length: Items per epoch and rank, where the pipeline has no length.
         num_streams: A fixed number of copies of the pipeline, for the same batches on any ranks and workers.
+        track_origins: Have `origins` say where the samples of each item came from.
     """
 
     _terminated = True  # Until construction has succeeded, there is nothing to shut down.
@@ -76,6 +78,7 @@ class SafeDataLoader2(LoaderHooks[T_co]):
         retries: int = 0,
         epoch_length: int | None = None,
         num_streams: int | None = None,
+        track_origins: bool = False,
     ) -> None:
         arguments.check_datapipe(datapipe)
         adapters = arguments.adapters_from(datapipe_adapter_fn)
@@ -93,6 +96,7 @@ class SafeDataLoader2(LoaderHooks[T_co]):
             retries,
             epoch_length,
             num_streams,
+            track_origins,
         )
         arguments.check_options(self._options, topology_of(reading_service, group=group))
         self._share = arguments.shared_from(share)
@@ -125,8 +129,15 @@ class SafeDataLoader2(LoaderHooks[T_co]):
         return self._coordinator.skipped()
 
     @property
+    def origins(self) -> list[str]:
+        """Where each sample of the last delivered item came from, such as a file and a line."""
+        if not self._options.track_origins:
+            raise ConfigError("This loader does not know origins. Make it with track_origins=True.")
+        return self._coordinator.unwrapper.origins
+
+    @property
     def stats(self) -> Stats:
-        """The items, seconds and waiting of the current or last epoch."""
+        """The items, seconds and waiting of the current or last epoch, and what a `mix` has taken."""
         return self._coordinator.stats()
 
     def seed(self, seed: int) -> None:
@@ -191,6 +202,7 @@ class SafeDataLoader2(LoaderHooks[T_co]):
         retries: int = 0,
         epoch_length: int | None = None,
         num_streams: int | None = None,
+        track_origins: bool = False,
     ) -> Self:
         """A loader over the state's pipe, at its position. This unpickles: use only states that you trust."""
         given = locals()

@@ -182,19 +182,39 @@ class Template:
         assert saved.setup is not None
         rank, epoch = rank_in(self.options.process_group), saved.position.epoch
         style, checks = formats.fingerprint_style(saved.version), self.options.checks
+        contents = self.contents.without_added_sources(saved.weights)
         current = (
             self.fingerprint
-            if style is PORTABLE
-            else fingerprint_of(self._graph, style, self.contents.file_lists)
+            if style is PORTABLE and contents is self.contents
+            else fingerprint_of(contents.graph, style, contents.file_lists)
         )
-        check_pipeline(saved.setup, current, self._graph, rank, checks)
+        check_pipeline(saved.setup, current, contents.graph, rank, checks)
         in_mid_epoch = bool(
             epoch and epoch.dealt.used(epoch.delivered) and (self.goes_on or not epoch.finished)
         )
         if saved.contents and (saved.setup.rank == rank or saved.setup.ranks_alike):
-            self.contents.check(saved.contents, checks, in_mid_epoch=in_mid_epoch)
+            contents.check(saved.contents, checks, in_mid_epoch=in_mid_epoch)
         if saved.contents and saved.setup.rank == rank and in_mid_epoch:
-            self.contents.check_arrays(saved.contents, formats.on_other_content(saved.version, checks))
+            contents.check_arrays(saved.contents, formats.on_other_content(saved.version, checks))
+
+    def check_change_of_weights(self, position: Position) -> None:
+        """Each stream changes its weights after a known one of its items, so the user has to get those."""
+        workers = position.streams.workers if position.streams else self._as_divided.workers
+        placed = place(self._graph, workers)
+        first = placed[self._graph.stages[0]]
+        obstacles = [f"{name} may make other items" for name in self._topology.custom_services]
+        for stage, process in placed.items():
+            passes_on = (stage.spec.reads_in_thread or stage.spec.syncs_ranks) and not stage.spec.opaque
+            is_ours = self.options.optimize and stage.spec.node
+            if process is Process.DISPATCHER or (process is not first and not passes_on):
+                obstacles.append(f"{stage.name} does not run in the same process as the rest")
+            elif process is first and stage.spec.reads_in_thread and not is_ours:
+                obstacles.append(f"{stage.name} had read ahead by an unknown amount")
+        if obstacles:
+            raise StateError(
+                f"The weights of mix cannot change at this resume, because {obstacles[0]}. Resume with the "
+                "saved weights, or start afresh without this state."
+            )
 
     def runs_as_begun(self, position: Position) -> bool:
         """Whether this loader makes the streams that the position's epoch began with, on the same ranks."""

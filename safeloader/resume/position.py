@@ -13,8 +13,10 @@ import zlib
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import partial
+from typing import Any
 
 from safeloader.execution.reshuffles import DrawnSeeds
+from safeloader.resume.contents import Weights
 from safeloader.resume.entropy import Entropy
 from safeloader.resume.formats import VERSION
 from safeloader.resume.progress import RankProgress
@@ -54,6 +56,8 @@ class Epoch:
     needs_replay: bool = True  # In the history. False if only a rank without marks has to read it again.
     format: int = VERSION  # Of the release that began it, in whose order it has to be finished.
     dealt: Dealt = field(default_factory=Dealt)
+    # For each resume that changed the weights of a `mix`: the items delivered by then, and the old weights.
+    earlier_weights: list[tuple[int, Weights]] = field(default_factory=list)
 
     @property
     def is_current(self) -> bool:
@@ -89,6 +93,7 @@ class Position:
     ranks_alike: bool = True  # Every rank has the same pipeline, arguments and all.
     streams: Streams | None = None  # Of `epoch`, if they are known.
     leader: Leader | None = None
+    sources: dict[str, list[Any]] = field(default_factory=dict)  # This rank's last known `stats.sources`.
     phase: Phase = Phase.BETWEEN
     loaded: bool = False  # From a state, with nothing read since.
 
@@ -159,6 +164,9 @@ class Position:
         if self.is_resuming and self.epoch:
             if self.streams is None:  # Such a state resumes only on its own topology.
                 self.epoch.dealt = replace(dealt, balanced=dealt.balanced and self.epoch.is_current)
+            # A framework may have moved the position back, to before a change of weights.
+            used = self.epoch.dealt.used(self.epoch.delivered)
+            self.epoch.earlier_weights = [(min(at, used), old) for at, old in self.epoch.earlier_weights]
             return self.epoch
         number = self.epoch.number + 1 if self.epoch else 0
         new = partial(
@@ -238,6 +246,11 @@ class Position:
             not dealt.has_moved or dealt.end is None
         ):  # Otherwise it keeps the number of items that it began with.
             dealt.end = now.end and dealt.start + dealt.offset + now.end
+
+    def change_weights(self, old: Weights) -> None:
+        """All that has been delivered was mixed with `old`, or with still earlier weights."""
+        for epoch in filter(None, [*self.history, self.epoch]):
+            epoch.earlier_weights.append((epoch.dealt.used(epoch.delivered), old))
 
     def forget_streams(self) -> None:
         """The next epoch has other streams, to which nothing of these can carry over."""

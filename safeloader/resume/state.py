@@ -19,6 +19,7 @@ from typing import Any
 from safeloader.errors import StateError, warn_user
 from safeloader.execution.reshuffles import DrawnSeeds
 from safeloader.resume import formats
+from safeloader.resume.contents import Weights
 from safeloader.resume.entropy import Entropy
 from safeloader.resume.fingerprint import Fingerprint
 from safeloader.resume.formats import VERSION
@@ -33,7 +34,7 @@ from safeloader.upstream.states import PIPE_KEY, RANDOMNESS_KEY, SERVICE_KEY, lo
 KEY = "safeloader"
 _EDITABLE = ("delivered", "finished")  # By scripts whose framework reads one item ahead.
 _BYTES = ("torch_generator", "history")
-_EPOCH_EXTRAS = ("reseeds", "alike", "label", "exhausted", "whole", "format")
+_EPOCH_EXTRAS = ("reseeds", "alike", "label", "exhausted", "whole", "format", "earlier_weights")
 
 
 def _is_int(value: object, least: float = -float("inf")) -> bool:
@@ -96,6 +97,10 @@ class Saved:
     service: Any
     version: int = VERSION
 
+    @property
+    def weights(self) -> Weights:
+        return dict((self.contents or {}).get("weights", {}))
+
 
 def write_state(
     position: Position, setup: Setup, contents: dict[str, Any], pipe: bytes | None, service: Any, draws: bool
@@ -139,6 +144,7 @@ def write_state(
         "remembers": position.remembers,
         "streams": position.streams and dataclasses.asdict(position.streams),
         "own_generator": own_generator,
+        "sources": position.sources,
         # torch.distributed.checkpoint may keep each field from another rank, so the text has them all.
         "fields": _as_json(own) if setup.job_size > 1 else None,
     }
@@ -274,6 +280,7 @@ def _position(own: Mapping[str, Any], inner: Mapping[str, Any], history: list[An
         progress=inner["progress"],
         remembers=inner["remembers"],
         streams=inner["streams"] and Streams(**inner["streams"]),
+        sources=inner.get("sources", {}),
         phase=Phase.RESUMING if started and not epoch.finished else Phase.BETWEEN,
         loaded=True,
     )

@@ -19,6 +19,7 @@ from typing import Any
 
 from safeloader.errors import warn_user
 from safeloader.execution.marks import Leaving
+from safeloader.execution.origins import Counts
 from safeloader.execution.reshuffles import Reshuffles
 from safeloader.execution.runner import Reseeding
 from safeloader.execution.skips import CountedSkip, Skipped
@@ -168,6 +169,7 @@ class LocalStreams:
         if (lockstep := self._lockstep) is not None:
             lockstep.lengths, lockstep.balanced = dealt.lengths, dealt.balanced
             lockstep.start, lockstep.shared = dealt.used(0), shared
+        changes = [(dealing.taken(at, dealt.lengths), old) for at, old in epoch.earlier_weights]
         for run in self.runs:
             seeds = for_epoch(epoch.generator, epoch.repeat)
             drawn = epoch.draws if self.is_own or not run.sequences[0] else copy.deepcopy(epoch.draws)
@@ -184,6 +186,7 @@ class LocalStreams:
             # Several streams must not draw from one generator, nor may peers draw from their scripts'.
             if is_moved and (streams.sequences > 1 or dealt.ranks > 1 or self._has_outsiders):
                 run.generators = StageGenerators(f"{epoch.generator} {run.rank}")
+            run.earlier_weights = [([taken[each] for each in run.sequences], old) for taken, old in changes]
             run.begin_epoch(start, peers, self.comparison, partial(self._taken_now, run, delivered))
         self.begin_window()
         return seeds
@@ -227,6 +230,11 @@ class LocalStreams:
             parts = _by_stream(progress) if self._is_fixed else [progress]
             found |= dict(zip(run.sequences, parts, strict=True))
         return found
+
+    def source_counts(self, steps: int) -> list[Counts]:
+        """What the mixes of each stream that is read here had taken for the epoch's first steps."""
+        taken = partial(self._dealt.taken_from, steps=steps)
+        return [counts for run in self.runs for counts in run.source_counts(taken(run.sequences))]
 
     def lengths(self) -> list[int | None]:
         """Of all sequences, as far as they have run out. Without dealing, only the merge has seen that."""

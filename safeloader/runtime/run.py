@@ -12,8 +12,9 @@ from functools import partial
 from typing import Any
 
 from safeloader.errors import explain, warn_user
-from safeloader.execution.marks import Counters, Leaving
+from safeloader.execution.marks import Bookmark, Counters, Leaving
 from safeloader.execution.memory import SharedGenerator
+from safeloader.execution.origins import Counts, Unwrapper
 from safeloader.execution.runner import Reseeding, Started
 from safeloader.execution.skips import CountedSkip, Skip, Skipped
 from safeloader.execution.taps import Known, Peers, Sampled
@@ -26,6 +27,7 @@ from safeloader.ranks.lockstep import Lockstep
 from safeloader.ranks.parallel import StageGenerators
 from safeloader.ranks.read_ahead import ReadAhead
 from safeloader.ranks.service import Distributed
+from safeloader.resume.contents import Weights
 from safeloader.resume.progress import EpochStart, RankProgress
 from safeloader.runtime.comparison import MAIN, Comparison, StreamId
 from safeloader.runtime.main_stream import MainStream
@@ -33,6 +35,7 @@ from safeloader.runtime.supervised import MultiProcessing, supervise
 from safeloader.services.topology import leaves
 from safeloader.upstream.api import DataPipe
 from safeloader.upstream.services import take_group_of
+from safeloader.workers import order
 from safeloader.workers.passes import NOTHING_MERGED, EpochOrders, Merged
 from safeloader.workers.pool import Pool
 from safeloader.workers.supervisor import Supervisor
@@ -93,6 +96,8 @@ class Run:
         self.ledger = SkipLedger(options.max_skipped)
         self.rank, self.sequences = 0, [0]  # What it is among the epoch's streams.
         self.is_dealt = False
+        # For each change of a `mix`: the items of each of its sequences by then, and the old weights.
+        self.earlier_weights: list[tuple[list[int], Weights]] = []
         self.generators: StageGenerators | None = None  # For its stages in this process.
         self._service = service
         self._options = options
@@ -150,7 +155,7 @@ class Run:
         if pool:
             pool.orders = EpochOrders(
                 start.label,
-                [start.bookmark(1 + index) for index in range(len(pool.children))],
+                self._bookmarks(start, pool),
                 start.reseeding,
                 lambda: self._merged(taken()),
                 lambda worker, skip, error, merged: self._count_skip(skip, error, 1 + worker, merged),
@@ -167,7 +172,12 @@ class Run:
                 self.output = iter_reset_fn(self.output)
         elif start.seeds_stages:
             OPERATIONS.seed_graph(self.output, start.seeds)
-        self._main.start(self.output, start, peers and replace(peers, number=self.rank), taken)
+        earlier = tuple((counts[0], old) for counts, old in self.earlier_weights if counts[0])
+        own_peers = peers and replace(peers, number=self.rank)
+        self._main.start(self.output, start, own_peers, taken, () if pool else earlier)
+        if pool and self._options.track_origins:
+            is_last = self.is_under_output and self._main.started is None
+            pool.unwrapper = None if is_last else Unwrapper()
         self._main.is_read_ahead = self.reads_ahead
         hides_merged = self.reads_ahead and not self._main.only_passes_on
         self._main.count_merged = pool.merged if pool and hides_merged else None
@@ -228,6 +238,13 @@ class Run:
         """What a state needs of this run. It asks nothing of the workers."""
         marks = [self._main.mark(taken), *(pool.marks(self._merged(taken)) if (pool := self.pool) else ())]
         return RankProgress(tuple(marks), tuple(self.ledger.entries), counters=self._main.counters(taken))
+
+    def source_counts(self, taken: int) -> list[Counts]:
+        """Those of each stream that runs a `mix`, as of that many items."""
+        own = [self._main.sources.at(taken)]
+        if (pool := self.pool) is None:
+            return own
+        return own if own[0] else pool.source_counts(self._merged(taken))
 
     def skipped(self, taken: int, finished: bool) -> list[Skipped]:
         """Without those that the lockstep or a thread has read ahead to."""
@@ -303,6 +320,18 @@ class Run:
         """Whether this process may read its stream further than the user has."""
         has_own_generators = self.lockstep is not None and self.lockstep.generators is not None
         return self.is_dealt or has_own_generators or self._main.is_prefetched
+
+    def _bookmarks(self, start: EpochStart, pool: Pool) -> list[Bookmark]:
+        """For each worker, and then for the dispatcher."""
+        bookmarks = [start.bookmark(1 + index) for index in range(len(pool.children))]
+        marks = (each.mark for each in bookmarks[: len(pool.workers)])
+        lengths = [mark.count if mark and mark.ended else math.inf for mark in marks]
+        for counts, old in self.earlier_weights:
+            for index, count in enumerate(counts if len(counts) > 1 else order.shares(counts[0], lengths)):
+                earlier = (*bookmarks[index].earlier_weights, (count, old))
+                if count:  # Otherwise the stream never had them.
+                    bookmarks[index] = bookmarks[index]._replace(earlier_weights=earlier)
+        return bookmarks
 
     def _leave_main(self, leaving: Leaving) -> str | None:
         leaving = leaving._replace(must_read_on=leaving.must_read_on and self._main.may_remember)

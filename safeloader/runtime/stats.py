@@ -1,22 +1,43 @@
-"""How long the training loop waited for data: `loader.stats`."""
+"""`loader.stats`: how long the training loop waited for data, and what each source of a `mix` gave."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from itertools import chain, islice
 from time import perf_counter
 from typing import Any
 
 from safeloader.errors import SafeLoaderError, explain
 from safeloader.execution.node import SKIPPING_HINT
+from safeloader.execution.origins import Counts
 from safeloader.interruptions import raise_if_from_handler
 
 # Timing an item takes up to a microsecond, so it is done at most this often on average.
 _SECONDS_PER_TIMING = 200e-6
 _FREE_TIMINGS = 1000
 _UNTIMED_RUN = 251  # A prime, so that the timed items do not keep falling on one place in a chunk.
+
+
+@dataclass(frozen=True)
+class SourceStats:
+    """What a `mix` has taken from one source in this rank's streams, since the pipeline started."""
+
+    items: int = 0
+    size: float = 0  # By the `size` of the mix.
+    passes: int = 0  # Those that every one of the streams has finished.
+
+
+def source_totals(streams: list[Counts]) -> dict[str, list[Any]]:
+    """The fields of `SourceStats` for each name. Several mixes may have a source of that name."""
+    totals: dict[str, list[Any]] = {}
+    for source in {source for counts in streams for source in counts}:
+        columns: Iterable[Any] = zip(*(counts.get(source, (0, 0, 0)) for counts in streams), strict=True)
+        items, sizes, passes = columns
+        total = totals.setdefault(source[1], [0, 0, min(passes)])
+        total[:] = total[0] + sum(items), total[1] + sum(sizes), min(total[2], *passes)
+    return totals
 
 
 @dataclass(frozen=True)
@@ -32,6 +53,7 @@ class Stats:
     items: int = 0  # Delivered, without those that a resume passed over.
     seconds: float = 0.0  # Up to the latest item, or the epoch's end.
     waiting: float = 0.0  # The seconds inside `next()`. It is an estimate above 5,000 items a second.
+    sources: dict[str, SourceStats] = field(default_factory=dict)  # By name. They go on across epochs.
 
 
 class EpochTimer:

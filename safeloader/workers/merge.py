@@ -17,7 +17,11 @@ class Merge(OwnIteration, IterDataPipe[Any]):
         self.pool = pool
 
     def items(self) -> Iterator[Any]:
-        return self.pool.items()
+        unwrapper = self.pool.unwrapper
+        return map(unwrapper, self.pool.items()) if unwrapper else self.pool.items()
+
+    def last_origin(self) -> Any:
+        return self.pool.unwrapper and self.pool.unwrapper.origins
 
     def prefetch(self, buffer_size: int) -> Merge:
         return self  # The workers' windows do the prefetching, with no thread here.

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from safeloader.channel.failures import rebuild
 from safeloader.channel.messages import Begin, LeftOut, Noted
 from safeloader.execution.marks import MOST_MARKS, Bookmark, Leaving, Mark, MarkLog
+from safeloader.execution.origins import Mixed, SourceLog
 from safeloader.execution.runner import Reseeding
 from safeloader.execution.skips import Skip
 from safeloader.execution.taps import Peers, Sampled
@@ -55,6 +56,7 @@ class Lane:
     skips: list[Skip]  # Those that have been counted.
     is_fed: bool  # By the dispatcher.
     uncounted: deque[LeftOut] = field(default_factory=deque)  # They come before items yet to be delivered.
+    sources: SourceLog = field(default_factory=SourceLog)
     unpacked: deque[object] = field(default_factory=deque)
     taken: int = 0  # Items skipped, or unpacked for the merge.
     ended: bool = False
@@ -79,7 +81,8 @@ class Lane:
         for _ in range(sum(each.skip.before_item >= self.taken for each in self.uncounted)):
             self.uncounted.pop()
         skips = (*self.skips, *(each.skip for each in self.uncounted))
-        return self.begin._replace(bookmark=Bookmark(mark, skips, in_mid_epoch=self.leaving is None))
+        bookmark = self.begin.bookmark._replace(mark=mark, skips=skips, in_mid_epoch=self.leaving is None)
+        return self.begin._replace(bookmark=bookmark)
 
 
 @dataclass(eq=False)
@@ -141,6 +144,10 @@ class Pass:
             lane.marks.forget_before(lane.merged if lane in self.workers else math.inf, keep_first=True)
         else:
             lane.marks.forget_before(self.shares(max(count - 1, 0))[self.workers.index(lane)])
+
+    def add_mixed(self, lane: Lane, news: Sequence[Mixed], delivered: int | None) -> None:
+        lane.sources.extend(news)
+        lane.sources.advance(self.shares(delivered)[self.workers.index(lane)])
 
     def count_skips(self, lane: Lane, up_to: float, orders: EpochOrders) -> None:
         while lane.uncounted and lane.uncounted[0].skip.before_item <= up_to:

@@ -23,6 +23,7 @@ from safeloader.channel.messages import (
 )
 from safeloader.channel.sender import Window
 from safeloader.execution.marks import Bookmark, Leaving, Mark, MarkLog
+from safeloader.execution.origins import Counts, SourceLog, Unwrapper
 from safeloader.execution.runner import Reseeding, Started
 from safeloader.execution.taps import Sampled
 from safeloader.isolation.pickling import dumps
@@ -52,6 +53,7 @@ class Pool:
         self.orders = EpochOrders()
         self.started: list[Started] = []  # For each worker, and then for the dispatcher.
         self.supervisor = supervisor
+        self.unwrapper: Unwrapper | None = None  # Set if stages in this process read items that have origins.
         self._requests = Requests(self.supervisor, self._take_news)
         self.workers = self._requests.workers
         self._recovery = Recovery(
@@ -183,6 +185,10 @@ class Pool:
     def lengths(self) -> list[int | None]:
         """Of each stream that the merge has read to its end."""
         return [lane.taken if lane.ended else None for lane in self._passes[-1].workers]
+
+    def source_counts(self, delivered: int | None) -> list[Counts]:
+        current = self._passes[-1]
+        return list(map(SourceLog.at, (lane.sources for lane in current.workers), current.shares(delivered)))
 
     def number_of(self, child: Child) -> int:
         """The stream's among all of its service. The dispatcher has the number after the last."""
@@ -324,6 +330,8 @@ class Pool:
                 current.lanes[child].uncounted.append(message)
             elif isinstance(message, Noted):
                 current.lanes[child].note(message)
+                if message.mixed:
+                    current.add_mixed(current.lanes[child], message.mixed, self.orders.delivered())
                 self._sampled += ((self.number_of(child), each) for each in message.sampled)
             else:
                 current.add_mark(current.lanes[child], message.mark, self.orders.delivered)
