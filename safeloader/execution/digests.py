@@ -27,6 +27,7 @@ _PARTS = 512
 _ENDS = 16  # Items at each end of a long list.
 _BYTES = 32 * 1024  # At each end of a large buffer.
 _FIELDS = 24  # Further parts of an item count as one field.
+_PLAIN = frozenset({int, float, str, bool, type(None)})
 _PRIME = (1 << 61) - 1
 # A label of sorted data stays the same for a while, so a field that has not varied yet may still be one.
 _LABEL_RUN, _LONG_LABEL_RUN = 32, 1 << 16
@@ -71,14 +72,15 @@ def full_digest(item: Any) -> int:
     """64 bits that depend on all of an item's content, so that an audit can tell millions of them apart."""
     reader = _FullReader()
     reader.add_value(item, 0)
-    joined = b"".join([b"%d %d %b" % (kind, len(data), data) for kind, data in reader.parts])
-    return int.from_bytes(hashlib.blake2b(joined, digest_size=8).digest(), "little", signed=True)
+    hasher = hashlib.blake2b(digest_size=8)
+    for kind, data in reader.parts:
+        hasher.update(b"%d %d " % (kind, len(data)))
+        hasher.update(data)
+    return int.from_bytes(hasher.digest(), "little", signed=True)
 
 
 class _Reader:
     """Collects the first parts of a value."""
-
-    _bytes = _BYTES
 
     def __init__(self) -> None:
         self.parts: list[Part] = []
@@ -91,9 +93,9 @@ class _Reader:
         elif cls in (float, complex):
             self._add(Kind.SIGNAL, f"{value!r};".encode())
         elif isinstance(value, (str, PurePath)):
-            self._add_text(str(value)[: self._bytes])
+            self._add_text(str(value)[:_BYTES])
         elif isinstance(value, (bytes, bytearray)):
-            self._add(Kind.TEXT, bytes(value[: self._bytes]) + value[-self._bytes :])
+            self._add(Kind.TEXT, bytes(value[:_BYTES]) + value[-_BYTES:])
         elif cls in (dict, list, tuple):  # The checks below are slow, and these are common.
             self._add_contents(value, depth)
         elif isinstance(value, torch.Tensor):
@@ -121,13 +123,13 @@ class _Reader:
             self.parts.append((Kind.HIDDEN, b""))
         elif tensor.numel():
             dense = tensor.detach().contiguous()
-            size = min(dense.nbytes, self._bytes)
+            size = min(dense.nbytes, _BYTES)
             kind = Kind.SIGNAL if dense.is_floating_point() or dense.dtype is torch.uint8 else Kind.TEXT
             for offset in 0, dense.nbytes - size:
                 self._add(kind, ctypes.string_at(dense.data_ptr() + offset, size))
 
     def _add_array(self, array: Any) -> None:
-        count = self._bytes // max(array.itemsize, 1)
+        count = _BYTES // max(array.itemsize, 1)
         self._add(Kind.SHAPE, repr(array.shape).encode())
         if array.dtype.hasobject:
             self.parts.append((Kind.HIDDEN, b""))
@@ -155,23 +157,33 @@ class _Reader:
 class _FullReader(_Reader):
     """Collects every part of a value. Other objects count by what pickle would save of them."""
 
-    _bytes = sys.maxsize
-
     def __init__(self) -> None:
         super().__init__()
         self._left = sys.maxsize
         self._parents: list[int] = []  # A value may contain itself.
 
     def add_value(self, value: Any, depth: int) -> None:
-        if type(value) in (int, str, dict):  # The checks below are slow, and these are common.
-            pass
+        if type(value) in _PLAIN or (type(value) is list and _PLAIN.issuperset(map(type, value))):
+            self.parts.append((Kind.TEXT, ascii(value).encode()))
+        elif type(value) in (dict, list, tuple):
+            self._add_contents(value, depth)
+        elif isinstance(value, bytes | bytearray | memoryview):
+            self.parts.append((Kind.SIGNAL, bytes(value)))
         elif isinstance(value, io.BytesIO | io.StringIO) and not value.closed:
-            value = value.getvalue()
-        elif isinstance(value, torch.Tensor):
-            value = value.unbind() if value.is_nested else value.to_dense().cpu().resolve_conj().resolve_neg()
-        elif isinstance(value, memoryview) or (is_array(value) and value.dtype.hasobject):
-            value = value.tolist()
-        super().add_value(value, depth)
+            self.add_value(value.getvalue(), depth)
+        else:
+            super().add_value(value, depth)
+
+    def _add_tensor(self, tensor: torch.Tensor) -> None:
+        for each in tensor.unbind() if tensor.is_nested else [tensor]:
+            dense = each.to_dense().cpu().resolve_conj().resolve_neg().contiguous()
+            self.add_value(
+                (f"{dense.dtype} {dense.shape}", ctypes.string_at(dense.data_ptr(), dense.nbytes)), 0
+            )
+
+    def _add_array(self, array: Any) -> None:
+        content = array.tolist() if array.dtype.hasobject else array.tobytes()
+        self.add_value((array.dtype.str, array.shape, content), 0)
 
     def _add_contents(self, value: Any, depth: int) -> None:
         if id(value) in self._parents:
