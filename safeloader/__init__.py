@@ -15,6 +15,7 @@ from safeloader.errors import (
     RankError,
     SafeLoaderError,
     StateError,
+    UnfinishedEpochError,
     WorkerError,
 )
 from safeloader.linting import Finding, Lint, Report, lint
@@ -69,6 +70,7 @@ __all__ = [
     "Shuffle",
     "StateError",
     "Stats",
+    "UnfinishedEpochError",
     "WorkerError",
     "audit",
     "from_dataset",

@@ -17,7 +17,13 @@ from typing import Any
 
 from tqdm import tqdm
 
-from safeloader.errors import ConfigError, RankError, SafeLoaderError, StateError, warn_user
+from safeloader.errors import (
+    ConfigError,
+    RankError,
+    StateError,
+    UnfinishedEpochError,
+    warn_user,
+)
 from safeloader.execution.digests import Summary, Verdict, compare, fields_of, parts_of
 from safeloader.execution.marks import Leaving
 from safeloader.execution.nodes.control import ALL_EMPTY
@@ -52,10 +58,6 @@ from safeloader.upstream.randomness import to_numbers
 
 _FIRST_ITEMS = 4  # By which an epoch is seen to begin as the last one did.
 _END = object()
-
-
-class UnfinishedEpochError(SafeLoaderError, RuntimeError):
-    """The script asked for more of an epoch that an error has ended."""
 
 
 class Coordinator:

@@ -48,6 +48,10 @@ class StateError(SafeLoaderError, ValueError):
     """A saved state does not fit this loader, or is damaged."""
 
 
+class UnfinishedEpochError(SafeLoaderError, RuntimeError):
+    """The script asked for more of an epoch that an error has ended."""
+
+
 class LintWarning(UserWarning):
     """A finding that the strictness does not raise."""
 

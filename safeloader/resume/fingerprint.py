@@ -16,6 +16,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from itertools import accumulate, islice, zip_longest
 from numbers import Integral, Real
+from operator import attrgetter
 from pathlib import PurePath
 from typing import Any
 
@@ -71,12 +72,13 @@ class Style:
     of_string: Callable[[str | PurePath], str]
     hides_file_lists: bool = True
     longest: int = 1500  # The characters that are kept of one stage's text.
+    name_of: Callable[[Stage], str] = attrgetter("name")
 
     def of_stage(self, stage: Stage, length: Length | None = None) -> str:
         arguments = self._arguments(stage.pipe, _DEPTH)
         if renamed := stage.spec.renamed_arguments:
             arguments |= {name: self._plain(value, _DEPTH) for name, value in renamed(stage.pipe).items()}
-        text = f"{stage.name}({_listed(arguments)})"
+        text = f"{self.name_of(stage)}({_listed(arguments)})"
         # Later lengths follow from these. A release that knows more of them must give the same digest.
         if stage.inputs or length is None or isinstance(length, Hidden) or length == ENDLESS:
             return text
@@ -150,7 +152,7 @@ PORTABLE = Style(lambda value: checksum(without_root(value)))  # The same under 
 def fingerprint_of(graph: Graph, style: Style = EXACT, file_lists: Collection[Stage] = ()) -> Fingerprint:
     """The sources in `file_lists` are checked by other means."""
     lengths, hidden = whole_lengths(graph), file_lists if style.hides_file_lists else ()
-    shape = [[stage.name, [each.index for each in stage.inputs]] for stage in graph.stages]
+    shape = [[style.name_of(stage), [each.index for each in stage.inputs]] for stage in graph.stages]
     texts = [
         f"{stage.name}(paths)" if stage in hidden else style.of_stage(stage, lengths[stage])
         for stage in graph.stages

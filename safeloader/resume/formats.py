@@ -17,13 +17,16 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from safeloader.datasets.handles import has_state
+from safeloader.datasets.hugging_face import is_streaming
+from safeloader.datasets.streams import Stream
 from safeloader.errors import Checks, warn_user
 from safeloader.execution import declared
+from safeloader.plan.model import Stage
 from safeloader.resume.fingerprint import PORTABLE, Style, without_root
 from safeloader.resume.progress import SKIP_COLUMNS, decoded, encoded
 
 VERSION = 3
-_STYLES = {1: Style(str, hides_file_lists=False, longest=160), 2: Style(without_root, longest=160)}
 _EPOCH_1 = ("number", "seed", "generator", "repeat", "seeds_stages", "delivered", "finished")
 _MARK_2 = (
     *("count", "body", "digests", "ended", "remembers", "carried", "slow_because", "first_draws", "files"),
@@ -42,7 +45,15 @@ def has_checksum(version: int, inner: Json) -> bool:
 
 def fingerprint_style(version: int) -> Style:
     """How a pipeline has to be described, to compare it with the fingerprint in such a state."""
-    return _STYLES.get(version, PORTABLE)
+    if version == 1:
+        return Style(str, hides_file_lists=False, longest=160)
+    return Style(without_root, longest=160, name_of=_name_in_2) if version == 2 else PORTABLE
+
+
+def _name_in_2(stage: Stage) -> str:
+    """Format 2 took a dataset with a `state_dict` for seekable even if it held a shuffled stream."""
+    dataset = stage.pipe.handle.dataset if isinstance(stage.pipe, Stream) else None
+    return "SeekableStream" if has_state(dataset) and not is_streaming(dataset) else stage.name
 
 
 def on_other_content(version: int, checks: Checks) -> Callable[[str], None]:

@@ -360,6 +360,20 @@ def stream(shards=6):
     return import_module("datasets").IterableDataset.from_generator(rows, gen_kwargs={"shards": parts})
 
 
+class DeclaredWrapper(torch.utils.data.IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        yield from self.rows
+
+    def state_dict(self):
+        return self.rows.state_dict()
+
+    def load_state_dict(self, state):
+        self.rows.load_state_dict(state)
+
+
 def of_rows(dataset, **options):
     return from_dataset(dataset, **options).map(number).map(counted)
 
@@ -498,6 +512,9 @@ HUGGING_FACE = {
     "stream-shuffled": Case(lambda: of_rows(stream(), shuffle=True), epoch=1),
     "stream-shuffled-workers": Case(lambda: of_rows(stream(), shuffle=True), epoch=1, workers=2),
     "stream-own-shuffle": Case(lambda: of_rows(stream().shuffle(seed=0, buffer_size=8)), epoch=1, workers=2),
+    "stream-declared-wrapper": Case(
+        lambda: of_rows(DeclaredWrapper(stream().shuffle(seed=0, buffer_size=8))), workers=2, epochs=1
+    ),
     "stream-ranks": on_two_ranks(lambda: of_rows(stream(), shuffle=True), epoch=1, workers=1),
     "stream-one-shard-ranks": on_two_ranks(lambda: of_rows(stream(1)), epoch=1),
     "table": Case(
