@@ -1,10 +1,14 @@
-"""Pre-train a tiny language model on an endless, weighted mix of two corpora.
+"""Pre-train a tiny language model on an endless mix of corpora, and steer it from checkpoint to checkpoint.
 
     python examples/train_language_model.py --checkpoint model.pt
     torchrun --standalone --nproc-per-node 2 examples/train_language_model.py --checkpoint model.pt
 
-Kill either command at any moment, and run either one. It goes on from its last checkpoint with the tokens
-that the first run would have seen, even though the number of ranks has changed.
+Kill either command at any moment, and run either one: the batches are the same on any number of ranks.
+Then try these options, which docs/pretraining.md explains:
+
+    --weights stories=1 sums=1 counting=1    go on with another mixture
+    --start 20 --explain 25                  list the documents of step 25
+    --start 20 --skip 25                     train again from step 20, without step 25
 """
 
 import argparse
@@ -14,11 +18,8 @@ import json
 import os
 import random
 import tempfile
-import time
 from pathlib import Path
 
-import pyarrow
-import pyarrow.parquet
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -28,121 +29,53 @@ from safeloader import (
     MultiProcessingReadingService,
     SafeDataLoader2,
     SequentialReadingService,
+    from_files,
+    mix,
+    pack,
 )
 
-from torchdata.datapipes.iter import FileLister, IterDataPipe, SampleMultiplexer
-
-DATA = Path(tempfile.gettempdir()) / f"safeloader-corpora-{os.getuid()}"
-STORIES_PER_SHARD = [1800, 400, 1300, 800, 2400, 600, 1400]
-SUMS_PER_SHARD = [1600, 300, 1000, 700, 1200]
+DATA = Path(tempfile.gettempdir()) / f"safeloader-texts-{os.getuid()}"
+WEIGHTS = {"stories": 0.7, "sums": 0.3}
 END_OF_TEXT = 256
-CONTEXT = 64
-BATCH_SIZE = 4
 BATCHES_PER_STEP = 6  # Over all ranks, so that 1, 2, 3 or 6 of them take the same steps.
-WORKERS = 2
 SAVE_EVERY_STEPS = 10
 
 
-def story(generator):
-    who, whom = generator.sample(["the cat", "a fox", "the old owl", "my dog", "one small mouse"], 2)
-    verb = generator.choice(["saw", "followed", "fed", "sang to", "ran from"])
-    place = generator.choice(["the river", "the barn", "a dark wood", "the garden"])
-    return f"On day {generator.randrange(10**6)}, {who} {verb} {whom} near {place}."
-
-
-def addition(generator):
-    first, second = generator.randrange(10**4), generator.randrange(10**4)
-    return f"{first} + {second} = {first + second}"
-
-
 def write_corpora():
-    generator = random.Random(0)
-    with tempfile.TemporaryDirectory(dir=DATA.parent) as scratch:
-        folder = Path(scratch, "corpora")
-        folder.mkdir()
-        for number, count in enumerate(STORIES_PER_SHARD):
-            with gzip.open(folder / f"stories-{number}.jsonl.gz", "wt") as shard:
-                shard.writelines(json.dumps({"text": story(generator)}) + "\n" for _ in range(count))
-        for number, count in enumerate(SUMS_PER_SHARD):
-            table = pyarrow.table({"text": [addition(generator) for _ in range(count)]})
-            pyarrow.parquet.write_table(table, folder / f"sums-{number}.parquet")
-        try:
-            folder.rename(DATA)
-        except OSError:
-            if not DATA.is_dir():  # Otherwise another rank got there first.
-                raise
+    generator, animals = random.Random(0), ["the cat", "a fox", "the old owl", "my dog"]
+    texts = {
+        "stories": lambda a, b: "On day {}, {} followed {}.".format(a, *generator.sample(animals, 2)),
+        "sums": lambda a, b: f"{a} + {b} = {a + b}",
+        "counting": lambda a, b: " ".join(map(str, range(a, a + 3 + b % 9))),
+    }
+    DATA.mkdir(exist_ok=True)
+    for (name, text), shard in itertools.product(texts.items(), range(3)):
+        lines = (json.dumps({"text": text(*generator.sample(range(10**4), 2))}) for _ in range(2000))
+        (DATA / f"{name}-{shard}.jsonl.gz").write_bytes(gzip.compress("\n".join(lines).encode(), mtime=0))
+    (DATA / "done").touch()
 
 
-def shards(pattern, passes):
-    """Each pass over the files is shuffled anew, and the workers of all ranks take turns at them."""
-    return FileLister(str(DATA), pattern).shuffle().cycle(passes).sharding_filter()
-
-
-def text_of_line(line):
-    return json.loads(line)["text"]
-
-
-def texts_of_parquet(path):
-    for rows in pyarrow.parquet.ParquetFile(path).iter_batches(columns=["text"], use_threads=False):
-        yield from rows["text"].to_pylist()
-
-
-def tokenize(text):
+def tokenize(sample):
     """One token for each byte. Any tokenizer that gives a list of numbers can take its place."""
-    return [*text.encode(), END_OF_TEXT]
+    return [*sample["text"].encode(), END_OF_TEXT]
 
 
-class Packer(IterDataPipe):
-    """Joins documents, and cuts them into rows of `length` tokens."""
-
-    def __init__(self, documents, length):
-        self.documents = documents
-        self.length = length
-        self.leftover = []
-
-    def reset(self):
-        self.leftover = []
-
-    def __iter__(self):
-        documents = iter(self.documents)
-        while True:
-            while len(self.leftover) >= self.length:
-                # The state is taken at a yield, so the row has to leave `leftover` first.
-                row, self.leftover = self.leftover[: self.length], self.leftover[self.length :]
-                yield torch.tensor(row)
-            if (tokens := next(documents, None)) is None:
-                return
-            self.leftover += tokens
-
-    # With these two methods a resume goes straight to its position. The loader positions `documents`.
-    def state_dict(self):
-        return {"leftover": list(self.leftover)}
-
-    def load_state_dict(self, state):
-        self.leftover = list(state["leftover"])
-
-
-def make_pipe(passes=None):
-    """Batches of rows of CONTEXT + 1 tokens. With `passes=None` they never end."""
-    if not DATA.is_dir():
+def make_pipe(weights=WEIGHTS):
+    if not (DATA / "done").exists():
         write_corpora()
-    lines = shards("stories-*.jsonl.gz", passes).open_files("b").decompress().readlines(return_path=False)
-    stories = lines.map(text_of_line)
-    sums = shards("sums-*.parquet", passes).flatmap(texts_of_parquet)
-    texts = SampleMultiplexer({stories: 0.7, sums: 0.3}, seed=0).shuffle(buffer_size=500)
-    return Packer(texts.map(tokenize), CONTEXT + 1).batch(BATCH_SIZE).collate()
+    sources = {
+        name: from_files(DATA / f"{name}-*.jsonl.gz", shuffle=True, cache_dir=DATA / "index").map(tokenize)
+        for name in weights
+    }
+    return pack(mix(sources, weights, size=len), 65).batch(4).collate()
 
 
-def one_pass():
-    """An audit reads to the end: `safeloader audit train_language_model.py:one_pass --workers 2`."""
-    return make_pipe(passes=1)
-
-
-def make_loader():
-    service = MultiProcessingReadingService(WORKERS)
+def make_loader(weights, track_origins):
+    service = MultiProcessingReadingService(2)
     if dist.is_initialized():
         service = SequentialReadingService(DistributedReadingService(), service)
-    return SafeDataLoader2(make_pipe(), reading_service=service, strictness="strict")
+    pipe = make_pipe(weights)
+    return SafeDataLoader2(pipe, reading_service=service, num_streams=6, track_origins=track_origins)
 
 
 class Model(nn.Module):
@@ -158,83 +91,82 @@ class Model(nn.Module):
         return nn.functional.cross_entropy(logits.flatten(0, 1), rows[:, 1:].flatten())
 
 
-def is_first_rank():
-    return not dist.is_initialized() or dist.get_rank() == 0
-
-
-def say(text):
-    if is_first_rank():
-        print(text, flush=True)
-
-
-def sum_over_ranks(value):
-    if dist.is_initialized():
-        dist.all_reduce(value)
-    return value.item()
-
-
-def save(path, step, model, optimizer, loader):
-    """Rank 0's loader state serves every rank, also on another number of them."""
-    if is_first_rank():
-        checkpoint = {
-            "step": step,
-            "model": model.state_dict(),
-            "optimizer": optimizer.state_dict(),
-            "loader": loader.state_dict(include_datapipe=False),
-        }
-        unfinished = path.with_name(f"{path.name}.part")
-        torch.save(checkpoint, unfinished)
-        unfinished.replace(path)  # Atomic: a kill leaves the old checkpoint or the new one.
-
-
-def load(path, model, optimizer, loader):
-    checkpoint = torch.load(path, weights_only=True)
-    model.load_state_dict(checkpoint["model"])
-    optimizer.load_state_dict(checkpoint["optimizer"])
-    loader.load_state_dict(checkpoint["loader"])
-    return checkpoint["step"]
-
-
-def train(steps, checkpoint):
-    ranks = dist.get_world_size() if dist.is_initialized() else 1
-    if BATCHES_PER_STEP % ranks:
-        raise SystemExit(f"{ranks} ranks cannot share the {BATCHES_PER_STEP} batches of a step.")
+def train(options, rank, ranks):
     torch.manual_seed(0)
     model = Model()
-    parallel = nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model
+    parallel = nn.parallel.DistributedDataParallel(model) if ranks > 1 else model
     optimizer = torch.optim.Adam(model.parameters(), lr=0.005)
-
-    with make_loader() as loader:
+    with make_loader(options.weights, track_origins=options.explain is not None) as loader:
         loader.seed(0)
-        done, started = 0, time.monotonic()
-        if checkpoint and checkpoint.exists():
-            done = load(checkpoint, model, optimizer, loader)
+        parts, done = {"model": model, "optimizer": optimizer, "loader": loader}, 0
+        path = f"{options.checkpoint}.{options.start}" if options.start else options.checkpoint
+        if options.start or (path and os.path.exists(path)):
+            saved = torch.load(path, weights_only=True)
+            for name, part in parts.items():
+                part.load_state_dict(saved[name])
+            done = saved["step"]
+            if rank == 0:
+                print(f"resuming after step {done}")
+
         batches = iter(loader)
-        for step in range(done + 1, steps + 1):
-            rows = torch.cat(list(itertools.islice(batches, BATCHES_PER_STEP // ranks)))
-            if done and step == done + 1:
-                say(f"resumed after step {done} in {time.monotonic() - started:.1f} s")
-            loss = parallel(rows)
+        for step in range(done + 1, (options.explain or options.steps) + 1):
+            rows = []
+            for batch in itertools.islice(batches, BATCHES_PER_STEP // ranks):
+                rows.append(batch["input_ids"])
+                if step == options.explain:
+                    print(*loader.origins, sep="\n")
+            if options.explain or step in options.skip:
+                continue
+            loss = parallel(torch.cat(rows))
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
-            if step % SAVE_EVERY_STEPS == 0:
-                if checkpoint:
-                    save(checkpoint, step, model, optimizer, loader)
-                mean_loss, tokens = sum_over_ranks(loss.detach()) / ranks, sum_over_ranks(rows.sum())
-                say(f"step {step}: loss {mean_loss:.2f}, sum of its tokens {tokens}")
+
+            totals = torch.tensor([loss.item() / ranks, torch.cat(rows).sum()], dtype=torch.float64)
+            if ranks > 1:
+                dist.all_reduce(totals)
+            if rank == 0 and options.checkpoint and step % SAVE_EVERY_STEPS == 0:
+                # Rank 0's state serves every rank. The last file is replaced in one step, in case of a kill.
+                saved = {name: part.state_dict() for name, part in parts.items()} | {"step": step}
+                torch.save(saved, f"{options.checkpoint}.{step}")
+                torch.save(saved, f"{options.checkpoint}.part")
+                os.replace(f"{options.checkpoint}.part", options.checkpoint)
+            if rank == 0 and step % options.log_every == 0:
+                print(f"step {step}: loss {totals[0]:.2f}, sum of its tokens {totals[1]:.0f}", flush=True)
+        for name, source in loader.stats.sources.items() if rank == 0 and not options.explain else ():
+            print(f"{name} on rank 0: {source.items} documents, {source.size} tokens, {source.passes} passes")
+
+
+def weight(text):
+    name, number = text.split("=")
+    return name, float(number)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--steps", type=int, default=500)
-    parser.add_argument("--checkpoint", type=Path, help="save to this file, and resume from it if it exists")
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--log-every", type=int, default=10)
+    parser.add_argument("--checkpoint", help="save to this file, and resume from it if it exists")
+    parser.add_argument("--weights", type=weight, nargs="+", default=WEIGHTS, metavar="NAME=WEIGHT")
+    parser.add_argument("--start", type=int, help="resume after this step, in place of the last saved one")
+    parser.add_argument("--explain", type=int, help="list the documents of this step, and train nothing")
+    parser.add_argument("--skip", type=int, nargs="+", default=[], help="steps to leave out")
     options = parser.parse_args()
+    options.weights = dict(options.weights)
 
     if dist.is_torchelastic_launched():
         dist.init_process_group("gloo")
+    rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    if options.start and not options.checkpoint:
+        parser.error("--start needs --checkpoint")
+    if BATCHES_PER_STEP % ranks:
+        parser.error(f"{ranks} ranks cannot share the {BATCHES_PER_STEP} batches of a step")
+    if rank == 0:
+        make_pipe(options.weights)  # It writes the corpora.
+    if ranks > 1:
+        dist.barrier()
     torch.set_num_threads(1)  # The model is tiny, and the workers need the cores.
-    train(options.steps, options.checkpoint)
+    train(options, rank, ranks)
     if dist.is_initialized():
         dist.destroy_process_group()
 

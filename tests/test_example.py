@@ -1,7 +1,10 @@
+import gzip
+import json
 import re
 import runpy
 import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 
@@ -81,50 +84,68 @@ def steps_in(output):
 
 
 @pytest.mark.parametrize(
-    ("first", "second", "steps"),
-    [
-        (TWO_RANKS, ALONE, 40),
-        pytest.param(ALONE, THREE_RANKS, 40, marks=SOAK),
-        pytest.param(PYTHON, TORCHRUN, 300, marks=SOAK),
-    ],
+    ("first", "second", "single"),
+    [(TWO_RANKS, THREE_RANKS, ALONE), (ALONE, TWO_RANKS, ALONE), (PYTHON, TORCHRUN, PYTHON)],
     ids=str,
 )
-@pytest.mark.soak
-def test_the_language_model_resumes_with_the_same_tokens_on_other_ranks(
-    folder, tmp_path, first, second, steps
+@SOAK
+def test_the_language_model_is_killed_steered_explained_and_restarted(
+    folder, tmp_path, first, second, single
 ):
-    command = [folder, LANGUAGE_MODEL, f"--steps={steps}"]
-    output, errors = first.run(*command)
-    expected = steps_in(output)
-    assert expected[steps][0] < min(expected[10][0], 2)
-    assert not re.search("(Lint|Loader)Warning", errors)
-    command.append(f"--checkpoint={tmp_path / 'model.pt'}")
-    first.run(*command, kill_at="step 20:")
+    command = [folder, LANGUAGE_MODEL, "--log-every=1", f"--checkpoint={tmp_path / 'model.pt'}"]
+    unbroken = steps_in(single.run(*command[:-1], "--steps=30")[0])
+    assert unbroken[30][0] < unbroken[1][0] / 2
+    first.run(*command, kill_at="step 21:")
+    command += ["--steps=30", "--start=20"]
 
+    # The batches do not depend on the ranks.
     output, errors = second.run(*command)
+    assert "Warning" not in errors
+    assert list(steps_in(output)) == list(range(21, 31))
+    for step, (loss, tokens) in steps_in(output).items():
+        assert (loss, tokens) == (pytest.approx(unbroken[step][0], abs=0.05), unbroken[step][1])
 
-    (done,) = map(int, re.findall(r"resumed after step (\d+)", output))
-    assert 20 <= done < steps
-    resumed = steps_in(output)
-    assert list(resumed) == [step for step in expected if step > done]
-    for step, (loss, tokens) in resumed.items():
-        assert (loss, tokens) == (pytest.approx(expected[step][0], abs=0.05), expected[step][1])
-    assert all(re.search(r"\d ranks?", each) for each in re.findall("LoaderWarning: (.*)", errors))
+    command += ["--weights", "stories=1", "sums=0", "counting=3"]
+    output, errors = second.run(*command)
+    steered = steps_in(output)
+    assert "Warning" not in errors
+    assert re.search(r"^counting on rank 0: [1-9]", output, re.MULTILINE)
+
+    origins = re.findall(
+        r"^(\S+\.jsonl\.gz) line (\d+)$", single.run(*command, "--explain=25")[0], re.MULTILINE
+    )
+    assert {Path(path).name.split("-")[0] for path, _ in origins} == {"stories", "counting"}
+    texts = [
+        json.loads(gzip.decompress(Path(path).read_bytes()).splitlines()[int(n) - 1]) for path, n in origins
+    ]
+    # The first and last documents of each batch may reach beyond it.
+    sums = sorted(
+        sum(each["text"].encode()) + 256 for each in {text["text"]: text for text in texts}.values()
+    )
+    assert sum(sums[:-12]) <= steered[25][1] <= sum(sums)
+
+    again = steps_in(first.run(*command, "--skip=25")[0])
+    del steered[25]
+    assert {step: tokens for step, (_, tokens) in again.items()} == {
+        n: each[1] for n, each in steered.items()
+    }
 
 
-@pytest.mark.parametrize(
-    ("script", "audited", "bad_samples"),
-    [(DIGITS, "make_pipe", 1), pytest.param(LANGUAGE_MODEL, "one_pass", 0, marks=SOAK)],
-    ids=["digits", "language model"],
-)
-def test_the_pipes_lint_clean_and_pass_the_audit(folder, script, audited, bad_samples):
+@pytest.mark.parametrize("script", [DIGITS, LANGUAGE_MODEL], ids=["digits", "language model"])
+def test_the_pipes_lint_clean(folder, script):
     def check():
         tempfile.tempdir = str(folder)
-        names = runpy.run_path(script)
-        assert not lint(names["make_pipe"](), MP(2)).findings
-        report = audit(names[audited](), MP(2, "fork"), max_skipped=bad_samples)
+        assert not lint(runpy.run_path(script)["make_pipe"](), MP(2)).findings
+
+    in_processes(check, seconds=100)
+
+
+def test_the_digits_pass_the_audit(folder):
+    def check():
+        tempfile.tempdir = str(folder)
+        report = audit(runpy.run_path(DIGITS)["make_pipe"](), MP(2, "fork"), max_skipped=1)
         assert report.ok, report
-        assert len(report.skipped) == bad_samples
+        assert len(report.skipped) == 1
 
     in_processes(check, seconds=100)
 
