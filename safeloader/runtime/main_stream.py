@@ -224,10 +224,11 @@ class MainStream:
         if len(self._marks) > MOST_MARKS:
             needed = self._delivered() - 1 if self._may_skip else math.inf
             self._marks.forget_before(needed, keep_first=not self._may_skip)
-            self.sources.at(needed)
 
     def mixed(self, news: Mixed) -> None:
         self.sources.extend([news])
+        if not news[0] % 64:
+            self.sources.advance(self._delivered() if self._may_skip else math.inf)
 
     def counted(self) -> None:
         if self.is_read_ahead and (counters := self._runner.stream and self._runner.stream.counters()):
