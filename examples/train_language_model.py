@@ -7,8 +7,8 @@ Kill either command at any moment, and run either one: the batches are the same 
 Then try these options, which docs/pretraining.md explains:
 
     --weights stories=1 sums=1 counting=1    go on with another mixture
-    --start 20 --explain 25                  list the documents of step 25
-    --start 20 --skip 25                     train again from step 20, without step 25
+    --after 20 --explain 25                  list the documents of step 25
+    --after 20 --skip 25                     train again from step 20, without step 25
 """
 
 import argparse
@@ -99,8 +99,8 @@ def train(options, rank, ranks):
     with make_loader(options.weights, track_origins=options.explain is not None) as loader:
         loader.seed(0)
         parts, done = {"model": model, "optimizer": optimizer, "loader": loader}, 0
-        path = f"{options.checkpoint}.{options.start}" if options.start else options.checkpoint
-        if options.start or (path and os.path.exists(path)):
+        path = f"{options.checkpoint}.{options.after}" if options.after else options.checkpoint
+        if options.after or (path and os.path.exists(path)):
             saved = torch.load(path, weights_only=True)
             for name, part in parts.items():
                 part.load_state_dict(saved[name])
@@ -148,7 +148,7 @@ def main():
     parser.add_argument("--log-every", type=int, default=10)
     parser.add_argument("--checkpoint", help="save to this file, and resume from it if it exists")
     parser.add_argument("--weights", type=weight, nargs="+", default=WEIGHTS, metavar="NAME=WEIGHT")
-    parser.add_argument("--start", type=int, help="resume after this step, in place of the last saved one")
+    parser.add_argument("--after", type=int, help="resume after this step, in place of the last saved one")
     parser.add_argument("--explain", type=int, help="list the documents of this step, and train nothing")
     parser.add_argument("--skip", type=int, nargs="+", default=[], help="steps to leave out")
     options = parser.parse_args()
@@ -157,8 +157,8 @@ def main():
     if dist.is_torchelastic_launched():
         dist.init_process_group("gloo")
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    if options.start and not options.checkpoint:
-        parser.error("--start needs --checkpoint")
+    if options.after and not options.checkpoint:
+        parser.error("--after needs --checkpoint")
     if BATCHES_PER_STEP % ranks:
         parser.error(f"{ranks} ranks cannot share the {BATCHES_PER_STEP} batches of a step")
     if rank == 0:

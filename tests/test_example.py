@@ -96,7 +96,7 @@ def test_the_language_model_is_killed_steered_explained_and_restarted(
     unbroken = steps_in(single.run(*command[:-1], "--steps=30")[0])
     assert unbroken[30][0] < unbroken[1][0] / 2
     first.run(*command, kill_at="step 21:")
-    command += ["--steps=30", "--start=20"]
+    command += ["--steps=30", "--after=20"]
 
     # The batches do not depend on the ranks.
     output, errors = second.run(*command)
