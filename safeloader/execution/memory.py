@@ -14,27 +14,24 @@ from __future__ import annotations
 import re
 import threading
 import zlib
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import torch
-
 from safeloader import rng
 from safeloader.execution.hooks import OwnIteration
 from safeloader.execution.node import EpochAware
 from safeloader.execution.snapshots import (
-    CONTAINERS,
     Fact,
     Snapshot,
     assigned_by_each_pass,
     differences,
+    is_data,
     snapshot_of,
 )
-from safeloader.isolation.arrays import is_array
 from safeloader.plan.model import Graph, Stage
 from safeloader.plan.parts import PLAIN_TYPES, attributes_of
 from safeloader.stages import Role
@@ -43,6 +40,7 @@ from safeloader.upstream.stages import is_stage, is_upstream, settings_of
 
 _NUMBERS = (int, float)  # A flag often stands for work that has been done, so it is not among them.
 _LEAST_SEED = 1 << 20  # A smaller number that seeding has changed may count the epochs.
+_MOST_COPIED = 1024
 _STEP = re.compile(r"[.\[(]")
 
 
@@ -196,6 +194,29 @@ class Watch:
                 attributes_of(new.holder).pop(new.name, None)
         self.changed, self.unrecorded = [], None
 
+    def undoing(self) -> Callable[[], None]:
+        """A function that undoes a seek, which may fail because a `state_dict` has left something out.
+
+        It holds a copy of the stage's small collections, which is what such a seek has mostly added to.
+        """
+        copies = {
+            path: fact.value.copy()
+            for path, fact in self.start.items()
+            if isinstance(fact.value, list | dict | set | deque) and len(fact.value) <= _MOST_COPIED
+        }
+
+        def undo() -> None:
+            self.look()
+            for path in copies.keys() & self.changed:
+                fact, contents = self.start[path], copies[path]
+                fact.value.clear()
+                (fact.value.update if isinstance(contents, dict | set) else fact.value.extend)(contents)
+                if fact.holder is not None and (new := self.latest.get(path)) and new.value is not fact.value:
+                    fact.assign(fact.value)
+            self.restart()
+
+        return undo
+
     def own_generators(self) -> dict[str, Fact]:
         """Those that go on into the next epoch. The script may draw from one that it shares, and keeps it."""
         return {
@@ -266,7 +287,7 @@ class Watch:
                 made.add(path)
                 self._history.opened.add(path)
                 self._history.mixed.update(_holders(path))
-                if not is_part and _is_data(
+                if not is_part and is_data(
                     fact.value
                 ):  # It may as well be the last item, which a seek lacks.
                     self.unrecorded = self.unrecorded or path
@@ -276,7 +297,7 @@ class Watch:
 
     def _may_be_opened(self, path: str, fact: Fact) -> bool:
         # What a stage with an input has put in an attribute of its own may be a cache of the items.
-        may_be_items = fact.holder is self.stage.pipe and self.stage.inputs and _is_data(fact.value)
+        may_be_items = fact.holder is self.stage.pipe and self.stage.inputs and is_data(fact.value)
         is_value = type(fact.value) in PLAIN_TYPES or fact.is_generator
         return not (is_value or may_be_items or self._is_overwritten(path))
 
@@ -400,10 +421,11 @@ class Memory:
             roots = {
                 name: value
                 for name, value in roots.items()
-                if type(value) not in PLAIN_TYPES and name != "_rng" and not _is_data(value)
+                if type(value) not in PLAIN_TYPES and name != "_rng" and not is_data(value)
             }
         elif isinstance(pipe, EpochAware):  # It starts each epoch afresh, except in what the user gave it.
-            roots = {name: value for name, value in roots.items() if not name.startswith("_")}
+            # A function that it holds is watched in the stage that calls it.
+            roots = {name: each for name, each in roots.items() if not (name[0] == "_" or callable(each))}
         holds_more = spec.opaque or not all(map(is_stage, roots.values()))
         facts = snapshot_of(pipe, roots, self._ignored, constants=not self.has_company) if holds_more else {}
         if _is_cache(stage):
@@ -457,7 +479,3 @@ def _is_cache(stage: Stage) -> bool:
 def _holders(path: str) -> list[str]:
     """The paths of the objects that it lies in. The stage's own is empty."""
     return [path[: step.start()] for step in _STEP.finditer(path)]
-
-
-def _is_data(value: Any) -> bool:
-    return isinstance(value, (*CONTAINERS, frozenset, torch.Tensor)) or is_array(value)

@@ -237,6 +237,9 @@ class Reading:
         if body.position is None or not (reachable and is_safe and (mark.ended or executor.output.seeks)):
             return
         same_content: bool | None = None
+        undos = [
+            watch.undoing() for stage, watch in executor.memory.watches.items() if stage in executor.declared
+        ]
         try:
             self._is_trying = True
             if same_content := self._seek(mark, body):
@@ -251,6 +254,9 @@ class Reading:
             self._is_trying = False
         if not mark.carried or self._can_start_again():
             self.marker.seek_failure = self._slow_because = failure
+            self.close()
+            for undo in undos:
+                undo()
             self._start_again(first)
         elif same_content is False:
             self.listener.warn(OTHER_ITEMS)

@@ -45,6 +45,7 @@ _NEVER_ENTERED = {"safeloader", "torch", "torchdata", "numpy", *sys.stdlib_modul
 _MOST_PARTS = 2000  # Under each stage.
 # What is read of one collection or array, and of all of them under a stage. After that a sample has to do.
 _ITEMS, _ALL_ITEMS, _SAMPLE = 1 << 16, 1 << 18, 256
+_ROWS = 16
 _BYTES_PER_ITEM = 16
 _NOTHING = object()
 
@@ -114,6 +115,10 @@ def differences(before: Snapshot, after: Snapshot, *, was_read: bool = True) -> 
     return found + [path for path in before if path not in after]
 
 
+def is_data(value: Any) -> bool:
+    return isinstance(value, (*CONTAINERS, frozenset, torch.Tensor)) or is_array(value)
+
+
 _Step = tuple[
     str, Any, Any, bool
 ]  # What it adds to the path, the value, its holder, and whether it is shared.
@@ -161,6 +166,8 @@ class _Walk:
         kind = type(value)
         if issubclass(kind, (list, tuple, deque, dict)):  # The order of a set differs between processes.
             items = _items_of(value, _SAMPLE)
+            if len(value) > _SAMPLE and is_data(items[0]):  # Rows, of which a few stand for all.
+                items = items[:: len(items) // _ROWS]
             if not PLAIN_TYPES.issuperset(map(type, items)):
                 yield from ((f"[{index}]", item, None, False) for index, item in enumerate(items))
         if kind is FunctionType:
@@ -214,8 +221,8 @@ class _Walk:
             return GeneratorState(rng.state_of(value))
         if issubclass(kind, CONTAINERS):
             items = _items_of(value, self._allow(len(value)))
-            if not PLAIN_TYPES.issuperset(map(type, items)):
-                items = list(map(_identity_of, items))
+            if not PLAIN_TYPES.issuperset(kinds := set(map(type, items))):
+                items = list(map(id if kinds.isdisjoint((*PLAIN_TYPES, tuple)) else _identity_of, items))
             return len(value), hash(tuple(items))
         if issubclass(kind, torch.Tensor):
             return self._tensor_summary(value)
@@ -278,10 +285,10 @@ def _members_of(cls: type) -> Iterator[_Step]:
     """A class's methods, data and bases."""
     for name, member in vars(cls).copy().items():
         member = member.__func__ if isinstance(member, staticmethod | classmethod) else member
-        is_data = name != "type" and not name.startswith(("__", "_abc_", "_datapipe_type"))
+        is_own = name != "type" and not name.startswith(("__", "_abc_", "_datapipe_type"))
         if type(member) is FunctionType:
             yield f".{name}", vars(member).get("__wrapped__", member), None, True
-        elif is_data and not (isinstance(member, ModuleType | type) or hasattr(type(member), "__get__")):
+        elif is_own and not (isinstance(member, ModuleType | type) or hasattr(type(member), "__get__")):
             yield f".{name}", member, cls, True
     for base in cls.__bases__:
         yield f"({base.__name__})", base, None, True

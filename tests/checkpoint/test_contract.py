@@ -192,6 +192,29 @@ def test_a_set_in_a_closure_is_read_again_with_a_warning_that_names_it(service):
         calls_of_exact_resume(make, epoch=2)
 
 
+@SERVICES
+def test_a_state_dict_that_leaves_something_out_costs_only_a_replay(service):
+    class Forgetful:
+        def __init__(self):
+            self.seen, self.calls = [], 0
+
+        def __call__(self, item):
+            self.seen.append(item)
+            self.calls += 1
+            return item, len(self.seen), self.calls
+
+        def state_dict(self):
+            return {}
+
+        def load_state_dict(self, state):
+            pass
+
+    assert (
+        calls_of_exact_resume(lambda: loader_of(sharded(200).map(Forgetful()).map(counted), service()), 0)
+        >= 200
+    )
+
+
 def test_what_the_script_changes_is_neither_replayed_nor_overwritten():
     progress = types.SimpleNamespace(step=0, epoch=0)
 

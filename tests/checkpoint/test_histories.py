@@ -6,7 +6,9 @@ from tests.checkpoint.generated import write_files
 from tests.checkpoint.histories import Case, case_of, check
 from tests.support import soak
 
-UNDECLARED = "unseen|(?<!declared )counter|remembers, (?!generator)|in place|(by epoch|seeded).*cycle"
+UNDECLARED = (
+    "unseen|(?<!declared )counter|remembers, (?!generator)|in place|(by epoch|seeded|at the end).*cycle"
+)
 
 
 @pytest.fixture(scope="module")

@@ -289,7 +289,7 @@ def test_an_edited_filter_that_shifts_the_position_after_the_mark_is_refused(ser
         pipe = source().filter(keeps)
         for _ in range(threads):
             pipe = pipe.prefetch(3)
-        return loader_of(pipe, service())
+        return loader_of(pipe, service(), rules={"resume-differs": "error"})
 
     monkeypatch.setattr(marking, "_EARLY_MARKS", [10])
     monkeypatch.setattr(marking, "_SHORTEST_INTERVAL", 600)
