@@ -12,7 +12,6 @@ import multiprocessing.connection
 import multiprocessing.managers
 import multiprocessing.queues
 import os
-import pickle
 import queue
 import socket
 import stat
@@ -38,7 +37,7 @@ from safeloader.datasets import hugging_face
 from safeloader.datasets.hugging_face import is_streaming
 from safeloader.isolation.arrays import is_array, is_read_only
 from safeloader.plan.parts import PLAIN_TYPES, attributes_of
-from safeloader.rng import global_generators, is_generator, reseed
+from safeloader.rng import global_generators, is_generator, reseed, state_of
 from safeloader.upstream.api import DATAPIPE_TYPES
 
 FEW_ITEMS = 1000
@@ -339,5 +338,5 @@ def _summary(value: Any, large: bool) -> Any:
     if large and isinstance(value, torch.Tensor) and not (value.is_inference() or value.is_shared()):
         return value._version
     if large and is_generator(value):
-        return value.get_state().tolist() if isinstance(value, torch.Generator) else pickle.dumps(value)
+        return state_of(value)
     return None

@@ -345,7 +345,11 @@ class Rows(IterDataPipe):
         for index in range(300):
             if self.writes:
                 self.tensor[index] += 1
-            yield self.tensor[index].sum().item()
+            yield self.tensor[index]
+
+
+def total(rows):
+    return rows.sum().item()
 
 
 def peak_bytes():
@@ -359,7 +363,7 @@ def test_a_tensor_in_a_users_stage_is_copied_once():
         list(loader_of(Rows(torch.ones(300, 1))))
         tensor = torch.ones(25_000, 1000)
         before = peak_bytes()
-        with loader_of(Rows(tensor)) as loader:
+        with loader_of(Rows(tensor).batch(1).collate().map(total)) as loader:
             assert [set(loader) for _ in range(2)] == [{1000}] * 2
         return (peak_bytes() - before) / tensor.nbytes
 
@@ -368,7 +372,7 @@ def test_a_tensor_in_a_users_stage_is_copied_once():
 
 def test_a_load_still_starts_from_the_tensor_as_it_was():
     tensor = torch.zeros(300, 1000)
-    with loader_of(Rows(tensor, writes=True)) as loader:
+    with loader_of(Rows(tensor, writes=True).map(total)) as loader:
         state = loader.state_dict(include_datapipe=False)
         assert [set(loader), set(loader)] == [{1000}, {2000}]
         loader.load_state_dict(state)

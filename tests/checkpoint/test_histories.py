@@ -6,9 +6,8 @@ from tests.checkpoint.generated import write_files
 from tests.checkpoint.histories import Case, case_of, check
 from tests.support import soak
 
-UNDECLARED = (
-    "unseen|(?<!declared )counter|remembers, (?!generator)|in place|(by epoch|seeded|at the end).*cycle"
-)
+COUNTS_PASSES = "(by epoch|seeded|at the end).*cycle"
+UNDECLARED = f"unseen|(?<!declared )counter|remembers, (?!generator)|in place|{COUNTS_PASSES}"
 
 
 @pytest.fixture(scope="module")
