@@ -125,8 +125,10 @@ class _Reader:
             dense = tensor.detach().contiguous()
             size = min(dense.nbytes, _BYTES)
             kind = Kind.SIGNAL if dense.is_floating_point() or dense.dtype is torch.uint8 else Kind.TEXT
+            # `data_ptr` would make a copy of a whole tensor that the loader copies only on a write.
+            address = getattr(dense, "const_data_ptr", dense.data_ptr)()
             for offset in 0, dense.nbytes - size:
-                self._add(kind, ctypes.string_at(dense.data_ptr() + offset, size))
+                self._add(kind, ctypes.string_at(address + offset, size))
 
     def _add_array(self, array: Any) -> None:
         count = _BYTES // max(array.itemsize, 1)
