@@ -416,7 +416,7 @@ def test_ranks_that_are_not_in_lockstep_need_their_own_states():
         list(islice(iterator, 1 + rank))
         own, first_ranks, rest = loader.state_dict(), saved(loader), list(iterator)
         if rank:
-            with pytest.raises(StateError, match=r"rank .*saved 0, current 1"):
+            with pytest.raises(StateError, match="from rank 0, and this is rank 1"):
                 loader.load_state_dict(first_ranks)
         loader.load_state_dict(own)
         return list(loader) == rest

@@ -53,7 +53,7 @@ LOADERS = {
     "header under cycle": lambda: loader_of(shuffled().cycle().prefetch(20).header(4).cycle(), IP()),
     "service": lambda: loader_of(shuffled().cycle(), InProcessReadingService(20)),
     "both": lambda: loader_of(shuffled().cycle().prefetch(13), InProcessReadingService(9)),
-    "epoch_length": lambda: loader_of(shuffled().cycle().prefetch(20), IP(), epoch_length=9),
+    "epoch_length": lambda: loader_of(shuffled().cycle(50).prefetch(20), IP(), epoch_length=9),
     "own stage": lambda: loader_of(Repeats(shuffled()).prefetch(20), IP()),
     "first seed": lambda: loader_of(shuffled().concat(shuffled(), shuffled()).prefetch(20), None, None),
 }

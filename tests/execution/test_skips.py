@@ -61,7 +61,7 @@ def test_bad_samples_are_left_out_and_reported_and_batches_stay_full(decoding, s
                 batches = list(loader)
             assert sorted(item for batch in batches for item in batch) == GOOD
             assert {len(batch) for batch in batches[:-1]} == {8}
-            assert len(loader.skipped) == len(caplog.records) == 8
+            assert (len(loader.skipped), len(caplog.records)) == (8, 7)  # The first is the warning.
             assert [each.category for each in said].count(LoaderWarning) == 1
 
 
