@@ -10,12 +10,12 @@ import multiprocessing
 import textwrap
 import time
 
-from safeloader.execution import buffered, marking
-from safeloader.execution.node import Node
-from safeloader.execution.nodes.archives import WebDataset
-from safeloader.execution.nodes.maps import ChecksFiles
-from safeloader.execution.nodes.shuffling import Shuffle
-from safeloader.runtime.stats import EpochTimer
+from safeloader.engine import buffered, marking
+from safeloader.engine.node import Node
+from safeloader.engine.nodes.archives import WebDataset
+from safeloader.engine.nodes.maps import ChecksFiles
+from safeloader.engine.nodes.shuffling import Shuffle
+from safeloader.runtime.iterator import EpochTimer
 from safeloader.storage.tar import TarReader
 
 from benchmarks import workloads

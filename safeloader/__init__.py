@@ -21,7 +21,7 @@ from safeloader.errors import (
 from safeloader.linting import Finding, Lint, Report, lint
 from safeloader.loader import SafeDataLoader2
 from safeloader.profiling import Profile, profile
-from safeloader.runtime.stats import Stats
+from safeloader.runtime.iterator import Stats
 from safeloader.sources.files import from_files
 from safeloader.sources.mix import mix
 from safeloader.sources.pack import pack

@@ -17,44 +17,41 @@ from typing import Any
 
 from tqdm import tqdm
 
+from safeloader.checkpoint import state
+from safeloader.checkpoint import state as states
+from safeloader.checkpoint.contents import log_changes
+from safeloader.checkpoint.position import Epoch, Leader, Position, generators_to_reseed
+from safeloader.checkpoint.state import Saved, Setup, check_own_state, check_topology
+from safeloader.checkpoint.streams import Dealt, Streams
+from safeloader.engine.digests import Summary, Verdict, compare, fields_of, parts_of
+from safeloader.engine.marks import Leaving
+from safeloader.engine.nodes.control import ALL_EMPTY
+from safeloader.engine.origins import Unwrapper
+from safeloader.engine.reading import OTHER_ITEMS
+from safeloader.engine.reshuffles import DrawnSeeds, Reshuffles
+from safeloader.engine.runner import Reseeding
+from safeloader.engine.skips import Skipped
 from safeloader.errors import (
     ConfigError,
     RankError,
     StateError,
     UnfinishedEpochError,
+    ignoring_failure,
     warn_user,
 )
-from safeloader.execution.digests import Summary, Verdict, compare, fields_of, parts_of
-from safeloader.execution.marks import Leaving
-from safeloader.execution.nodes.control import ALL_EMPTY
-from safeloader.execution.origins import Unwrapper
-from safeloader.execution.reading import OTHER_ITEMS
-from safeloader.execution.reshuffles import DrawnSeeds, Reshuffles
-from safeloader.execution.runner import Reseeding
-from safeloader.execution.skips import Skipped
-from safeloader.interruptions import ignoring_failure
 from safeloader.isolation.copying import isolate
 from safeloader.ranks.datasets import compare_datasets
 from safeloader.ranks.group import Ranks
 from safeloader.ranks.parallel import Start
-from safeloader.resume import agreement, pipes
-from safeloader.resume import state as states
-from safeloader.resume.contents import log_changes
-from safeloader.resume.position import Epoch, Leader, Position
-from safeloader.resume.setup import Setup, check_own_state, check_topology
-from safeloader.resume.state import Saved
-from safeloader.resume.streams import Dealt, Streams
 from safeloader.rng import DRAWING, generators_untouched, saved_states
-from safeloader.runtime.iterator import SafeIterator
+from safeloader.runtime.iterator import EpochTimer, SafeIterator, SourceStats, Stats, source_totals
 from safeloader.runtime.local import LocalStreams
 from safeloader.runtime.run import Run
-from safeloader.runtime.stats import EpochTimer, SourceStats, Stats, source_totals
-from safeloader.services import arguments, checks
-from safeloader.services.groups import has_process_group
-from safeloader.services.topology import restores_itself
+from safeloader.services import arguments
+from safeloader.services.topology import has_process_group, restores_itself
 from safeloader.template import Template
 from safeloader.upstream.api import DataLoader2
-from safeloader.upstream.randomness import to_numbers
+from safeloader.upstream.states import to_numbers
 
 _FIRST_ITEMS = 4  # By which an epoch is seen to begin as the last one did.
 _END = object()
@@ -118,7 +115,7 @@ class Coordinator:
     def _start(self, loader: DataLoader2) -> None:
         """Connect to the other ranks. If the user's services make the epoch's streams, start those too."""
         template, service, position = self.template(loader), loader.reading_service, self.position
-        checks.check_process_group(service)
+        arguments.check_process_group(service)
         template.check_again_if_group_changed()
         if self._loaded:
             _fit(self._loaded, template)
@@ -271,7 +268,7 @@ class Coordinator:
         with generators_untouched() if epoch.dealt.used(epoch.delivered) else contextlib.nullcontext():
             generator = self._enter(epoch, position.progress if resumes else [], is_delivered=True)
         copies = local.runs[0].shared_generators() if local.runs else []
-        if keys := agreement.on_generators(local.agree, copies, epoch, last, after_break, streams.is_fixed):
+        if keys := generators_to_reseed(local.agree, copies, epoch, last, after_break, streams.is_fixed):
             for run in local.runs:
                 run.reseed(Reseeding(keys, f"{epoch.generator} {epoch.repeat}"))
         local.compare_streams(last_comparison)
@@ -549,7 +546,7 @@ class Coordinator:
         if loaded is not None and (include_datapipe or states.KEY in loaded):
             return states.repeat_state(loaded, include_datapipe)
         template = self.template(loader)
-        pipe = pipes.pickle_pipe(template.pipe) if include_datapipe else None
+        pipe = state.pickle_pipe(template.pipe) if include_datapipe else None
         service_state = service.checkpoint() if restores_itself(service) else None
         with DRAWING:
             self.position.count_delivered()
@@ -573,8 +570,8 @@ class Coordinator:
             if saved.setup:
                 template.check_pipeline(saved)
         else:
-            adapt = pipes.adaptation_for(saved.setup, loader._adapt)
-            pipe = isolate(pipes.unpickle_pipe(saved.pipe)).value
+            adapt = state.adaptation_for(saved.setup, loader._adapt)
+            pipe = isolate(state.unpickle_pipe(saved.pipe)).value
             template = Template(pipe, adapt, loader._lint, loader._share, loader._options)
             template.adapted |= bool(saved.setup and saved.setup.adapted)
         _fit(saved, template)

@@ -1,35 +1,131 @@
-"""SafeDataLoader2, which joins the copy, the lint, the saved states and the coordinator."""
+"""SafeDataLoader2: what scripts call on it, and what frameworks and upstream's own classes do."""
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from types import FrameType, SimpleNamespace
+from typing import Any, NoReturn, TypeVar
 
 from typing_extensions import Self
 
 from safeloader.coordinator import Coordinator
+from safeloader.engine.skips import Skipped
 from safeloader.errors import ConfigError
-from safeloader.execution.skips import Skipped
-from safeloader.hooks import LoaderHooks, refuse_as_dataset
+from safeloader.graph.model import searching_once
 from safeloader.isolation.copying import isolate
 from safeloader.linting import Lint, Report
 from safeloader.linting.strictness import Strictness
 from safeloader.options import BALANCE, Options, Resume, Timeout, UnevenRanks
-from safeloader.plan.links import searching_once
 from safeloader.rng import generators_untouched
-from safeloader.runtime.exiting import shut_down_at_exit
-from safeloader.runtime.iterator import SafeIterator
-from safeloader.runtime.stats import Stats
-from safeloader.services import arguments, checks
-from safeloader.services.groups import checked_group
-from safeloader.services.topology import topology_of
+from safeloader.runtime.iterator import SafeIterator, Stats
+from safeloader.services import arguments
+from safeloader.services.topology import checked_group, topology_of
 from safeloader.template import Template
-from safeloader.upstream.api import IterDataPipe, MapDataPipe, ReadingServiceInterface
+from safeloader.upstream.api import DataLoader2, IterDataPipe, MapDataPipe, ReadingServiceInterface
 
 T_co = TypeVar("T_co", covariant=True)
+
+_NOT_A_DATASET = (
+    "A SafeDataLoader2 is not a dataset, so it cannot be indexed or given to a DataLoader. Loop over it in "
+    "the DataLoader's place. With Transformers, use `from safeloader.integrations.transformers import "
+    "Trainer`, which takes a loader as its dataset."
+)
+_NOT_A_DATALOADER = (
+    "A SafeDataLoader2 has no `{}`, because it is not a torch DataLoader: its pipe makes the batches, and "
+    "len(loader) counts them. With Accelerate, leave out prepare_data_loader and skip_first_batches, and "
+    "resume with safeloader.integrations.LoaderState. With Transformers, use "
+    "safeloader.integrations.transformers.Trainer."
+)
+
+
+class _UsageError(AttributeError, TypeError):
+    """Both errors that Python raises for what an object lacks, so that code that probes for it goes on."""
+
+
+class _Absent:
+    """An attribute that `hasattr` does not find, and whose error says what to do instead."""
+
+    def __init__(self, message: str) -> None:
+        self._message = message
+
+    def __get__(self, instance: object, owner: type | None = None) -> NoReturn:
+        raise _UsageError(self._message)
+
+
+def refuse_as_dataset(caller: FrameType) -> None:
+    """A sampler asks for the length before a DataLoader indexes, so a loader without one fails there."""
+    if caller.f_globals.get("__name__") in ("torch.utils.data.sampler", "torch.utils.data.distributed"):
+        raise _UsageError(_NOT_A_DATASET)
+
+
+class LoaderHooks(DataLoader2[T_co]):  # type: ignore[misc]
+    """The base of `SafeDataLoader2`. It passes those calls to the coordinator."""
+
+    _coordinator: Coordinator
+    _state_dict: dict[str, Any] | None
+
+    __getitem__ = _Absent(_NOT_A_DATASET)
+    dataset: Any = _Absent(_NOT_A_DATALOADER.format("dataset"))
+    batch_size: Any = _Absent(_NOT_A_DATALOADER.format("batch_size"))
+
+    def __init__(self, datapipe: None) -> None:
+        super().__init__(datapipe)
+        if entry_point := sys.modules.get("_safeloader_lightning"):
+            entry_point.serve_waiting_trainers()
+
+    @property
+    def sampler(self) -> Any:
+        """Has `set_epoch`, through which Lightning says which epoch it is about to run."""
+        return SimpleNamespace(set_epoch=partial(self._coordinator.set_epoch, self))
+
+    @property
+    def batch_sampler(self) -> None:
+        """Lightning reads this from any evaluation loader that has a `sampler`."""
+        return None
+
+    def _restore_checkpoint_beginning_of_epoch(self) -> None:
+        self._coordinator.rewind(self)
+
+    def _pause(self) -> None:
+        self._coordinator.guard_iterator()
+        if self._coordinator.stands_in:  # The loader's own service is not running.
+            self._is_paused = True
+        else:
+            super()._pause()
+
+    def _resume(self) -> None:
+        if self._coordinator.stands_in:
+            self._is_paused = False
+        else:
+            super()._resume()
+
+    def _limit(self, num_batches: int | None) -> None:
+        if not self._coordinator.stands_in:
+            super()._limit(num_batches)
+
+
+# Shut down the loaders that are still alive when the program ends.
+#
+# Their `__del__` would do it too late, when the modules that it needs may have been emptied.
+
+_loaders: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def shut_down_at_exit(loader: Any) -> None:
+    _loaders[id(loader)] = loader
+
+
+@atexit.register
+def _shut_down_all() -> None:
+    with contextlib.ExitStack() as stack:  # One that raises does not keep the others alive.
+        for loader in list(_loaders.values()):
+            stack.callback(loader.shutdown)
 
 
 class SafeDataLoader2(LoaderHooks[T_co]):
@@ -82,8 +178,8 @@ class SafeDataLoader2(LoaderHooks[T_co]):
     ) -> None:
         arguments.check_datapipe(datapipe)
         adapters = arguments.adapters_from(datapipe_adapter_fn)
-        checks.check_service(reading_service)
-        checks.check_unused(reading_service)
+        arguments.check_service(reading_service)
+        arguments.check_unused(reading_service)
         group = checked_group(process_group)
         self._options = Options(
             timeout,

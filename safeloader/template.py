@@ -9,29 +9,12 @@ from typing import Any
 
 import torch
 
-from safeloader.datasets.changes import LostChanges, warn_of_repeated_order
-from safeloader.errors import ConfigError, StateError, warn_user
-from safeloader.isolation.arrays import is_array
-from safeloader.isolation.copying import isolate
-from safeloader.isolation.sharing import unchanging_data
-from safeloader.linting import Lint
-from safeloader.options import Options
-from safeloader.plan.analysis.order import endless_steps, unshared_shuffles
-from safeloader.plan.depth import check_depth
-from safeloader.plan.model import build_graph
-from safeloader.plan.placement import Process, place
-from safeloader.plan.plan import Plan
-from safeloader.plan.topology import Topology
-from safeloader.ranks.group import Ranks
-from safeloader.ranks.parallel import Start, agree_with_parallel_groups, compare_unshared_seeds
-from safeloader.resume import formats
-from safeloader.resume.contents import Contents
-from safeloader.resume.fingerprint import PORTABLE, fingerprint_of
-from safeloader.resume.pipes import Adapt
-from safeloader.resume.position import Position
-from safeloader.resume.setup import Setup, check_pipeline
-from safeloader.resume.state import Saved
-from safeloader.resume.streams import (
+from safeloader.checkpoint import formats
+from safeloader.checkpoint.contents import Contents
+from safeloader.checkpoint.fingerprint import PORTABLE, fingerprint_of
+from safeloader.checkpoint.position import Position
+from safeloader.checkpoint.state import Adapt, Saved, Setup, check_pipeline
+from safeloader.checkpoint.streams import (
     DISTRIBUTED,
     Dealt,
     Streams,
@@ -39,11 +22,22 @@ from safeloader.resume.streams import (
     check_resharding,
     streams_of,
 )
+from safeloader.datasets.changes import LostChanges, warn_of_repeated_order
+from safeloader.errors import ConfigError, StateError, warn_user
+from safeloader.graph.analysis import endless_steps, unshared_shuffles
+from safeloader.graph.model import build_graph, check_depth
+from safeloader.graph.placement import Process, Topology, place
+from safeloader.graph.plan import Plan
+from safeloader.graph.spec import Role
+from safeloader.isolation.arrays import is_array
+from safeloader.isolation.copying import isolate, unchanging_data
+from safeloader.linting import Lint
+from safeloader.options import Options
+from safeloader.ranks.group import Ranks
+from safeloader.ranks.parallel import Start, agree_with_parallel_groups, compare_unshared_seeds
 from safeloader.services import arguments
-from safeloader.services.groups import has_process_group, members_of, rank_in
 from safeloader.services.length import epoch_length
-from safeloader.services.topology import as_streams, topology_of
-from safeloader.stages import Role
+from safeloader.services.topology import as_streams, has_process_group, members_of, rank_in, topology_of
 from safeloader.upstream.api import DataPipe, MapDataPipe
 
 _AFRESH = (

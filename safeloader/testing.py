@@ -23,13 +23,12 @@ from safeloader.auditing.reading import (
     can_tap,
 )
 from safeloader.auditing.report import AuditReport
+from safeloader.graph.flow import Step
 from safeloader.isolation.copying import isolate
 from safeloader.isolation.pickling import SourcesFirst, dumps, explain_unpicklable
 from safeloader.linting import lint
 from safeloader.options import Options
-from safeloader.plan.flow import Step
-from safeloader.services.arguments import check_options, shared_from
-from safeloader.services.checks import check_seconds
+from safeloader.services.arguments import check_options, check_seconds, shared_from
 from safeloader.upstream.api import DataPipe, MultiProcessingReadingService
 
 __all__ = ["assert_loadable"]

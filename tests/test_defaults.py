@@ -444,6 +444,6 @@ def test_a_users_stage_keeps_its_class_while_the_loader_runs(service, optimize):
         item, *kept = next(items)
         assert [*item[:2], *kept] == [0, True, True, True]
         assert [each[0] for each in Names(W(2))] == [0, 1]
-        assert b"safeloader.execution" not in cloudpickle.dumps(Names)
+        assert b"safeloader.engine" not in cloudpickle.dumps(Names)
         assert len(list(items)) == 3
     assert vars(Names)["__iter__"] is before["__iter__"]

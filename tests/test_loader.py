@@ -11,8 +11,7 @@ import pytest
 
 import safeloader
 from safeloader import ConfigError, LintError, LintWarning, ReadingServiceInterface, SafeDataLoader2, Shuffle
-from safeloader.plan.depth import check_depth
-from safeloader.plan.model import build_graph
+from safeloader.graph.model import build_graph, check_depth
 
 import torchdata.dataloader2 as upstream
 from torchdata.datapipes.iter import IterableWrapper, IterDataPipe, Zipper

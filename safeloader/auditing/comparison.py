@@ -17,8 +17,8 @@ from safeloader.auditing.reading import (
 )
 from safeloader.auditing.report import EpochReport, Example, Fault, Share
 from safeloader.auditing.samples import MAIN_PROCESS, Epoch, as_tensor, digests_in
-from safeloader.plan.analysis.order import sharded_mixtures
-from safeloader.plan.plan import Plan
+from safeloader.graph.analysis import sharded_mixtures
+from safeloader.graph.plan import Plan
 
 _EXAMPLES = 3
 _NAMED_SUPPLIERS = 8

@@ -20,16 +20,16 @@ from safeloader.auditing.reading import (
 )
 from safeloader.auditing.report import AuditReport, ResumeReport
 from safeloader.auditing.samples import Epoch
+from safeloader.checkpoint.progress import RankProgress
+from safeloader.checkpoint.state import read_state
+from safeloader.engine.declared import declared_by
 from safeloader.errors import ConfigError
-from safeloader.execution.declared import declared_by
+from safeloader.graph.analysis import endless_steps
 from safeloader.linting import lint
 from safeloader.linting.strictness import checked_rules
 from safeloader.options import BALANCE, Options, Resume, UnevenRanks
-from safeloader.plan.analysis.order import endless_steps
-from safeloader.resume.progress import RankProgress
-from safeloader.resume.state import read_state
-from safeloader.services import arguments, checks
-from safeloader.services.groups import size_of
+from safeloader.services import arguments
+from safeloader.services.topology import size_of
 from safeloader.upstream.api import DataLoader2, DataPipe, ReadingServiceInterface
 
 MOST_WITHOUT_LIMIT = 2_000_000
@@ -81,12 +81,12 @@ def audit(
         num_streams: As the loader will be given it.
     """
     check_pipe(datapipe)
-    checks.check_service(reading_service)
-    checks.check_unused(reading_service)
-    checks.check_count("world_size", world_size, least=1)
+    arguments.check_service(reading_service)
+    arguments.check_unused(reading_service)
+    arguments.check_count("world_size", world_size, least=1)
     world_size = size_of(process_group, None if world_size == 1 else world_size) or 1
-    checks.check_count("epochs", epochs, least=1)
-    checks.check_seconds("timeout", timeout)
+    arguments.check_count("epochs", epochs, least=1)
+    arguments.check_seconds("timeout", timeout)
     check_key(key)
     if progress is None:
         progress = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
@@ -147,7 +147,7 @@ def check_key(key: Any) -> None:
 
 def limit_for(pipeline: Pipeline, limit: int | None) -> int:
     if limit is not None:
-        checks.check_count("limit", limit, least=1, example=10_000)
+        arguments.check_count("limit", limit, least=1, example=10_000)
         return int(limit)
     flow = pipeline.flow
     if flow.output in endless_steps(flow):

@@ -39,12 +39,12 @@ from safeloader.auditing.reading import (
 )
 from safeloader.auditing.report import AuditReport, EpochReport
 from safeloader.auditing.samples import Delivery, Epoch, asks_for_its_place, digests_in, unreadable_batches
+from safeloader.engine.digests import full_digest
+from safeloader.engine.skips import Skipped
 from safeloader.errors import ConfigError
-from safeloader.execution.digests import full_digest
-from safeloader.execution.skips import Skipped
-from safeloader.plan.analysis.order import constant_steps, endless_steps
-from safeloader.plan.flow import Step
-from safeloader.stages import Role
+from safeloader.graph.analysis import constant_steps, endless_steps
+from safeloader.graph.flow import Step
+from safeloader.graph.spec import Role
 
 
 def as_written(run: PassConfig) -> PassConfig:

@@ -36,12 +36,11 @@ from safeloader.auditing.samples import Delivery, Epoch, digests_in
 from safeloader.auditing.taps import drawn_alike
 from safeloader.channel.failures import describe_exit
 from safeloader.errors import ConfigError, LintError, LoaderTimeoutError, RankError
-from safeloader.plan.callables import code_objects, reachable_functions
-from safeloader.plan.flow import Flow
+from safeloader.graph.callables import code_objects, reachable_functions
+from safeloader.graph.flow import Flow
 from safeloader.services.topology import has_process_group
-from safeloader.upstream.forks import forget_process_groups
-from safeloader.upstream.stages import forget_traversal
-from safeloader.workers.child.startup import STACK_SIGNAL, exit_with_parent
+from safeloader.upstream.stages import forget_process_groups, forget_traversal
+from safeloader.workers.startup import STACK_SIGNAL, exit_with_parent
 
 # With workers the loader's own timeout should come first, since it knows their stacks.
 _GRACE_SECONDS = {None: 0.2, "fork": 5}

@@ -21,22 +21,23 @@ from torch.utils.data import DataLoader
 
 from safeloader.auditing import samples, taps
 from safeloader.auditing.samples import MAIN_PROCESS, Delivery, Digester, Splitter
+from safeloader.graph.analysis import is_ordered_by_salted_hash, is_ours
+from safeloader.graph.flow import Flow, Step, has_role
+from safeloader.graph.model import build_graph
+from safeloader.graph.placement import Topology
+from safeloader.graph.plan import Plan
+from safeloader.graph.spec import Role
+from safeloader.graph.table import has_method
 from safeloader.linting.catalogue import RULES, RUN_TIME
 from safeloader.loader import SafeDataLoader2
 from safeloader.options import Options
-from safeloader.plan.analysis.sources import is_ordered_by_salted_hash, is_ours
-from safeloader.plan.flow import Flow, Step, has_role
-from safeloader.plan.model import build_graph
-from safeloader.plan.plan import Plan
-from safeloader.plan.topology import Topology
 from safeloader.ranks.lockstep import Lockstep
 from safeloader.rng import drawn_since, global_states, restore_global_states
 from safeloader.services.topology import as_streams, leaves, topology_of, workers_of
-from safeloader.stages import Role, has_method
 from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe, IterDataPipe, WorkerInfo, iter_pipes
-from safeloader.upstream.forks import set_workers
 from safeloader.upstream.operations import provide_worker_info
-from safeloader.workers.merge import Merge
+from safeloader.upstream.stages import set_workers
+from safeloader.workers.launching import Merge
 
 INDIFFERENT_TO_ORDER = {
     *(Role.PASS, Role.TRANSFORM, Role.SHUFFLE, Role.SHARD, Role.DISPATCH, Role.CYCLE, Role.CACHE),

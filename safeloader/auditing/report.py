@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Literal
 
-from safeloader.execution.skips import Skipped
-from safeloader.plan.drawing import printable
+from safeloader.engine.skips import Skipped
+from safeloader.graph.drawing import printable
 
 Fault = Literal["duplicated", "missing", "unexpected"]
 Outcome = Literal["passed", "partial", "inconclusive", "failed"]

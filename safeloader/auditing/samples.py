@@ -21,13 +21,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataChunk
 
+from safeloader.engine.digests import full_digest
+from safeloader.engine.skips import Skipped
 from safeloader.errors import ConfigError
-from safeloader.execution.digests import full_digest
-from safeloader.execution.skips import Skipped
+from safeloader.graph.callables import names_in, reachable_functions
+from safeloader.graph.flow import Flow, Step, has_role
+from safeloader.graph.spec import Role
+from safeloader.graph.table import spec_of
 from safeloader.isolation.arrays import is_array
-from safeloader.plan.callables import names_in, reachable_functions
-from safeloader.plan.flow import Flow, Step, has_role
-from safeloader.stages import Role, spec_of
 
 _SHOWN_VALUES = 4
 _LABEL_LENGTH = 120

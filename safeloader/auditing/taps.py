@@ -13,16 +13,16 @@ from pathlib import Path
 from typing import Any
 
 from safeloader.auditing.samples import MAIN_PROCESS, Delivery, Digester
-from safeloader.execution.digests import full_digest
-from safeloader.execution.hooks import call_hook
-from safeloader.execution.taps import SamplesItself
-from safeloader.plan.callables import callables_of
-from safeloader.plan.flow import Step, has_role
-from safeloader.plan.links import pipes_in
-from safeloader.plan.plan import Plan
+from safeloader.engine.digests import full_digest
+from safeloader.engine.hooks import call_hook
+from safeloader.engine.taps import SamplesItself
+from safeloader.graph.callables import callables_of
+from safeloader.graph.flow import Step, has_role
+from safeloader.graph.model import pipes_in
+from safeloader.graph.plan import Plan
+from safeloader.graph.spec import Role, Spec, same
+from safeloader.graph.table import register
 from safeloader.rng import generator_at, global_generators, is_generator
-from safeloader.stages import Role, Spec, register
-from safeloader.stages.spec import same
 from safeloader.upstream.api import DataPipe, IterDataPipe, WorkerInfo
 
 _LOOK_AFTER = frozenset({1, 2, 4, 8, 16, 32, 64})  # Items of the first epoch.

@@ -3,17 +3,57 @@
 from __future__ import annotations
 
 import importlib
+import operator
 import pickle
 import sys
+import weakref
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
 
-from safeloader.channel import classes
-from safeloader.channel.memory import span_at, view_of
+from safeloader.channel.segments import span_at, view_of
 from safeloader.errors import WorkerError
-from safeloader.isolation.culprits import find_culprit
+from safeloader.isolation.pickling import find_culprit
+
+# Name a class that cannot be imported, such as a local one, so that the main process finds its own.
+
+_ids_in_parent: dict[type, int] = {}
+_found: weakref.WeakValueDictionary[tuple[int, str], type] = weakref.WeakValueDictionary()
+
+
+def adopt(ids_in_parent: dict[type, int]) -> None:
+    """In a spawned process. A forked one needs nothing: its classes are where the parent's are."""
+    _ids_in_parent.update(ids_in_parent)
+
+
+def is_importable(cls: type) -> bool:
+    try:
+        return operator.attrgetter(cls.__qualname__)(sys.modules[cls.__module__]) is cls
+    except (AttributeError, KeyError):
+        return False
+
+
+def token_of(cls: type) -> tuple[int, str]:
+    return _ids_in_parent.get(cls, id(cls)), cls.__name__
+
+
+def find_class(address: int, name: str) -> type:
+    found = _found.get((address, name))
+    if found is not None:
+        return found
+    pending: list[type] = [object]
+    seen: set[int] = set()
+    while pending:
+        cls = pending.pop()
+        if id(cls) not in seen:
+            seen.add(id(cls))
+            if cls.__name__ == name and token_of(cls) == (address, name):
+                _found[address, name] = cls
+                return cls
+            pending.extend(type.__subclasses__(cls))
+    raise LookupError(f"the class {name} was made inside the worker; define it at the top of a module")
+
 
 LARGE_BYTES = 128 * 1024
 
@@ -80,9 +120,9 @@ class _ItemPickler(pickle.Pickler):
         if issubclass(cls, torch.Tensor):
             return _reduce_tensor(value)
         if issubclass(cls, type):
-            if value.__module__ == "builtins" or classes.is_importable(value):
+            if value.__module__ == "builtins" or is_importable(value):
                 return NotImplemented
-            return classes.find_class, classes.token_of(value)
+            return find_class, token_of(value)
         numpy = sys.modules.get("numpy")
         if numpy and cls is numpy.ndarray:
             return _reduce_array(value)

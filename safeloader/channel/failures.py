@@ -8,8 +8,7 @@ import traceback
 from typing import Any, NamedTuple
 
 from safeloader.channel.codec import Encoder
-from safeloader.errors import WorkerError
-from safeloader.interruptions import result_or_none
+from safeloader.errors import WorkerError, result_or_none
 
 
 class Failure(NamedTuple):

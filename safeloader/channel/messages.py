@@ -11,11 +11,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from safeloader.channel.failures import Failure
-from safeloader.execution import skips
-from safeloader.execution.marks import Bookmark, Counters, Leaving, Mark, Opened
-from safeloader.execution.origins import Mixed
-from safeloader.execution.runner import Reseeding
-from safeloader.execution.taps import Peers, Sampled
+from safeloader.engine import skips
+from safeloader.engine.marks import Bookmark, Counters, Leaving, Mark, Opened
+from safeloader.engine.origins import Mixed
+from safeloader.engine.runner import Reseeding
+from safeloader.engine.taps import Peers, Sampled
 
 
 # To a worker or the dispatcher.

@@ -15,10 +15,10 @@ from typing import Any
 from safeloader.auditing import audit
 from safeloader.cli.targets import examine_target, load_function, load_runnable
 from safeloader.errors import ConfigError, LintError
+from safeloader.graph.drawing import Mark, as_graphviz, as_tree
 from safeloader.linting import catalogue
 from safeloader.linting.findings import COLOURS, Report
 from safeloader.linting.strictness import STRICTNESSES, check_rule_name, refuses
-from safeloader.plan.drawing import Mark, as_graphviz, as_tree
 from safeloader.profiling import profile
 from safeloader.sources.files import needing_extra
 

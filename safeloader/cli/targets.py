@@ -21,12 +21,12 @@ from typing import Any, NamedTuple
 from torch.utils.data import DataLoader
 
 from safeloader.errors import ConfigError, LintError
+from safeloader.graph.parts import attributes_of
+from safeloader.graph.plan import Plan
 from safeloader.linting.engine import examine
 from safeloader.linting.findings import Report
 from safeloader.options import Options
-from safeloader.plan.parts import attributes_of
-from safeloader.plan.plan import Plan
-from safeloader.services.checks import check_count
+from safeloader.services.arguments import check_count
 from safeloader.services.topology import leaves, topology_of
 from safeloader.upstream.api import (
     DATAPIPE_TYPES,

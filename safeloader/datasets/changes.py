@@ -23,12 +23,12 @@ from safeloader.datasets.handles import (
     with_epochs,
 )
 from safeloader.errors import ConfigError, warn_user
+from safeloader.graph.model import build_graph
+from safeloader.graph.parts import PLAIN_TYPES
+from safeloader.graph.table import spec_of
 from safeloader.isolation.arrays import is_array
 from safeloader.isolation.pickling import dumps
-from safeloader.plan.model import build_graph
-from safeloader.plan.parts import PLAIN_TYPES
 from safeloader.rng import is_generator
-from safeloader.stages import spec_of
 from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe
 
 

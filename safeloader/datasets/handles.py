@@ -35,8 +35,8 @@ from torch.utils.data import (
 
 from safeloader.datasets import hugging_face
 from safeloader.datasets.hugging_face import is_streaming
+from safeloader.graph.parts import PLAIN_TYPES, attributes_of
 from safeloader.isolation.arrays import is_array, is_read_only
-from safeloader.plan.parts import PLAIN_TYPES, attributes_of
 from safeloader.rng import global_generators, is_generator, reseed, state_of
 from safeloader.upstream.api import DATAPIPE_TYPES
 

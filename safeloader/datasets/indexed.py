@@ -19,16 +19,15 @@ from torch.utils.data import BatchSampler, DistributedSampler
 
 from safeloader.datasets.handles import Handle, has_state, parts, with_epochs
 from safeloader.datasets.order import Order, Pass, Permutation, Progress, Seekable
-from safeloader.errors import ConfigError
-from safeloader.execution.node import EpochAware, Node
-from safeloader.execution.nodes import register_form
-from safeloader.execution.nodes.maps import called_on_each
-from safeloader.interruptions import raise_if_from_handler
+from safeloader.engine.node import EpochAware, Node
+from safeloader.engine.nodes import register_form
+from safeloader.engine.nodes.maps import called_on_each
+from safeloader.errors import ConfigError, raise_if_from_handler
+from safeloader.graph.spec import Role, Spec, same
+from safeloader.graph.table import register
 from safeloader.rng import SharedGenerators, derived_seed
-from safeloader.stages import Role, Spec, register
-from safeloader.stages.spec import same
 from safeloader.upstream.api import SHARDING_PRIORITIES, IterDataPipe
-from safeloader.upstream.worker_info import WorkerInfo, answering, worker_info
+from safeloader.upstream.loading import WorkerInfo, answering, worker_info
 
 # Indices that are worked out at a time. After a `break`, all workers have then nearly always run a sampler
 # equally far, which matters if it remembers anything.

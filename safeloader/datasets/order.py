@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from safeloader.datasets.handles import Handle, separate_file_offsets
-from safeloader.execution.node import EpochAware
+from safeloader.engine.node import EpochAware
 from safeloader.rng import derived_seed
 from safeloader.upstream.api import SHARDING_PRIORITIES, IterDataPipe
 

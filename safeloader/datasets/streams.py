@@ -17,15 +17,15 @@ from safeloader.datasets import hugging_face
 from safeloader.datasets.handles import Handle, has_state, parts
 from safeloader.datasets.hugging_face import is_streaming
 from safeloader.datasets.order import Order, Pass, Place, Progress, Reader, Seekable
+from safeloader.engine.digests import quick_digest
+from safeloader.engine.node import Context
+from safeloader.engine.taps import Sampler, SamplesItself
 from safeloader.errors import ConfigError, StateError
-from safeloader.execution.digests import quick_digest
-from safeloader.execution.node import Context
-from safeloader.execution.taps import Sampler, SamplesItself
-from safeloader.plan.comparing import Check
-from safeloader.plan.model import Stage
-from safeloader.plan.sharding import Axis
+from safeloader.graph.comparing import Check
+from safeloader.graph.model import Stage
+from safeloader.graph.plan import Axis
 from safeloader.rng import SharedGenerators, derived_seed
-from safeloader.upstream.worker_info import answering, worker_info
+from safeloader.upstream.loading import answering, worker_info
 
 _END = object()
 _ONE_ORDER = (

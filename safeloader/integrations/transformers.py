@@ -17,12 +17,12 @@ from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 from safeloader.datasets.indexed import Batches, Indices, Sampled
 from safeloader.datasets.order import Order
 from safeloader.errors import ConfigError, StateError
+from safeloader.graph.plan import Plan
+from safeloader.graph.spec import Role
 from safeloader.integrations.position import KEY, LoaderState, ranks_of, resumed_length
 from safeloader.loader import SafeDataLoader2
-from safeloader.plan.plan import Plan
 from safeloader.services.length import epoch_length
 from safeloader.services.topology import as_streams
-from safeloader.stages import Role
 from safeloader.upstream.stages import is_shuffling
 
 __all__ = ["Trainer"]

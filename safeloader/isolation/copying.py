@@ -7,10 +7,14 @@ turns a stage into the string 'STUB' while another thread is in torch's `travers
 
 from __future__ import annotations
 
+import ast
 import copyreg
+import gc
+import itertools
 import sys
 import types
 import weakref
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from multiprocessing.managers import BaseProxy
@@ -20,14 +24,56 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from safeloader.errors import IsolationError
-from safeloader.isolation import arrays, iterators
-from safeloader.plan.model import build_graph
-from safeloader.plan.parts import PLAIN_TYPES, attributes_of
+from safeloader.graph.model import Graph, Stage, build_graph
+from safeloader.graph.parts import PLAIN_TYPES, attributes_of
+from safeloader.graph.placement import Process, Topology, place
+from safeloader.graph.table import spec_of
+from safeloader.isolation import arrays
 from safeloader.rng import global_generators
-from safeloader.stages import spec_of
 from safeloader.upstream import stages
-from safeloader.upstream.api import DATAPIPE_TYPES
-from safeloader.upstream.stages import is_stage
+from safeloader.upstream.api import DATAPIPE_TYPES, iter_pipes
+from safeloader.upstream.stages import is_stage, is_upstream
+
+# Pickling recipes for the `itertools` objects that stages keep, which Python 3.14 no longer has.
+
+_KNOWN = frozenset({itertools.count, itertools.repeat, itertools.cycle, itertools.chain, itertools.starmap})
+
+
+def reduce_iterator(value: Any) -> tuple[Any, ...] | None:
+    """What `__reduce__` would return, for an iterator in the same position. None for any other object."""
+    cls = type(value)
+    if cls not in _KNOWN:
+        return None
+    # They show nothing as attributes, but list what they hold to the garbage collector.
+    parts = gc.get_referents(value)
+    if parts and parts[0] is cls:
+        del parts[0]
+    if cls is itertools.count:
+        # A plain integer count is held in C, and only `repr` shows it.
+        return cls, tuple(parts) if len(parts) == 2 else (ast.literal_eval(repr(value)[len("count") :]),)
+    if cls is itertools.repeat:
+        try:
+            return cls, (parts[0], value.__length_hint__())
+        except TypeError:
+            return cls, (parts[0],)
+    if cls is itertools.starmap:
+        return cls, (parts[1], parts[0])
+    if cls is itertools.chain:
+        return _chain, tuple(parts)
+    if len(parts) == 2:  # A cycle in its first round.
+        return _cycle, tuple(parts)
+    return cls, (list(itertools.islice(value, len(parts[0]))),)  # A whole round leaves it where it was.
+
+
+def _chain(iterables: Any = (), current: Any = ()) -> Iterator[Any]:
+    return itertools.chain.from_iterable(itertools.chain([current], iterables))
+
+
+def _cycle(unseen: Iterator[Any], seen: list[Any]) -> Iterator[Any]:
+    cycle = itertools.cycle(itertools.chain(list(seen), unseen))
+    deque(itertools.islice(cycle, len(seen)), maxlen=0)
+    return cycle
+
 
 T = TypeVar("T")
 
@@ -263,9 +309,7 @@ class _Copier:
     def _rebuilt(self, value: Any) -> Any:
         """Copy by the pickle protocol, as `copy.deepcopy` does."""
         reducer = copyreg.dispatch_table.get(type(value))
-        recipe: Any = (
-            reducer(value) if reducer else iterators.reduce_iterator(value) or value.__reduce_ex__(4)
-        )
+        recipe: Any = reducer(value) if reducer else reduce_iterator(value) or value.__reduce_ex__(4)
         if isinstance(recipe, str):
             return value
         padded: Any = (*recipe, None, None, None)
@@ -341,3 +385,39 @@ def _finished_generator() -> Iterator[Any]:
     generator: Iterator[Any] = (each for each in range(0))
     next(generator, None)
     return generator
+
+
+# Which of the template's large data a working copy may share, because a run cannot change it.
+
+
+def unchanging_data(graph: Graph, large_data: dict[int, list[object]], topology: Topology) -> list[object]:
+    """The parts of the template's `Copy.large_data` that no code in the main process gets to change.
+
+    A stage that runs here may change its own data, and so may whoever gets its rows: a `map`, or the training
+    loop. A worker changes only its own process's copy.
+    """
+    if topology.custom_services or (topology.hooks and not topology.workers):
+        return []  # The user's code is given the whole graph in this process.
+    safe: dict[int, object] = {}
+    exposed: set[int] = set()
+    for stage, process in place(graph, topology.workers).items():
+        parts = {id(each): each for each in large_data.get(id(stage.pipe), ())}
+        if process is Process.MAIN:
+            is_safe = _yields_copies(stage.pipe) and all(map(_is_built_in, graph.readers[stage]))
+        else:  # A rank's share is applied here, before the workers start.
+            is_safe = _is_built_in(stage) or not (
+                topology.shards_ranks and hasattr(stage.pipe, "apply_sharding")
+            )
+        if is_safe:
+            safe |= parts
+        else:
+            exposed.update(parts)
+    return [each for key, each in safe.items() if key not in exposed]
+
+
+def _yields_copies(pipe: Any) -> bool:
+    return type(pipe) is iter_pipes.IterableWrapper and bool(pipe.deepcopy)
+
+
+def _is_built_in(stage: Stage) -> bool:
+    return is_upstream(type(stage.pipe))

@@ -11,7 +11,7 @@ import os
 import sys
 import tokenize
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -19,14 +19,38 @@ from typing import Any
 import cloudpickle
 import torch
 
-from safeloader.isolation import arrays, iterators
+from safeloader.graph.model import build_graph
+from safeloader.graph.parts import PLAIN_TYPES, nested_types, parts_of
+from safeloader.isolation import arrays, copying
 from safeloader.isolation.copying import uses_default_pickling
-from safeloader.isolation.culprits import find_culprit
-from safeloader.plan.model import build_graph
-from safeloader.plan.parts import PLAIN_TYPES, nested_types
 from safeloader.rng import generator_at, global_generators
 from safeloader.upstream import stages
 from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe
+
+# Point at the part of an object that makes an operation on the whole fail.
+
+
+def find_culprit(value: object, attempt: Callable[[object], object]) -> tuple[str, object] | None:
+    """The path to the innermost part on which `attempt` raises, and that part."""
+    if not _fails(attempt, value):
+        return None
+    path, seen = "", {id(value)}
+    while True:
+        for step, part, _ in parts_of(value):
+            if type(part) not in PLAIN_TYPES and id(part) not in seen and _fails(attempt, part):
+                seen.add(id(part))
+                path, value = path + step, part
+                break
+        else:
+            return path, value
+
+
+def _fails(attempt: Callable[[object], object], value: object) -> bool:
+    try:
+        attempt(value)
+    except Exception:
+        return True
+    return False
 
 
 class PipePickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -51,7 +75,7 @@ class PipePickler(cloudpickle.Pickler):  # type: ignore[misc]
         if cls is torch.TypedStorage and value.dtype in (torch.uint16, torch.uint32, torch.uint64):
             # torch 2.5 gives these a typed storage, which it cannot pickle.
             return _typed_storage, (value._untyped_storage, value.dtype)
-        if recipe := iterators.reduce_iterator(value):
+        if recipe := copying.reduce_iterator(value):
             return recipe
         if issubclass(cls, type):
             self.classes.append(value)

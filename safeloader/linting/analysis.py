@@ -16,12 +16,12 @@ from typing import Any
 
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
-from safeloader.plan.analysis.order import is_filled_cache, may_unpack, reads_again
-from safeloader.plan.callables import entry_functions, function_behind
-from safeloader.plan.flow import Flow, Step
-from safeloader.plan.links import pipes_in
-from safeloader.plan.plan import Plan
-from safeloader.stages import ENDLESS, Role
+from safeloader.graph.analysis import is_filled_cache, may_unpack, reads_again
+from safeloader.graph.callables import entry_functions, function_behind
+from safeloader.graph.flow import Flow, Step
+from safeloader.graph.model import pipes_in
+from safeloader.graph.plan import Plan
+from safeloader.graph.spec import ENDLESS, Role
 from safeloader.upstream.api import DataPipe, IterDataPipe
 from safeloader.upstream.internals import fork_copies, is_loaded_map
 from safeloader.upstream.stages import is_shuffling

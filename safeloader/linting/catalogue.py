@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
 
+from safeloader.graph.plan import Plan
 from safeloader.linting.findings import Problem, Severity
-from safeloader.plan.plan import Plan
 
 RUN_TIME = "Checked while the loader runs"  # These rules have a page and a severity, and no `check`.
 # In the order of the manual. Each name is a module in `rules`.

@@ -15,6 +15,11 @@ from torch.utils.data import (
 )
 
 from safeloader.errors import ConfigError, LintError, LintWarning, warn_user
+from safeloader.graph.callables import location_of, name_of_callable
+from safeloader.graph.flow import Step
+from safeloader.graph.placement import Topology
+from safeloader.graph.plan import Loader, Plan
+from safeloader.graph.spec import Role
 from safeloader.linting.catalogue import RULES, Rule
 from safeloader.linting.findings import SEVERITIES, Finding, Problem, Report, Severity
 from safeloader.linting.strictness import (
@@ -25,14 +30,8 @@ from safeloader.linting.strictness import (
     run_time_checks,
     shown,
 )
-from safeloader.plan.callables import location_of, name_of_callable
-from safeloader.plan.flow import Step
-from safeloader.plan.plan import Loader, Plan
-from safeloader.plan.topology import Topology
-from safeloader.services.checks import check_count, check_service
-from safeloader.services.groups import checked_group, size_of
-from safeloader.services.topology import as_streams, default_start_method, topology_of
-from safeloader.stages import Role
+from safeloader.services.arguments import check_count, check_service
+from safeloader.services.topology import as_streams, checked_group, default_start_method, size_of, topology_of
 from safeloader.upstream.api import DATAPIPE_TYPES, Adapter, DataLoader2, DataPipe, MapDataPipe, iter_pipes
 from safeloader.upstream.internals import unsharded_pipe, unwrapped_dataset
 

@@ -7,8 +7,8 @@ import json
 from dataclasses import dataclass, field
 from typing import Literal
 
-from safeloader.plan.drawing import printable
-from safeloader.plan.flow import Step
+from safeloader.graph.drawing import printable
+from safeloader.graph.flow import Step
 
 Severity = Literal["error", "warning", "advice"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "advice")

@@ -15,12 +15,13 @@ from time import perf_counter
 from typing import Any
 
 from safeloader.errors import ConfigError
+from safeloader.graph.callables import location_of
+from safeloader.graph.flow import Step, has_role
+from safeloader.graph.model import Stage
+from safeloader.graph.placement import Process
+from safeloader.graph.plan import Plan
+from safeloader.graph.spec import Role
 from safeloader.loader import SafeDataLoader2
-from safeloader.plan.callables import location_of
-from safeloader.plan.flow import Step, has_role
-from safeloader.plan.model import Stage
-from safeloader.plan.placement import Process
-from safeloader.plan.plan import Plan
 from safeloader.profiling.recording import (
     CHANNEL_ROWS,
     CPU,
@@ -38,9 +39,8 @@ from safeloader.profiling.recording import (
 )
 from safeloader.profiling.report import Profile, StageTime
 from safeloader.rng import generators_untouched
-from safeloader.services import arguments, checks
+from safeloader.services import arguments
 from safeloader.services.topology import as_streams, leaves, topology_of
-from safeloader.stages import Role
 from safeloader.upstream.api import (
     DataPipe,
     DistributedReadingService,
@@ -87,7 +87,7 @@ def profile(
     if datapipe is None:
         raise ConfigError("profile needs a DataPipe, not None.")
     arguments.check_datapipe(datapipe)
-    checks.check_service(reading_service)
+    arguments.check_service(reading_service)
     options: dict[str, Any] = {"share": share, "max_skipped": max_skipped, "retries": retries}
     # Each rank stops by its own clock, so they must not wait for one another.
     if num_streams is not None:  # Streams always keep the ranks in step, so each rank runs all of them alone.

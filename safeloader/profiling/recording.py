@@ -22,11 +22,11 @@ from time import perf_counter, thread_time
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from safeloader.execution.executor import Executor
-from safeloader.execution.node import Node
-from safeloader.execution.nodes.threads import Prefetch
-from safeloader.plan.callables import callables_of, location_of, name_of_callable
-from safeloader.plan.model import Stage
+from safeloader.engine.executor import Executor
+from safeloader.engine.node import Node
+from safeloader.engine.nodes.threads import Prefetch
+from safeloader.graph.callables import callables_of, location_of, name_of_callable
+from safeloader.graph.model import Stage
 from safeloader.upstream.api import IterDataPipe
 
 # A table is a flat array of doubles. A row is the offset of its first column.
@@ -41,7 +41,7 @@ CHANNEL_ROWS = ("serialising", "channel", "deserialising")
 _SCRIPT_ROW = COLUMNS * (1 + len(CHANNEL_ROWS))  # The loop that reads the loader.
 _FIRST_STAGE_ROW = _SCRIPT_ROW + COLUMNS
 _TABLE_BYTES = 8 * COLUMNS * 1_000_000  # The file is sparse.
-_LOADERS_OWN = ("safeloader.workers.", "safeloader.ranks.", "safeloader.runtime.", "safeloader.execution.")
+_LOADERS_OWN = ("safeloader.workers.", "safeloader.ranks.", "safeloader.runtime.", "safeloader.engine.")
 _recorders: WeakValueDictionary[str, Recorder] = WeakValueDictionary()  # By their folders.
 _set_class = vars(object)["__class__"].__set__
 

@@ -8,8 +8,8 @@ import textwrap
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from safeloader.plan.drawing import Mark, as_graphviz, printable
-from safeloader.plan.plan import Plan
+from safeloader.graph.drawing import Mark, as_graphviz, printable
+from safeloader.graph.plan import Plan
 
 _HEADINGS = ("stage", "process", "share", "seconds", "cpu", "waiting", "items in", "items out", "code")
 _LEFT_ALIGNED = (0, 1, 8)

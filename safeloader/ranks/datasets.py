@@ -12,14 +12,13 @@ from safeloader.datasets import hugging_face
 from safeloader.datasets.handles import parts, throw_away_copy, with_epochs
 from safeloader.datasets.indexed import Indices
 from safeloader.datasets.streams import Stream, streams_in
-from safeloader.errors import ConfigError, explain, warn_user
-from safeloader.execution.digests import Field, Kind, Summary, Verdict, agreeing, compare, fields_of, parts_of
-from safeloader.interruptions import raise_if_from_handler
-from safeloader.plan.model import build_graph
+from safeloader.engine.digests import Field, Kind, Summary, Verdict, agreeing, compare, fields_of, parts_of
+from safeloader.errors import ConfigError, explain, raise_if_from_handler, warn_user
+from safeloader.graph.model import build_graph
 from safeloader.ranks.group import Ranks
 from safeloader.rng import SharedGenerators
 from safeloader.upstream.api import DataPipe
-from safeloader.upstream.worker_info import answering, worker_info
+from safeloader.upstream.loading import answering, worker_info
 
 _COMPARING = "was comparing its datasets"
 _SAMPLES = 16

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count, islice
 
-from safeloader.workers.order import shares
+from safeloader.workers.passes import shares
 
 Lengths = Sequence[int | None]  # Of each stream; None until it has run out.
 

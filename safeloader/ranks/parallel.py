@@ -24,10 +24,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from safeloader.engine.digests import quick_digest
 from safeloader.errors import Checks, LintError, LintWarning, RankError, warn_user
-from safeloader.execution.digests import quick_digest
 from safeloader.ranks.group import Ranks
-from safeloader.ranks.store import JobStore
+from safeloader.ranks.rendezvous import JobStore
 from safeloader.rng import ON_CPU, GlobalStates, global_states, restore_global_states
 
 _COMPARED_ITEMS = 4

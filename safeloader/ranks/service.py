@@ -6,17 +6,15 @@ from typing import Any
 
 import torch.distributed as dist
 
+from safeloader.graph.model import OPERATIONS
 from safeloader.options import Options
-from safeloader.plan.operations import OPERATIONS
 from safeloader.ranks.datasets import compare_datasets
 from safeloader.ranks.group import SEED, Ranks, destroy_group
 from safeloader.ranks.lockstep import Lockstep
 from safeloader.ranks.parallel import StageGenerators
-from safeloader.services.groups import members_of
-from safeloader.services.layer import Layer
-from safeloader.services.topology import overrides
+from safeloader.services.topology import Layer, members_of, overrides
 from safeloader.upstream.api import DataPipe, DistributedReadingService, iter_pipes
-from safeloader.upstream.borrowing import Overlay
+from safeloader.upstream.operations import Overlay
 from safeloader.upstream.services import arguments_of
 
 

@@ -11,14 +11,14 @@ from collections.abc import Callable, Mapping
 from itertools import chain, zip_longest
 from typing import Any, NamedTuple
 
+from safeloader.checkpoint.streams import Streams
+from safeloader.engine import digests
+from safeloader.engine.digests import Summary, Verdict
+from safeloader.engine.taps import HEAD, Known, Sampled, trusted_fields
 from safeloader.errors import Checks, LintError, LintWarning, warn_user
-from safeloader.execution import digests
-from safeloader.execution.digests import Summary, Verdict
-from safeloader.execution.taps import HEAD, Known, Sampled, trusted_fields
+from safeloader.graph.comparing import Check
+from safeloader.graph.plan import Axis
 from safeloader.linting.findings import Finding, Report
-from safeloader.plan.comparing import Check
-from safeloader.plan.sharding import Axis
-from safeloader.resume.streams import Streams
 
 MAIN = -1  # In place of a worker's number. The dispatcher has the number after the last worker's.
 DISAGREE, IDENTICAL = "streams-disagree", "streams-identical"

@@ -17,24 +17,23 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from safeloader.checkpoint.position import Epoch
+from safeloader.checkpoint.progress import EpochStart, RankProgress
+from safeloader.checkpoint.streams import DISTRIBUTED, WORKERS, Dealt, Streams, hooks_of
+from safeloader.engine.marks import Leaving
+from safeloader.engine.origins import Counts
+from safeloader.engine.reshuffles import Reshuffles
+from safeloader.engine.runner import Reseeding
+from safeloader.engine.skips import CountedSkip, Skipped
+from safeloader.engine.taps import Peers
 from safeloader.errors import warn_user
-from safeloader.execution.marks import Leaving
-from safeloader.execution.origins import Counts
-from safeloader.execution.reshuffles import Reshuffles
-from safeloader.execution.runner import Reseeding
-from safeloader.execution.skips import CountedSkip, Skipped
-from safeloader.execution.taps import Peers
+from safeloader.graph.plan import Axis
 from safeloader.options import Options
-from safeloader.plan.sharding import Axis
 from safeloader.ranks import dealing
 from safeloader.ranks.group import EPOCH, Ranks
-from safeloader.ranks.lockstep import Lockstep
+from safeloader.ranks.lockstep import Lockstep, Shared
 from safeloader.ranks.parallel import StageGenerators, compared_with_peers
 from safeloader.ranks.service import AsSavedRank, connect_ranks
-from safeloader.ranks.sharing import Shared
-from safeloader.resume.position import Epoch
-from safeloader.resume.progress import EpochStart, RankProgress
-from safeloader.resume.streams import DISTRIBUTED, WORKERS, Dealt, Streams, hooks_of
 from safeloader.runtime.comparison import Comparison
 from safeloader.runtime.run import Run
 from safeloader.services.topology import leaves, workers_of
@@ -46,8 +45,8 @@ from safeloader.upstream.api import (
     SequentialReadingService,
     iter_pipes,
 )
-from safeloader.upstream.randomness import for_epoch
 from safeloader.upstream.services import arguments_of
+from safeloader.upstream.states import for_epoch
 from safeloader.workers.supervisor import Hosting, Supervisor
 
 

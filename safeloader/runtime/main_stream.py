@@ -9,8 +9,9 @@ from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
-from safeloader.execution.hooks import OwnIteration
-from safeloader.execution.marks import (
+from safeloader.checkpoint.progress import EpochStart
+from safeloader.engine.hooks import OwnIteration
+from safeloader.engine.marks import (
     MAIN_STREAM,
     MOST_MARKS,
     Bookmark,
@@ -21,20 +22,19 @@ from safeloader.execution.marks import (
     Opened,
     counters_differ,
 )
-from safeloader.execution.nodes import own_code
-from safeloader.execution.origins import Mixed, SourceLog
-from safeloader.execution.reading import OTHER_COUNTS
-from safeloader.execution.runner import Reseeding, Runner, Started, Stream
-from safeloader.execution.skips import Skip
-from safeloader.execution.taps import Peers, Sampled
+from safeloader.engine.nodes import own_code
+from safeloader.engine.origins import Mixed, SourceLog
+from safeloader.engine.reading import OTHER_COUNTS
+from safeloader.engine.runner import Reseeding, Runner, Started, Stream
+from safeloader.engine.skips import Skip
+from safeloader.engine.taps import Peers, Sampled
+from safeloader.graph.model import build_graph
 from safeloader.options import Options
-from safeloader.plan.model import build_graph
 from safeloader.ranks.lockstep import Lockstep
-from safeloader.resume.progress import EpochStart
 from safeloader.rng import generators_untouched
-from safeloader.runtime.in_process import InProcessEnd
+from safeloader.runtime.supervised import InProcessEnd
 from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe, IterDataPipe
-from safeloader.workers.merge import Merge
+from safeloader.workers.launching import Merge
 from safeloader.workers.passes import Merged
 
 _MOST_AHEAD = 4096  # More items than the lockstep holds.

@@ -11,31 +11,30 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from safeloader.checkpoint.contents import Weights
+from safeloader.checkpoint.progress import EpochStart, RankProgress
+from safeloader.engine.marks import Bookmark, Counters, Leaving
+from safeloader.engine.memory import SharedGenerator
+from safeloader.engine.origins import Counts, Unwrapper
+from safeloader.engine.runner import Reseeding, Started
+from safeloader.engine.skips import CountedSkip, Skip, Skipped
+from safeloader.engine.taps import Known, Peers, Sampled
 from safeloader.errors import explain, warn_user
-from safeloader.execution.marks import Bookmark, Counters, Leaving
-from safeloader.execution.memory import SharedGenerator
-from safeloader.execution.origins import Counts, Unwrapper
-from safeloader.execution.runner import Reseeding, Started
-from safeloader.execution.skips import CountedSkip, Skip, Skipped
-from safeloader.execution.taps import Known, Peers, Sampled
+from safeloader.graph.model import OPERATIONS
+from safeloader.graph.plan import Axis
 from safeloader.options import Options
-from safeloader.plan.operations import OPERATIONS
-from safeloader.plan.sharding import Axis
-from safeloader.ranks.dealer import Source
 from safeloader.ranks.group import destroy_group
-from safeloader.ranks.lockstep import Lockstep
+from safeloader.ranks.lockstep import Lockstep, Source
 from safeloader.ranks.parallel import StageGenerators
 from safeloader.ranks.read_ahead import ReadAhead
 from safeloader.ranks.service import Distributed
-from safeloader.resume.contents import Weights
-from safeloader.resume.progress import EpochStart, RankProgress
 from safeloader.runtime.comparison import MAIN, Comparison, StreamId
 from safeloader.runtime.main_stream import MainStream
 from safeloader.runtime.supervised import MultiProcessing, supervise
 from safeloader.services.topology import leaves
 from safeloader.upstream.api import DataPipe
 from safeloader.upstream.services import take_group_of
-from safeloader.workers import order
+from safeloader.workers import passes
 from safeloader.workers.passes import NOTHING_MERGED, EpochOrders, Merged
 from safeloader.workers.pool import Pool
 from safeloader.workers.supervisor import Supervisor
@@ -327,7 +326,7 @@ class Run:
         marks = (each.mark for each in bookmarks[: len(pool.workers)])
         lengths = [mark.count if mark and mark.ended else math.inf for mark in marks]
         for counts, old in self.earlier_weights:
-            for index, count in enumerate(counts if len(counts) > 1 else order.shares(counts[0], lengths)):
+            for index, count in enumerate(counts if len(counts) > 1 else passes.shares(counts[0], lengths)):
                 earlier = (*bookmarks[index].earlier_weights, (count, old))
                 if count:  # Otherwise the stream never had them.
                     bookmarks[index] = bookmarks[index]._replace(earlier_weights=earlier)

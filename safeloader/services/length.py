@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from safeloader.plan.lengths import Hidden, Length, length_of
-from safeloader.plan.model import Graph, Stage
-from safeloader.plan.placement import Process
-from safeloader.plan.plan import Plan
-from safeloader.plan.sharding import Axis, asks_about
-from safeloader.plan.topology import Topology
-from safeloader.stages.spec import ENDLESS, Role, share_of
+from safeloader.graph.lengths import Hidden, Length, length_of
+from safeloader.graph.model import Graph, Stage
+from safeloader.graph.placement import Process, Topology
+from safeloader.graph.plan import Axis, Plan, asks_about
+from safeloader.graph.spec import ENDLESS, Role, share_of
 
 _HINT = "To make each epoch exactly n items on each rank, pass epoch_length=n to the loader."
 

@@ -8,15 +8,15 @@ from heapq import heapify, heappop, heappush
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
-from safeloader import stages
+from safeloader.engine.node import Node
+from safeloader.engine.nodes import register_form
+from safeloader.engine.nodes.control import ALL_EMPTY, Join
+from safeloader.engine.origins import Counts
 from safeloader.errors import ConfigError
-from safeloader.execution.node import Node
-from safeloader.execution.nodes import register_form
-from safeloader.execution.nodes.control import ALL_EMPTY, Join
-from safeloader.execution.origins import Counts
-from safeloader.plan.comparing import divided_later
-from safeloader.plan.model import Stage, build_graph
-from safeloader.stages.spec import ENDLESS, Role, Spec
+from safeloader.graph import table
+from safeloader.graph.comparing import divided_later
+from safeloader.graph.model import Stage, build_graph
+from safeloader.graph.spec import ENDLESS, Role, Spec
 from safeloader.upstream.api import IterDataPipe
 
 T = TypeVar("T")
@@ -320,6 +320,6 @@ class Mixing(Join):
 
 
 register_form("mix", Mixing)
-stages.register(
+table.register(
     Spec(Mixer, "mix", Role.INTERLEAVE, lambda pipe, lengths: ENDLESS, node="mix", named_inputs=Mixer.named)
 )

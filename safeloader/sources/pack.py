@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from safeloader import stages
+from safeloader.engine.buffered import Buffered, Expanding
+from safeloader.engine.node import Node
+from safeloader.engine.nodes import register_form
+from safeloader.engine.nodes.maps import called_on_each
 from safeloader.errors import ConfigError
-from safeloader.execution.buffered import Buffered, Expanding
-from safeloader.execution.node import Node
-from safeloader.execution.nodes import register_form
-from safeloader.execution.nodes.maps import called_on_each
-from safeloader.stages.spec import Role, Spec, unknown
+from safeloader.graph import table
+from safeloader.graph.spec import Role, Spec, unknown
 from safeloader.upstream.api import IterDataPipe
 
 with contextlib.suppress(ImportError):  # `pack` names the extra that brings it.
@@ -277,7 +277,7 @@ class Fitting(Packing, Buffered):
 
 register_form("pack", Cutting)
 register_form("pack_whole", Fitting)
-stages.register(
+table.register(
     Spec(Packer, "pack", Role.GROUP, unknown, node="pack"),
     Spec(WholePacker, "pack", Role.GROUP, unknown, node="pack_whole"),
 )

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
-from safeloader.interruptions import raise_if_from_handler
+from safeloader.errors import raise_if_from_handler
 from safeloader.storage.remote import Buffered, HttpBody, describe_fsspec
 from safeloader.storage.streams import unwrapped
 

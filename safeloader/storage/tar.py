@@ -23,7 +23,7 @@ from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from safeloader.storage.compression import TrailingDataError, compression_of, decompressed
 from safeloader.storage.streams import CHUNK, View, Window
-from safeloader.upstream.borrowing import Overlay
+from safeloader.upstream.operations import Overlay
 
 BLOCK = 512
 _ENCODING, _ERRORS = tarfile.ENCODING or "utf-8", "surrogateescape"

@@ -1,11 +1,17 @@
-"""What upstream's stages keep in private attributes, and what users call them."""
+"""What upstream's stages keep in private attributes, and how to run one without torch's wrapper."""
 
 from __future__ import annotations
 
+import ctypes
 import time
+from collections.abc import Callable
 from functools import lru_cache, partial
-from types import GeneratorType
+from types import FunctionType, GeneratorType
 from typing import Any
+
+from torch.distributed import distributed_c10d
+from torch.utils.data.datapipes import _hook_iterator
+from torch.utils.data.datapipes.dataframe import dataframe_wrapper
 
 from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe, iter_pipes
 from safeloader.upstream.internals import NO_OP
@@ -149,3 +155,71 @@ def _functional_names(registered: int) -> dict[type, str]:
         for name, function in list(base.functions.items())
         if isinstance(function, partial) and function.args and isinstance(function.args[0], type)
     }
+
+
+def forget_process_groups() -> None:
+    """Act as if no group had been made. Destroying the inherited ones would cut the parent's connections."""
+    world = distributed_c10d._world
+    for group in world.pg_map:  # Freeing one waits for threads that the fork left behind.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
+    distributed_c10d._update_default_pg(None)
+    for name in ("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "pg_to_tag", "tags_to_pg"):
+        getattr(world, name).clear()
+    distributed_c10d._unregister_all_process_groups()  # type: ignore[attr-defined]
+    world.group_count = 0
+
+
+def set_workers(service: Any, count: int) -> None:
+    """For a MultiProcessingReadingService that has not started."""
+    service.num_workers, service._mp = count, count > 0
+
+
+_WRAPPERS = ("wrap_generator", "wrap_iter", "wrap_next")
+# Only torch's wrapper keeps these up to date.
+WRAPPER_ATTRIBUTES = frozenset({"_number_of_samples_yielded", "_fast_forward_iterator", "_snapshot_state"})
+# torch's wrapper names its own stage in an error, unless the message has this already.
+THROWN_BY = "This exception is thrown by __iter__ of"
+
+# Resets the stage and invalidates its earlier iterators. Returns the number of the new pass.
+begin_pass: Callable[[Any], int] = _hook_iterator._set_datapipe_valid_iterator_id
+# Raises torch's error if another pass has begun since the one with this number.
+check_pass: Callable[[Any, int], None] = _hook_iterator._check_iterator_valid
+
+
+def unwrapped(cls: type, name: str) -> Any:
+    """The method as its author wrote it. None if it is not wrapped in the way that we know."""
+    method = getattr(cls, name, None)
+    wrapped = isinstance(method, FunctionType) and method.__code__.co_name in _WRAPPERS
+    return getattr(method, "__wrapped__", None) if wrapped else None
+
+
+def is_column(value: object) -> bool:
+    """Whether a filter's result is a dataframe's column, which selects rows."""
+    return bool(dataframe_wrapper.is_column(value))
+
+
+def generator_of(shuffler: Any) -> Any:
+    return shuffler._rng
+
+
+def indices_left(shuffler: Any) -> list[Any]:
+    """What a map-style shuffle has yet to look up, from the last to the first."""
+    return shuffler._shuffled_indices  # type: ignore[no-any-return]
+
+
+def function_of(pipe: Any, attribute: str) -> Any:
+    """What a map, filter or flatmap calls with a whole item: its function, or a method that picks columns."""
+    if pipe.input_col is None:
+        return getattr(pipe, attribute)
+    return pipe._apply_filter_fn if attribute == "filter_fn" else pipe._apply_fn
+
+
+def unbatched(pipe: Any, item: Any) -> Any:
+    return pipe._dive(item, unbatch_level=pipe.unbatch_level)
+
+
+def selected_rows(condition: Any, frame: Any) -> tuple[bool, Any]:
+    """Whether a column of booleans selects any row of a dataframe, and those rows."""
+    chosen = (index for index, keeps in enumerate(dataframe_wrapper.iterate(condition)) if keeps)
+    rows = [dataframe_wrapper.get_item(frame, index) for index in chosen]
+    return (True, dataframe_wrapper.concat(rows)) if rows else (False, frame)

@@ -1,20 +1,40 @@
-"""Stand-ins for the functions with which upstream's service creates its processes and queues."""
+"""Stand-ins for the processes, queues and merging stage that upstream's multiprocessing service makes."""
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from types import SimpleNamespace
 from typing import Any
 
-from safeloader.channel.sender import Window
-from safeloader.plan.operations import OPERATIONS
-from safeloader.upstream.api import DataPipe, WorkerInfo
+from safeloader.channel.chunks import Window
+from safeloader.engine.hooks import OwnIteration
+from safeloader.graph.model import OPERATIONS
+from safeloader.upstream.api import DataPipe, IterDataPipe, WorkerInfo
 from safeloader.upstream.operations import launching
-from safeloader.workers.child.dispatcher import Dispatcher
-from safeloader.workers.child.producer import DISPATCH_WINDOW, Job
-from safeloader.workers.child.worker import Worker
-from safeloader.workers.merge import Merge
 from safeloader.workers.pool import Pool
+from safeloader.workers.producer import DISPATCH_WINDOW, Job
+from safeloader.workers.worker import Dispatcher, Worker
+
+
+class Merge(OwnIteration, IterDataPipe[Any]):
+    """Answers the calls that upstream's multiprocessing service makes on its own merging stage."""
+
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
+
+    def items(self) -> Iterator[Any]:
+        unwrapper = self.pool.unwrapper
+        return map(unwrapper, self.pool.items()) if unwrapper else self.pool.items()
+
+    def last_origin(self) -> Any:
+        return self.pool.unwrapper and self.pool.unwrapper.origins
+
+    def prefetch(self, buffer_size: int) -> Merge:
+        return self  # The workers' windows do the prefetching, with no thread here.
+
+    def reset_epoch(self, seed_generator: Any, iter_reset_fn: Any) -> None:
+        self.pool.begin_epoch(seed_generator, iter_reset_fn)
+
 
 _DEFAULT_PREFETCH = 10
 

@@ -10,13 +10,38 @@ from typing import NamedTuple
 
 from safeloader.channel.failures import rebuild
 from safeloader.channel.messages import Begin, LeftOut, Noted
-from safeloader.execution.marks import MOST_MARKS, Bookmark, Leaving, Mark, MarkLog
-from safeloader.execution.origins import Mixed, SourceLog
-from safeloader.execution.runner import Reseeding
-from safeloader.execution.skips import Skip
-from safeloader.execution.taps import Peers, Sampled
-from safeloader.workers import order
+from safeloader.engine.marks import MOST_MARKS, Bookmark, Leaving, Mark, MarkLog
+from safeloader.engine.origins import Mixed, SourceLog
+from safeloader.engine.runner import Reseeding
+from safeloader.engine.skips import Skip
+from safeloader.engine.taps import Peers, Sampled
 from safeloader.workers.process import Child
+
+# The merge order: one item from each worker in turn, passing over those that have finished.
+
+
+def shares(count: int, lengths: Sequence[float]) -> list[int]:
+    """How many of the first `count` merged items each worker supplied. A length may be infinite."""
+    rounds, rest = divmod(count, len(lengths))
+    if min(lengths) > rounds:
+        return [rounds + (worker < rest) for worker in range(len(lengths))]
+    low, high = 0, count
+    while low < high:  # The number of complete rounds.
+        middle = (low + high + 1) // 2
+        if sum(min(length, middle) for length in lengths) <= count:
+            low = middle
+        else:
+            high = middle - 1
+    taken = [int(min(length, low)) for length in lengths]
+    unfinished = [worker for worker, length in enumerate(lengths) if length > low]
+    for worker in unfinished[: count - sum(taken)]:
+        taken[worker] += 1
+    return taken
+
+
+def turn_order(taken: Sequence[int]) -> list[int]:
+    """The workers, from the one whose turn it is after they have supplied `taken`."""
+    return sorted(range(len(taken)), key=taken.__getitem__)
 
 
 class Merged(NamedTuple):
@@ -107,7 +132,7 @@ class Pass:
         """How many of the delivered items each worker supplied."""
         if delivered is None:
             return [lane.merged for lane in self.workers]
-        return order.shares(delivered, [lane.taken if lane.ended else math.inf for lane in self.workers])
+        return shares(delivered, [lane.taken if lane.ended else math.inf for lane in self.workers])
 
     def delivered_by(self, lane: Lane, leaving_at: Merged) -> int:
         """How many of a worker's items will count as delivered, however the epoch ends."""

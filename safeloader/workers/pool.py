@@ -9,6 +9,7 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
+from safeloader.channel.chunks import Window
 from safeloader.channel.failures import rebuild
 from safeloader.channel.messages import (
     Begin,
@@ -21,21 +22,18 @@ from safeloader.channel.messages import (
     Reseed,
     Skip,
 )
-from safeloader.channel.sender import Window
-from safeloader.execution.marks import Bookmark, Leaving, Mark, MarkLog
-from safeloader.execution.origins import Counts, SourceLog, Unwrapper
-from safeloader.execution.runner import Reseeding, Started
-from safeloader.execution.taps import Sampled
+from safeloader.engine.marks import Bookmark, Leaving, Mark, MarkLog
+from safeloader.engine.origins import Counts, SourceLog, Unwrapper
+from safeloader.engine.runner import Reseeding, Started
+from safeloader.engine.taps import Sampled
 from safeloader.isolation.pickling import dumps
 from safeloader.options import Options
-from safeloader.workers import order
-from safeloader.workers.child.dispatcher import Dispatcher
-from safeloader.workers.child.producer import Job
-from safeloader.workers.passes import NOTHING_MERGED, EpochOrders, Lane, Merged, Pass
+from safeloader.workers.passes import NOTHING_MERGED, EpochOrders, Lane, Merged, Pass, shares, turn_order
 from safeloader.workers.process import Child
-from safeloader.workers.recovery import Recovery
-from safeloader.workers.requests import Reported, Requests
+from safeloader.workers.producer import Job
+from safeloader.workers.requests import Recovery, Reported, Requests
 from safeloader.workers.supervisor import Supervisor, stop
+from safeloader.workers.worker import Dispatcher
 
 _CHECK_SECONDS = 0.2  # How long items that are already here may hide a death.
 _READ_AGAIN = (
@@ -125,7 +123,7 @@ class Pool:
         self._on_progress = note
         while True:
             # Each worker that turns out to be short raises the others' shares.
-            wanted = lengths if count == math.inf else order.shares(int(count), lengths)
+            wanted = lengths if count == math.inf else shares(int(count), lengths)
             skips = (Skip(total, 0 if count == math.inf else int(total)) for total in wanted)
             requests = dict(zip(self.workers, skips, strict=True))
             reached = self._supervised(partial(self._requests.skip, requests))
@@ -145,7 +143,7 @@ class Pool:
         current = self._passes[-1]
         current.going = current.was_read = True
         self._supervised(partial(self._requests.go, current, self.workers))
-        first = order.turn_order([lane.taken for lane in current.workers])
+        first = turn_order([lane.taken for lane in current.workers])
         turns = self._turns = deque((self.workers[index], current.workers[index]) for index in first)
         check_at = monotonic() + _CHECK_SECONDS
         while turns:

@@ -12,15 +12,14 @@ from time import monotonic
 from typing import Any
 
 from safeloader.channel import connection as connections
+from safeloader.channel.chunks import Window
 from safeloader.channel.connection import socket_pair
 from safeloader.channel.messages import Booted, Chunk, Done, End, Stop
-from safeloader.channel.sender import Window
 from safeloader.errors import LoaderTimeoutError, WorkerError, warn_user
 from safeloader.options import Options
-from safeloader.workers.child.dispatcher import Dispatcher
-from safeloader.workers.child.producer import Job
-from safeloader.workers.process import Child, ChildProcess, InThisProcess
-from safeloader.workers.signals import handlers_deferred
+from safeloader.workers.process import Child, ChildProcess, InThisProcess, handlers_deferred
+from safeloader.workers.producer import Job
+from safeloader.workers.worker import Dispatcher
 
 _POLL_SECONDS = 0.1  # The longest sleep, so that a waiting thread sees a new epoch or a new deadline.
 _BOOT_SECONDS = 120  # What a new interpreter may take over its imports, on top of `timeout`.

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from safeloader.auditing.samples import label_of
-from safeloader.execution.digests import full_digest
+from safeloader.engine.digests import full_digest
 
 
 @dataclass

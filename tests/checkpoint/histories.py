@@ -26,7 +26,7 @@ import torch
 import torch.distributed as dist
 
 from safeloader import LintError, LoaderWarning, RankError, SafeDataLoader2, StateError, WorkerError
-from safeloader.execution import marking
+from safeloader.engine import marking
 
 from tests.checkpoint.generated import REMEMBERING_SOURCES, STATEFUL, Maker, write_files
 from tests.checkpoint.traced import RUN_TIME_RULES, Traced

@@ -605,9 +605,9 @@ def record(case):
 def main():
     # Marks otherwise follow the clock, and would be far from the saved positions.
     with (
-        mock.patch("safeloader.execution.marking._EARLY_MARKS", range(10, 3000, 10)),
-        mock.patch("safeloader.execution.buffered._CHECKPOINT_COST_FACTOR", 0),
-        mock.patch.multiple("safeloader.ranks.sharing", _SHORTEST_INTERVAL=0, _INTERVAL_IN_COSTS=0),
+        mock.patch("safeloader.engine.marking._EARLY_MARKS", range(10, 3000, 10)),
+        mock.patch("safeloader.engine.buffered._CHECKPOINT_COST_FACTOR", 0),
+        mock.patch.multiple("safeloader.ranks.lockstep", _SHORTEST_INTERVAL=0, _INTERVAL_IN_COSTS=0),
     ):
         version = SafeDataLoader2(W(1), strictness="off").state_dict()["safeloader"]["version"]
         (folder := FIXTURES / f"v{version}" / "recorded").mkdir(parents=True, exist_ok=True)

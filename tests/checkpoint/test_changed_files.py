@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from safeloader import LoaderWarning, SafeDataLoader2, StateError
-from safeloader.execution import marking
-from safeloader.execution.marks import FileLog, Opened
+from safeloader.engine import marking
+from safeloader.engine.marks import FileLog, Opened
 
 from torchdata.datapipes.iter import FileLister, IterableWrapper, SampleMultiplexer
 
@@ -119,7 +119,7 @@ def test_a_file_that_only_the_read_ahead_had_opened_may_change(service, folder):
 
 def test_a_finished_file_matters_only_to_a_resume_that_reads_it_again(folder, monkeypatch):
     monkeypatch.setattr(marking, "_EARLY_MARKS", [POSITION - 50])
-    monkeypatch.setattr("safeloader.execution.buffered._CHECKPOINT_COST_FACTOR", 0)
+    monkeypatch.setattr("safeloader.engine.buffered._CHECKPOINT_COST_FACTOR", 0)
     whole, _ = read(sharded(folder), IP)
     _, state = read(sharded(folder), IP, count=POSITION)
     write(folder, 100, LINES - 1)

@@ -12,7 +12,7 @@ import pytest
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 
 from safeloader import LoaderWarning, WorkerError
-from safeloader.execution import marking
+from safeloader.engine import marking
 
 from torchdata.datapipes.iter import IterDataPipe
 

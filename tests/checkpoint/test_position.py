@@ -4,8 +4,8 @@ from itertools import islice
 
 import pytest
 
-from safeloader.resume.position import Leader, Phase, Position
-from safeloader.upstream.randomness import numbers_for
+from safeloader.checkpoint.position import Leader, Phase, Position
+from safeloader.upstream.states import numbers_for
 
 
 def begin(position):

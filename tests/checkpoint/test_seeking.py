@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from safeloader import LoaderWarning, SafeDataLoader2, StateError
-from safeloader.execution import buffered, marking, reading
-from safeloader.execution.nodes import shuffling
+from safeloader.engine import buffered, marking, reading
+from safeloader.engine.nodes import shuffling
 
 from torchdata.datapipes.iter import FileLister, IterableWrapper, IterDataPipe, SampleMultiplexer
 from torchdata.datapipes.map import SequenceWrapper
@@ -295,7 +295,7 @@ def test_an_edited_filter_that_shifts_the_position_after_the_mark_is_refused(ser
     monkeypatch.setattr(marking, "_SHORTEST_INTERVAL", 600)
     monkeypatch.setattr(marking, "_LONGEST_INTERVAL", 600)
     monkeypatch.setattr(marking, "_CHECK_SECONDS", 0)  # As when each item is slow.
-    monkeypatch.setattr("safeloader.channel.sender.CHUNK_SECONDS", 0)
+    monkeypatch.setattr("safeloader.channel.chunks.CHUNK_SECONDS", 0)
     with make(lambda item: True) as loader:
         list(islice(loader, 200))
         state = loader.state_dict(include_datapipe=False)

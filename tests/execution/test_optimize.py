@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from safeloader import SafeDataLoader2
-from safeloader.execution import nodes
+from safeloader.engine import nodes
 
 from torchdata.datapipes.iter import IterDataPipe, Mapper, Shuffler
 

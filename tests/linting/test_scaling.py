@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from safeloader import lint
-from safeloader.plan.model import build_graph
-from safeloader.resume.fingerprint import fingerprint_of
+from safeloader.checkpoint.fingerprint import fingerprint_of
+from safeloader.graph.model import build_graph
 
 from torchdata.datapipes.iter import Concater, Multiplexer, Zipper
 

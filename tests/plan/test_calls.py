@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from safeloader.plan.plan import Plan
+from safeloader.graph.plan import Plan
 
 from tests.linting.stages import fetch, same
 from tests.support import W

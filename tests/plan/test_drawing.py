@@ -3,9 +3,9 @@ from xml.etree import ElementTree
 
 import pytest
 
-from safeloader.plan.drawing import Mark, as_graphviz, as_tree
-from safeloader.plan.plan import Plan
-from safeloader.plan.topology import Topology
+from safeloader.graph.drawing import Mark, as_graphviz, as_tree
+from safeloader.graph.placement import Topology
+from safeloader.graph.plan import Plan
 
 from tests.linting.stages import forked, same
 from tests.support import InMainProcess, W, dispatched

@@ -4,8 +4,7 @@ import types
 import pytest
 from torch.utils.data.graph import traverse_dps
 
-from safeloader.plan.model import build_graph
-from safeloader.plan.operations import traverse
+from safeloader.graph.model import build_graph, traverse
 
 from torchdata.datapipes.iter import IterableWrapper
 

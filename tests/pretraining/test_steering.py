@@ -10,7 +10,7 @@ from itertools import chain, islice
 import pytest
 
 from safeloader import SafeDataLoader2, StateError, from_dataset, from_files, mix, pack
-from safeloader.runtime.stats import SourceStats
+from safeloader.runtime.iterator import SourceStats
 
 from torchdata.datapipes.iter import IterableWrapper, IterDataPipe
 

@@ -4,8 +4,7 @@ import pytest
 import torch.distributed as dist
 
 from safeloader import RankError
-from safeloader.ranks.collective import RING_RANKS
-from safeloader.ranks.group import Ranks
+from safeloader.ranks.group import RING_RANKS, Ranks
 from safeloader.ranks.lockstep import Lockstep
 
 from tests.support import FORK, W, on_ranks

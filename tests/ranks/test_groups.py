@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 from safeloader import ConfigError, LoaderWarning, RankError, SafeDataLoader2, audit, lint
-from safeloader.ranks.collective import RING_RANKS
+from safeloader.ranks.group import RING_RANKS
 
 from tests.support import DI, FORK, MP, RANK_SERVICES, SEQ, W, in_processes, on_ranks, sharded, within
 

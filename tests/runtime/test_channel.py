@@ -15,10 +15,10 @@ import pytest
 import torch
 
 from safeloader import LoaderWarning, SafeDataLoader2
-from safeloader.channel import outbox
+from safeloader.channel import connection
 from safeloader.channel.codec import Encoder
 from safeloader.channel.segments import MAX_LENT
-from safeloader.workers.child import dispatcher
+from safeloader.workers import worker
 
 from torchdata.datapipes.iter import IterableWrapper, IterDataPipe
 
@@ -338,7 +338,7 @@ def test_dispatch_to_workers_that_take_at_very_different_rates():
 
 
 def test_the_dispatchers_memory_is_bounded_when_one_worker_keeps_few_items(monkeypatch):
-    monkeypatch.setattr(dispatcher, "BACKLOG_WARNING_BYTES", 100_000_000)
+    monkeypatch.setattr(worker, "BACKLOG_WARNING_BYTES", 100_000_000)
 
     def keep(item):
         return item[0] % 2 == 0 or item[0] % 20 == 1
@@ -357,9 +357,9 @@ def test_the_dispatchers_memory_is_bounded_when_one_worker_keeps_few_items(monke
 
 
 def test_an_outbox_keeps_its_order_through_memory_and_disk(monkeypatch):
-    monkeypatch.setattr(outbox, "MEMORY_BYTES", 50)
-    monkeypatch.setattr(outbox, "_READ_BYTES", 30)
-    draw, box, put, got = random.Random(0), outbox.Outbox(), b"", b""
+    monkeypatch.setattr(connection, "MEMORY_BYTES", 50)
+    monkeypatch.setattr(connection, "_READ_BYTES", 30)
+    draw, box, put, got = random.Random(0), connection.Outbox(), b"", b""
     for step in range(3000):
         if draw.random() < (0.5 if step // 300 % 2 == 0 else 0.1):
             put += (data := draw.randbytes(draw.randint(1, 40)))

@@ -13,8 +13,8 @@ import torch
 
 import safeloader
 from safeloader import SafeDataLoader2
-from safeloader.channel.receiver import Receiver
-from safeloader.interruptions import raise_if_interruption
+from safeloader.channel.chunks import Receiver
+from safeloader.errors import raise_if_interruption
 
 from tests.support import MP, sharded
 
@@ -108,7 +108,7 @@ def interrupted(loader):
 
 
 FIRST_READ = (
-    sys.modules["safeloader.channel.receiver"].__file__,
+    sys.modules["safeloader.channel.chunks"].__file__,
     next(line for _, _, line in list(Receiver.accept.__code__.co_lines())[2:] if line),
 )
 

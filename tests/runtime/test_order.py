@@ -4,7 +4,7 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from safeloader.workers.order import shares, turn_order
+from safeloader.workers.passes import shares, turn_order
 
 
 @settings(derandomize=True, deadline=None, database=None)

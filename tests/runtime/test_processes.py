@@ -13,8 +13,8 @@ import psutil
 import pytest
 
 from safeloader import SafeDataLoader2, WorkerError
-from safeloader.channel.sender import Sender
-from safeloader.workers.signals import handlers_deferred
+from safeloader.channel.chunks import Sender
+from safeloader.workers.process import handlers_deferred
 
 from torchdata.datapipes.iter import IterDataPipe
 

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from safeloader import SafeDataLoader2, Stats
-from safeloader.runtime import stats
+from safeloader.runtime import iterator as iterators
 
 from tests.support import MP, W, sharded
 
@@ -52,8 +52,8 @@ def test_light_items_are_sampled_and_the_estimate_is_close(inside, outside, monk
             now += inside * (128 if index % 256 == 0 else 128 / 255)  # As when items come in chunks.
             yield index
 
-    monkeypatch.setattr(stats, "perf_counter", clock)
-    timer, tally = stats.EpochTimer(), itertools.repeat(True, sys.maxsize)
+    monkeypatch.setattr(iterators, "perf_counter", clock)
+    timer, tally = iterators.EpochTimer(), itertools.repeat(True, sys.maxsize)
     timer.count_with(tally)
     for _ in itertools.compress(timer.read(items, lambda: None), tally):
         now += outside

@@ -7,8 +7,9 @@ from dataclasses import replace
 import pytest
 import torch.utils.data.datapipes
 
-from safeloader.execution.nodes import own_code
-from safeloader.stages import SPECS, Role, spec_of
+from safeloader.engine.nodes import own_code
+from safeloader.graph.spec import Role
+from safeloader.graph.table import SPECS, spec_of
 from safeloader.upstream.api import DATAPIPE_TYPES, iter_pipes
 from safeloader.upstream.stages import is_upstream
 

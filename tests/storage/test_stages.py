@@ -12,9 +12,9 @@ import types
 import pytest
 
 from safeloader import SafeDataLoader2, StateError
-from safeloader.execution.executor import _try_form
-from safeloader.execution.nodes import form_of
-from safeloader.plan.model import build_graph
+from safeloader.engine.executor import _try_form
+from safeloader.engine.nodes import form_of
+from safeloader.graph.model import build_graph
 
 from torchdata.datapipes.iter import FileLister, FSSpecFileLister, IterableWrapper
 from torchdata.datapipes.iter.util import dataframemaker

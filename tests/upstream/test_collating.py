@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataChunk, default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from safeloader.upstream.collating import collate
+from safeloader.upstream.loading import collate
 
 Label = enum.IntEnum("Label", "cat dog")
 KINDS = [

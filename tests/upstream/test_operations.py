@@ -6,8 +6,7 @@ import sys
 import pytest
 
 from safeloader import SafeDataLoader2
-from safeloader.plan.model import build_graph
-from safeloader.plan.operations import OPERATIONS
+from safeloader.graph.model import OPERATIONS, build_graph
 
 from torchdata.dataloader2.graph import set_graph_random_seed
 from torchdata.dataloader2.random import SeedGenerator

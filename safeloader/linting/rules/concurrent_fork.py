@@ -20,11 +20,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from safeloader.graph.flow import Step
+from safeloader.graph.plan import Plan
+from safeloader.graph.spec import Role
 from safeloader.linting.analysis import diamonds_in
 from safeloader.linting.findings import Problem
-from safeloader.plan.flow import Step
-from safeloader.plan.plan import Plan
-from safeloader.stages import Role
 
 SEVERITY = "error"
 

@@ -20,10 +20,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from safeloader.graph.flow import Step
+from safeloader.graph.plan import GROUPS, Axis, Loader, Plan, asks_about
 from safeloader.linting.findings import Problem
-from safeloader.plan.flow import Step
-from safeloader.plan.plan import Loader, Plan
-from safeloader.plan.sharding import GROUPS, Axis, asks_about
 from safeloader.upstream.api import SHARDING_PRIORITIES
 
 SEVERITY = "error"

@@ -15,11 +15,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from safeloader.graph.callables import callables_of
+from safeloader.graph.flow import Step, has_role
+from safeloader.graph.plan import Plan
+from safeloader.graph.spec import Role
 from safeloader.linting.findings import Problem
-from safeloader.plan.callables import callables_of
-from safeloader.plan.flow import Step, has_role
-from safeloader.plan.plan import Plan
-from safeloader.stages import Role
 
 SEVERITY = "warning"
 

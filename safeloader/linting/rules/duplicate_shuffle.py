@@ -18,11 +18,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from safeloader.graph.analysis import is_shuffle
+from safeloader.graph.flow import Step
+from safeloader.graph.plan import Plan
+from safeloader.graph.spec import Role
 from safeloader.linting.findings import Problem
-from safeloader.plan.analysis.order import is_shuffle
-from safeloader.plan.flow import Step
-from safeloader.plan.plan import Plan
-from safeloader.stages import Role
 
 SEVERITY = "warning"
 _DEFAULT_BUFFER = 10000

@@ -20,10 +20,10 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 
+from safeloader.graph.analysis import count_files, local_roots
+from safeloader.graph.lengths import Hidden
+from safeloader.graph.plan import Plan
 from safeloader.linting.findings import Problem
-from safeloader.plan.analysis.sources import count_files, local_roots
-from safeloader.plan.lengths import Hidden
-from safeloader.plan.plan import Plan
 
 SEVERITY = "warning"
 

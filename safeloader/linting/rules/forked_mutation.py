@@ -18,11 +18,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from safeloader.graph.flow import Step
+from safeloader.graph.plan import Plan
+from safeloader.graph.spec import Role
 from safeloader.linting.analysis import keeps_objects, writes_named_column
 from safeloader.linting.findings import Problem
-from safeloader.plan.flow import Step
-from safeloader.plan.plan import Plan
-from safeloader.stages import Role
 from safeloader.upstream.api import iter_pipes
 
 SEVERITY = "warning"

@@ -20,11 +20,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from safeloader.graph.flow import has_role
+from safeloader.graph.plan import Plan
+from safeloader.graph.spec import Role
 from safeloader.linting.analysis import passes_streams, reads_streams, stream_origins
 from safeloader.linting.findings import Problem
-from safeloader.plan.flow import has_role
-from safeloader.plan.plan import Plan
-from safeloader.stages import Role
 from safeloader.upstream.api import iter_pipes
 from safeloader.upstream.internals import fork_copies
 

@@ -28,10 +28,10 @@ from typing import Any
 import torch
 
 from safeloader.datasets.handles import Handle
+from safeloader.graph.flow import Step
+from safeloader.graph.plan import Loader, Plan
 from safeloader.isolation.arrays import is_array, is_read_only, root_of
 from safeloader.linting.findings import Problem
-from safeloader.plan.flow import Step
-from safeloader.plan.plan import Loader, Plan
 
 SEVERITY = "warning"
 _MEGABYTE = 2**20

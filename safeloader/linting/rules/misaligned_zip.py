@@ -18,12 +18,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from safeloader.graph.analysis import constant_steps, endless_steps, reordering_steps
+from safeloader.graph.flow import Flow, Step
+from safeloader.graph.plan import Plan
+from safeloader.graph.spec import Role
 from safeloader.linting.analysis import regroupings_in
 from safeloader.linting.findings import Problem
-from safeloader.plan.analysis.order import constant_steps, endless_steps, reordering_steps
-from safeloader.plan.flow import Flow, Step
-from safeloader.plan.plan import Plan
-from safeloader.stages import Role
 from safeloader.upstream.stages import seed_of
 
 SEVERITY = "warning"

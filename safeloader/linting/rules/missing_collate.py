@@ -17,10 +17,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from safeloader.graph.flow import has_role
+from safeloader.graph.plan import Plan
+from safeloader.graph.spec import Role
 from safeloader.linting.findings import Problem
-from safeloader.plan.flow import has_role
-from safeloader.plan.plan import Plan
-from safeloader.stages import Role
 
 SEVERITY = "advice"
 

@@ -31,11 +31,11 @@ import sys
 from collections.abc import Iterator
 from types import FunctionType
 
+from safeloader.graph.callables import code_objects, entry_functions, names_in, place_in, reachable_functions
+from safeloader.graph.flow import Step
+from safeloader.graph.plan import Plan
 from safeloader.linting.analysis import definition_of
 from safeloader.linting.findings import Problem
-from safeloader.plan.callables import code_objects, entry_functions, names_in, place_in, reachable_functions
-from safeloader.plan.flow import Step
-from safeloader.plan.plan import Plan
 
 SEVERITY = "error"
 _HANDLED = {"ImportError", "ModuleNotFoundError", "Exception"}

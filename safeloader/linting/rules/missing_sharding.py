@@ -24,23 +24,23 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterator, Sequence
 
-from safeloader.linting.analysis import yielded_inputs
-from safeloader.linting.findings import Problem
-from safeloader.plan.analysis.order import (
+from safeloader.graph.analysis import (
     constant_steps,
     endless_steps,
     is_filled_cache,
+    is_in_memory,
     is_shuffle,
+    known_count,
     may_unpack,
     reordering_steps,
 )
-from safeloader.plan.analysis.sources import is_in_memory, known_count
-from safeloader.plan.callables import iterable_of
-from safeloader.plan.flow import Step, has_role
-from safeloader.plan.placement import Process
-from safeloader.plan.plan import Loader, Plan
-from safeloader.plan.sharding import Axis, asks_about
-from safeloader.stages import Role
+from safeloader.graph.callables import iterable_of
+from safeloader.graph.flow import Step, has_role
+from safeloader.graph.placement import Process
+from safeloader.graph.plan import Axis, Loader, Plan, asks_about
+from safeloader.graph.spec import Role
+from safeloader.linting.analysis import yielded_inputs
+from safeloader.linting.findings import Problem
 from safeloader.upstream.api import MapDataPipe
 
 SEVERITY = "error"

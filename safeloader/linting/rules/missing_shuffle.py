@@ -18,10 +18,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from safeloader.graph.analysis import may_shuffle, shuffles_inside
+from safeloader.graph.plan import Plan
+from safeloader.graph.spec import Role
 from safeloader.linting.findings import Problem
-from safeloader.plan.analysis.order import may_shuffle, shuffles_inside
-from safeloader.plan.plan import Plan
-from safeloader.stages import Role
 
 SEVERITY = "advice"
 

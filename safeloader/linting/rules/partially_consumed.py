@@ -30,16 +30,15 @@ from collections.abc import Iterator
 from enum import Enum, auto
 from typing import Any
 
+from safeloader.graph.analysis import count_files, is_filled_cache, is_one_shot
+from safeloader.graph.flow import Flow
+from safeloader.graph.lengths import Hidden, Length
+from safeloader.graph.model import Graph, Stage
+from safeloader.graph.plan import Plan
+from safeloader.graph.spec import ENDLESS, Role
+from safeloader.graph.table import batches
 from safeloader.linting.analysis import holds_position
 from safeloader.linting.findings import Problem
-from safeloader.plan.analysis.order import is_filled_cache
-from safeloader.plan.analysis.sources import count_files, is_one_shot
-from safeloader.plan.flow import Flow
-from safeloader.plan.lengths import Hidden, Length
-from safeloader.plan.model import Graph, Stage
-from safeloader.plan.plan import Plan
-from safeloader.stages import ENDLESS, Role
-from safeloader.stages.batching import batches
 from safeloader.upstream.internals import is_loaded_map, items_yielded
 from safeloader.upstream.stages import was_read
 

@@ -16,9 +16,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from safeloader.graph.plan import Plan
+from safeloader.graph.spec import Role
 from safeloader.linting.findings import Problem
-from safeloader.plan.plan import Plan
-from safeloader.stages import Role
 
 SEVERITY = "advice"
 

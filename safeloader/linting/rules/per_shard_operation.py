@@ -21,12 +21,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from safeloader.graph.analysis import endless_steps, is_shuffle, may_unpack
+from safeloader.graph.flow import Step
+from safeloader.graph.plan import Plan
+from safeloader.graph.spec import Role
 from safeloader.linting.analysis import regroupings_in
 from safeloader.linting.findings import Problem
-from safeloader.plan.analysis.order import endless_steps, is_shuffle, may_unpack
-from safeloader.plan.flow import Step
-from safeloader.plan.plan import Plan
-from safeloader.stages import Role
 from safeloader.upstream.api import iter_pipes
 
 SEVERITY = "warning"

@@ -23,10 +23,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from safeloader.graph.analysis import shards_by_hand
+from safeloader.graph.plan import Loader, Plan
+from safeloader.graph.spec import Role
 from safeloader.linting.findings import Problem
-from safeloader.plan.analysis.order import shards_by_hand
-from safeloader.plan.plan import Loader, Plan
-from safeloader.stages import Role
 
 SEVERITY = "warning"
 

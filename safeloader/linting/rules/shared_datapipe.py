@@ -22,13 +22,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+from safeloader.graph.callables import names_in, reachable_functions
+from safeloader.graph.flow import Step, passing_or
+from safeloader.graph.plan import Axis, Plan
+from safeloader.graph.spec import Role
 from safeloader.linting.analysis import Diamond, diamonds_in
 from safeloader.linting.findings import Problem
-from safeloader.plan.callables import names_in, reachable_functions
-from safeloader.plan.flow import Step, passing_or
-from safeloader.plan.plan import Plan
-from safeloader.plan.sharding import Axis
-from safeloader.stages import Role
 
 SEVERITY = "error"
 _LONGER_THAN_A_BATCH = 512  # Stands in for a length that is not known.

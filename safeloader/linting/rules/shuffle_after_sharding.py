@@ -19,9 +19,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from safeloader.graph.analysis import is_shuffle, may_shuffle, reordering_steps
+from safeloader.graph.plan import Plan
 from safeloader.linting.findings import Problem
-from safeloader.plan.analysis.order import is_shuffle, may_shuffle, reordering_steps
-from safeloader.plan.plan import Plan
 
 SEVERITY = "warning"
 

@@ -15,10 +15,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from safeloader.graph.analysis import reordering_steps
+from safeloader.graph.plan import Plan
+from safeloader.graph.spec import Role
 from safeloader.linting.findings import Problem
-from safeloader.plan.analysis.order import reordering_steps
-from safeloader.plan.plan import Plan
-from safeloader.stages import Role
 
 SEVERITY = "warning"
 

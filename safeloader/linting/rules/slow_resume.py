@@ -49,17 +49,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from safeloader.datasets.indexed import Sampled
-from safeloader.execution.declared import declared_by
-from safeloader.execution.nodes import form_of
+from safeloader.engine.declared import declared_by
+from safeloader.engine.nodes import form_of
+from safeloader.graph.analysis import is_in_memory, is_ours
+from safeloader.graph.caches import graph_to_run
+from safeloader.graph.callables import callables_of, data_of
+from safeloader.graph.flow import Flow, Step
+from safeloader.graph.placement import Process
+from safeloader.graph.plan import Loader, Plan
+from safeloader.graph.seeking import causes_of_replay
+from safeloader.graph.spec import Role
 from safeloader.linting.findings import Problem
-from safeloader.plan.analysis.sources import is_in_memory, is_ours
-from safeloader.plan.caches import graph_to_run
-from safeloader.plan.callables import callables_of, data_of
-from safeloader.plan.flow import Flow, Step
-from safeloader.plan.placement import Process
-from safeloader.plan.plan import Loader, Plan
-from safeloader.plan.seeking import causes_of_replay
-from safeloader.stages import Role
 
 SEVERITY = "advice"
 _INSTANT = 100_000

@@ -21,11 +21,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from safeloader.graph.callables import data_of
+from safeloader.graph.flow import Step
+from safeloader.graph.plan import Plan
 from safeloader.linting.analysis import function_edits_item, keeps_objects, writes_named_column
 from safeloader.linting.findings import Problem
-from safeloader.plan.callables import data_of
-from safeloader.plan.flow import Step
-from safeloader.plan.plan import Plan
 
 SEVERITY = "advice"
 _SMALL_RESULTS = (bool, float, int, len, str)

@@ -20,10 +20,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from safeloader.graph.analysis import keeps_order, reordering_steps
+from safeloader.graph.plan import Plan
+from safeloader.graph.spec import Role
 from safeloader.linting.findings import Problem
-from safeloader.plan.analysis.order import keeps_order, reordering_steps
-from safeloader.plan.plan import Plan
-from safeloader.stages import Role
 
 SEVERITY = "error"
 

@@ -18,10 +18,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from safeloader.graph.analysis import is_filled_cache
+from safeloader.graph.plan import Axis, Plan
 from safeloader.linting.findings import Problem
-from safeloader.plan.analysis.order import is_filled_cache
-from safeloader.plan.plan import Plan
-from safeloader.plan.sharding import Axis
 
 SEVERITY = "error"
 

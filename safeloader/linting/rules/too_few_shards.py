@@ -17,9 +17,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from safeloader.graph.analysis import known_count
+from safeloader.graph.plan import Plan
 from safeloader.linting.findings import Problem
-from safeloader.plan.analysis.sources import known_count
-from safeloader.plan.plan import Plan
 
 SEVERITY = "warning"
 

@@ -19,10 +19,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from safeloader.graph.placement import Process
+from safeloader.graph.plan import Plan
 from safeloader.isolation.pickling import unpicklable_part
 from safeloader.linting.findings import Problem
-from safeloader.plan.placement import Process
-from safeloader.plan.plan import Plan
 
 SEVERITY = "error"
 

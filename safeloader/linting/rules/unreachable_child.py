@@ -20,10 +20,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+from safeloader.graph.plan import Plan
+from safeloader.graph.spec import Role
 from safeloader.linting.analysis import Diamond, diamonds_in
 from safeloader.linting.findings import Problem
-from safeloader.plan.plan import Plan
-from safeloader.stages import Role
 
 SEVERITY = "warning"
 _INSTEAD = {

@@ -21,13 +21,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from safeloader.graph.callables import callables_of, names_in, reachable_functions
+from safeloader.graph.placement import Process
+from safeloader.graph.plan import Axis, Plan
+from safeloader.graph.table import has_method
 from safeloader.linting.findings import Problem
-from safeloader.plan.callables import callables_of, names_in, reachable_functions
-from safeloader.plan.placement import Process
-from safeloader.plan.plan import Plan
-from safeloader.plan.sharding import Axis
 from safeloader.rng import global_generators, is_generator
-from safeloader.stages import has_method
 
 SEVERITY = "warning"
 _RESEEDING = {"seed", "manual_seed", "default_rng", "Random", "RandomState", "get_worker_info"}

@@ -23,9 +23,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from safeloader.graph.analysis import unshared_shuffles
+from safeloader.graph.plan import Loader, Plan
 from safeloader.linting.findings import Problem
-from safeloader.plan.analysis.order import unshared_shuffles
-from safeloader.plan.plan import Loader, Plan
 
 SEVERITY = "advice"
 

@@ -18,12 +18,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from safeloader.graph.flow import Step
+from safeloader.graph.placement import Process, is_replicable
+from safeloader.graph.plan import Loader, Plan
+from safeloader.graph.spec import Role
 from safeloader.linting.analysis import stream_origins
 from safeloader.linting.findings import Problem
-from safeloader.plan.flow import Step
-from safeloader.plan.placement import Process, is_replicable
-from safeloader.plan.plan import Loader, Plan
-from safeloader.stages import Role
 
 SEVERITY = "error"
 

@@ -32,20 +32,20 @@ from dataclasses import dataclass
 
 from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from safeloader.linting.findings import Problem
-from safeloader.plan.analysis.order import (
+from safeloader.graph.analysis import (
+    is_ordered_by_salted_hash,
     may_unpack,
     reads_again,
     reordering_steps,
     sharded_mixtures,
     sharders_after,
 )
-from safeloader.plan.analysis.sources import is_ordered_by_salted_hash
-from safeloader.plan.flow import Flow, Step, has_role
-from safeloader.plan.placement import Process
-from safeloader.plan.plan import Loader, Plan
-from safeloader.plan.sharding import Axis
-from safeloader.stages import Role, has_method
+from safeloader.graph.flow import Flow, Step, has_role
+from safeloader.graph.placement import Process
+from safeloader.graph.plan import Axis, Loader, Plan
+from safeloader.graph.spec import Role
+from safeloader.graph.table import has_method
+from safeloader.linting.findings import Problem
 from safeloader.upstream.stages import seed_of
 
 SEVERITY = "error"

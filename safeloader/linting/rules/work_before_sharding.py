@@ -19,13 +19,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from safeloader.graph.analysis import is_in_memory, keeps_order, known_count
+from safeloader.graph.callables import callables_of, data_of
+from safeloader.graph.flow import Step
+from safeloader.graph.plan import Plan
+from safeloader.graph.spec import Role
 from safeloader.linting.findings import Problem
-from safeloader.plan.analysis.order import keeps_order
-from safeloader.plan.analysis.sources import is_in_memory, known_count
-from safeloader.plan.callables import callables_of, data_of
-from safeloader.plan.flow import Step
-from safeloader.plan.plan import Plan
-from safeloader.stages import Role
 from safeloader.upstream.api import MapDataPipe
 
 SEVERITY = "advice"

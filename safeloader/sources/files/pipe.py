@@ -20,18 +20,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from safeloader import stages
-from safeloader.errors import StateError, explain
-from safeloader.execution.node import NO_ITEM, EpochAware, Node
-from safeloader.execution.nodes import register_form
-from safeloader.execution.skips import SKIPPED
-from safeloader.interruptions import raise_if_from_handler
-from safeloader.plan.model import Stage
+from safeloader.engine.node import NO_ITEM, EpochAware, Node
+from safeloader.engine.nodes import register_form
+from safeloader.engine.skips import SKIPPED
+from safeloader.errors import StateError, explain, raise_if_from_handler
+from safeloader.graph import table
+from safeloader.graph.model import Stage
+from safeloader.graph.spec import Role, Spec, same
 from safeloader.sources.files.access import DiskCache, Source, changed, is_remote, public, split
 from safeloader.sources.files.formats import Batch, Block, Columns, Format, format_of
 from safeloader.sources.files.index import Entry, Index
 from safeloader.sources.files.order import WINDOW, Layout, permutation
-from safeloader.stages.spec import Role, Spec, same
 from safeloader.upstream.api import IterDataPipe
 
 _PRIME = 2**61 - 1
@@ -393,7 +392,7 @@ def _raise_if_error(value: Any) -> Any:
 
 register_form("file_order", Positions)
 register_form("file_reader", Reading)
-stages.register(
+table.register(
     Spec(
         FileOrder,
         "from_files",

@@ -1,1 +1,0 @@
-"""A pipeline as data: its graph, and each stage's spec, process, shard and length."""

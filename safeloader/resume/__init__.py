@@ -1,1 +1,0 @@
-"""Epoch seeds, the position in an epoch, and the saved state's format."""
