@@ -1,6 +1,7 @@
 """The pipelines as DataPipes, and the loaders that run them in the project's own environment."""
 
 import itertools
+import multiprocessing
 import pickle
 import time
 import timeit
@@ -8,7 +9,7 @@ import warnings
 from functools import partial
 
 import torch
-from torch.utils.data import default_convert
+from torch.utils.data import default_collate, default_convert
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 
 from safeloader import MultiProcessingReadingService, SafeDataLoader2
@@ -72,6 +73,36 @@ def make_pipe(name, folder, threads=0):
     return pipe.batch(workload.batch_size).collate() if workload.batch_size else pipe
 
 
+def bare_workers(workload):
+    """The least that a loader with workers does: make each item, and copy it once into shared memory."""
+    context, size = multiprocessing.get_context("fork"), workload.batch_size
+
+    def make(number):
+        if size:
+            return default_collate([workload.load(number * size + place) for place in range(size)])
+        return {name: torch.as_tensor(value) for name, value in workload.load(number).items()}
+
+    def work(worker):
+        for number in itertools.count(worker, WORKERS):
+            item, (buffers, free, filled) = make(number), slots[number % len(slots)]
+            free.acquire()
+            for name, value in item.items():
+                buffers[name].copy_(value)
+            filled.release()
+
+    def new_slot():
+        buffers = {name: value.share_memory_() for name, value in make(0).items()}
+        return buffers, context.Semaphore(1), context.Semaphore(0)
+
+    slots = [new_slot() for _ in range(2 * WORKERS)]
+    for worker in range(WORKERS):
+        context.Process(target=work, args=(worker,), daemon=True).start()
+    for buffers, free, filled in itertools.cycle(slots):
+        filled.acquire()
+        yield buffers
+        free.release()
+
+
 def setups(name, folder):
     """The ways to run a workload, by loader and set-up."""
 
@@ -90,6 +121,8 @@ def setups(name, folder):
         (f"{OURS}, no workers", "threads" if threads else "no threads"): loader(OURS, 0, threads),
         (UPSTREAM, "2 workers"): loader(UPSTREAM, WORKERS, each),
     }
+    if name in ("jpegs", "large"):
+        found["Bare workers", "2 workers"] = partial(bare_workers, workloads.workloads(folder)[name])
     if name == "jpegs":
         found[f"{OURS}, no workers", "no threads"] = loader(OURS, 0)
     if name == "large":

@@ -11,7 +11,7 @@ from benchmarks.runner import Runner, peers_python
 
 OURS, NO_WORKERS = "safeloader", "safeloader, no workers"
 PEERS = ["DataLoader", "webdataset", "nodes, threads", "nodes, processes", "Grain", "SPDL"]
-COLUMNS = [OURS, NO_WORKERS, "Plain loop", *PEERS, "DataLoader2"]
+COLUMNS = [OURS, NO_WORKERS, "Plain loop", "Bare workers", *PEERS, "DataLoader2"]
 EITHER = [OURS, NO_WORKERS]
 # A workload, our set-ups, those to beat, and the ratio to reach. The fastest of each list counts.
 GOALS = [
@@ -25,8 +25,11 @@ GOALS = [
     ("one-of-16", [OURS], ["`optimize=False`"], 8),
     ("dicts", EITHER, PEERS, 1),
     ("jpegs", EITHER, PEERS, 0.97),
+    ("jpegs", [OURS], ["Bare workers"], 0.9),
     ("waiting", EITHER, PEERS, 1),
     ("large", EITHER, PEERS, 1),
+    ("large", [OURS], ["nodes, threads"], 1),
+    ("large", [OURS], ["Bare workers"], 0.9),
 ]
 
 
