@@ -69,7 +69,8 @@ class Requests:
         """How many items each worker has passed over."""
         reached = self.ask(requests)
         for worker, request in requests.items():
-            for message in worker.receiver.arrived if reached[worker] < request.total < math.inf else ():
+            # A check of the resume may fail at the very last item that is passed over.
+            for message in worker.receiver.arrived if request.total < math.inf else ():
                 if isinstance(message, End) and message.failure:
                     raise Reported(rebuild(message.failure))
         return reached

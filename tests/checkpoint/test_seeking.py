@@ -17,6 +17,7 @@ from torchdata.datapipes.iter import FileLister, IterableWrapper, IterDataPipe, 
 from torchdata.datapipes.map import SequenceWrapper
 
 from tests.checkpoint.generated import DeclaredPacker, DeclaredSource, number, pieces
+from tests.checkpoint.traced import RUN_TIME_RULES
 from tests.support import FORK, IP, MP, W
 
 SIZE, POSITION = 40_000, 3000
@@ -289,7 +290,9 @@ def test_an_edited_filter_that_shifts_the_position_after_the_mark_is_refused(ser
         pipe = source().filter(keeps)
         for _ in range(threads):
             pipe = pipe.prefetch(3)
-        return loader_of(pipe, service(), rules={"resume-differs": "error"})
+        loader = SafeDataLoader2(pipe, reading_service=service(), rules=RUN_TIME_RULES)
+        loader.seed(1)
+        return loader
 
     monkeypatch.setattr(marking, "_EARLY_MARKS", [10])
     monkeypatch.setattr(marking, "_SHORTEST_INTERVAL", 600)
