@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from torch import is_tensor
+from torch.utils.data import BatchSampler
 
 from safeloader.datasets.handles import (
     CONTAINERS,
@@ -22,6 +23,7 @@ from safeloader.datasets.handles import (
     settings_of,
     with_epochs,
 )
+from safeloader.datasets.indexed import SamplerHandle
 from safeloader.errors import ConfigError, warn_user
 from safeloader.graph.model import build_graph
 from safeloader.graph.parts import PLAIN_TYPES
@@ -66,7 +68,9 @@ class LostChanges:
             is_copy = type(value) in CONTAINERS or is_copied(value)
             return is_copy and not is_others and id(value) not in self._shared
 
-        return settings_of(handle, is_private, large=False) if is_private(handle.dataset) else {}
+        # A dataset's large data is shared and may be a cache. A sampler's are its weights.
+        large = isinstance(handle, SamplerHandle)
+        return settings_of(handle, is_private, large=large) if is_private(handle.dataset) else {}
 
     def warn(self) -> None:
         """Call it before each epoch."""
@@ -79,10 +83,10 @@ class LostChanges:
             )
             if lost := [path for path in paths if path not in by_epoch]:
                 del self._copied[handle]
+                name = _name(handle, lost[0])
                 warn_user(
-                    f"{_name(handle, lost[0])} has changed since the loader was made. That has no effect, "
-                    "because the loader reads a copy. To change it between epochs, pass the "
-                    f"{type(handle.dataset).__name__} to the loader in share=[...]."
+                    f"{name} has changed since the loader was made, but the loader reads a copy. To change "
+                    f"it between epochs, pass the {name.partition('.')[0]} to the loader in share=[...]."
                 )
 
 
@@ -139,4 +143,7 @@ def _receive(changes: dict[int, list[tuple[Path, bytes]]], reset_fn: Any, pipe: 
 
 
 def _name(handle: Handle, path: Path) -> str:
-    return ".".join(map(str, (type(handle.dataset).__name__, *path[1:])))
+    holder, names = handle.dataset, path[1:]
+    if type(holder) is BatchSampler and len(names) > 1 and names[0] == "sampler":  # `batch_size` made it.
+        holder, names = holder.sampler, names[1:]
+    return ".".join(map(str, (type(holder).__name__, *names)))

@@ -16,8 +16,14 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils._pytree import tree_leaves
 
-from safeloader.errors import StateError, warn_user
-from safeloader.integrations.position import KEY, LoaderState, ranks_of, resumed_length
+from safeloader.errors import ConfigError, StateError, warn_user
+from safeloader.integrations.position import (
+    KEY,
+    LoaderState,
+    ranks_of,
+    resumed_length,
+    why_inexact_evaluation,
+)
 from safeloader.loader import SafeDataLoader2
 
 if TYPE_CHECKING:
@@ -38,7 +44,8 @@ class ExactResume(pl.Callback):  # type: ignore[misc]
     """Makes `trainer.fit(ckpt_path=...)` go on with the batch after the last one that was trained on.
 
     Every `Trainer` gets this callback by itself. It finds each `SafeDataLoader2` among the training loaders,
-    so its arguments are ignored, and it does nothing if there is none.
+    so its arguments are ignored, and it does nothing if there is none. It also checks that an evaluation
+    counts each sample once.
     """
 
     def __init__(self, *loaders: object) -> None:
@@ -90,6 +97,16 @@ class ExactResume(pl.Callback):  # type: ignore[misc]
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._usual:
             (trainer.fit_loop.max_batches, trainer.val_check_batch), self._usual = self._usual, None
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        # Lightning's own sampler is not exact on several ranks either, so a training run goes on.
+        _check_evaluation(trainer.val_dataloaders, raises=trainer.state.fn != "fit")
+
+    def on_test_start(self, trainer: Any, pl_module: Any) -> None:
+        _check_evaluation(trainer.test_dataloaders, raises=True)
+
+    def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
+        _check_evaluation(trainer.predict_dataloaders, raises=True)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if not self._tracked or trainer.state.fn not in ("fit", None):
@@ -292,6 +309,14 @@ class _Reading:
         except StopIteration:
             self._tracked.empty_reads += 1
             raise
+
+
+def _check_evaluation(loaders: Any, *, raises: bool) -> None:
+    for loader in tree_leaves(getattr(loaders, "flattened", loaders)):
+        if isinstance(loader, SafeDataLoader2) and (why := why_inexact_evaluation(loader)):
+            if raises:
+                raise ConfigError(why)
+            warn_user(why)
 
 
 def _settle_counters(loop: dict[str, Any], *, over: bool, repeated: int = 0) -> None:

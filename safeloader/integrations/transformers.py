@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import os
 from collections.abc import Iterator, Mapping
@@ -17,12 +16,17 @@ from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 from safeloader.datasets.indexed import Batches, Indices, Sampled
 from safeloader.datasets.order import Order
 from safeloader.errors import ConfigError, StateError
-from safeloader.graph.plan import Plan
 from safeloader.graph.spec import Role
-from safeloader.integrations.position import KEY, LoaderState, ranks_of, resumed_length
+from safeloader.integrations.position import (
+    KEY,
+    LoaderState,
+    plan_of,
+    ranks_of,
+    resumed_length,
+    why_inexact_evaluation,
+)
 from safeloader.loader import SafeDataLoader2
-from safeloader.services.length import epoch_length
-from safeloader.services.topology import as_streams
+from safeloader.sources.pack import Packer
 from safeloader.upstream.stages import is_shuffling
 
 __all__ = ["Trainer"]
@@ -70,6 +74,12 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             raise ConfigError(
                 f"safeloader's Trainer does not understand the training loop of transformers "
                 f"{transformers.__version__}, which has no {missing[0]}. It is tested with transformers 5.27."
+            )
+        packs = any(isinstance(stage.pipe, Packer) for stage in plan_of(self.train_dataset).graph.stages)
+        if packs and self.args.use_cache:
+            raise ConfigError(
+                "With use_cache=True, the documents in a row of pack would attend to each other. Leave it "
+                "out of the TrainingArguments."
             )
         return _Batches(self.train_dataset, self.data_collator)
 
@@ -303,35 +313,20 @@ class _EvaluationBatches(_Batches):
         return torch.cat([part[:size] for part, size in zip(parts, self._sizes, strict=True)])
 
 
-def _plan_of(loader: SafeDataLoader2[Any]) -> Plan:
-    template = loader._coordinator.template(loader)
-    return Plan(template.pipe, as_streams(template.topology(), loader._options.num_streams))
-
-
 def _check_delivers_all(loader: SafeDataLoader2[Any]) -> None:
-    """Ranks that take the same number of steps leave batches out, unless the batches divide evenly."""
-    plan, options = _plan_of(loader), loader._options
-    ranks = ranks_of(loader)
-    if ranks == 1 or options.uneven_ranks in ("keep", "error") or options.epoch_length is not None:
-        return
-    with contextlib.suppress(TypeError):
-        readers = range(plan.topology.ranks)  # One under `num_streams`.
-        shares = [epoch_length(plan.graph, plan.topology, rank, lockstep=False) for rank in readers]
-        if sum(shares) == ranks * len(loader):
-            return
-    raise ConfigError(
-        f'With uneven_ranks="{options.uneven_ranks}" on {ranks} ranks, an evaluation could leave out the '
-        'last samples. Give the loader uneven_ranks="keep", and no num_streams.'
-    )
+    if why := why_inexact_evaluation(loader):
+        raise ConfigError(why)
 
 
 def _why_out_of_order(loader: SafeDataLoader2[Any], ranks: int) -> str | None:
     """Rows are gathered from each rank in turn, and a rank takes a batch from each of its workers in turn."""
-    plan = _plan_of(loader)
+    plan = plan_of(loader)
     topology, sharding = plan.topology, plan.sharding
     for stage in plan.graph.stages:
         if isinstance(stage.pipe, Sampled):
             return "a sampler chooses the order"
+        if isinstance(stage.pipe, Packer):
+            return "pack puts several samples in one row"
         shuffles = stage.spec.self_seeding and is_shuffling(stage.pipe)
         if shuffles or (isinstance(stage.pipe, Order) and stage.pipe.shuffles):
             return "the pipe shuffles"

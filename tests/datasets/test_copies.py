@@ -208,7 +208,7 @@ def test_a_change_to_any_other_dataset_has_no_effect_and_one_warning(change):
     with SafeDataLoader2(from_dataset(dataset), reading_service=MP(2, "fork")) as loader:
         first = list(loader)
         change(dataset)
-        with pytest.warns(LoaderWarning, match=r"Augmented\.\S+ has changed.*no effect.*share="):
+        with pytest.warns(LoaderWarning, match=r"Augmented\.\S+ has changed.*reads a copy.*share="):
             assert list(loader) == first
         dataset.mosaic = None
         assert list(loader) == first

@@ -16,7 +16,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from safeloader import ConfigError, SafeDataLoader2, audit, from_dataset, lint
+from safeloader import ConfigError, LoaderWarning, SafeDataLoader2, audit, from_dataset, lint
 
 from tests.datasets.datasets import ALL, SIZE, Indexed, IndexedByEpoch, Plain, epochs_of, resumed
 from tests.support import DI, MP, SEQ, on_ranks
@@ -306,3 +306,14 @@ def test_what_torch_refuses_is_refused(dataset, arguments, fix):
 def test_an_argument_that_cannot_have_its_effect_is_refused(dataset, arguments, fix):
     with pytest.raises(ConfigError, match=fix):
         from_dataset(dataset, **arguments)
+
+
+def test_weights_that_change_in_place_are_named_with_their_sampler():
+    sampler = WeightedRandomSampler(torch.ones(SIZE), SIZE)
+    with SafeDataLoader2(from_dataset(ALL, sampler=sampler, batch_size=4)) as loader:
+        list(loader)
+        sampler.weights[10:] = 0
+        with pytest.warns(
+            LoaderWarning, match=r"Sampler\.weights has changed.*pass the WeightedRandomSampler"
+        ):
+            list(loader)

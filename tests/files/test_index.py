@@ -174,7 +174,8 @@ def resumed(pattern, state, workers=0):
     [
         ({"002": range(50, 60)}, r"002\.jsonl is not as it was"),  # The size is the same.
         ({"001": range(3), "003": range(3)}, "Several files"),
-        ({"new": range(3)}, "There are 5 files, and there were 4"),
+        ({"new": range(3)}, r"new\.jsonl was not there"),
+        ({"new": range(3), "newer": range(3)}, r"There are 6 files like \S+000\.jsonl, and there were 4"),
     ],
 )
 def test_a_changed_file_is_a_state_error_in_mid_epoch(data, workers, changes, message):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from safeloader import LoaderWarning, SafeDataLoader2, StateError
+from safeloader import ConfigError, LoaderWarning, SafeDataLoader2, StateError
 
 from tests.frameworks.recipes import Interrupted, Model, batches, kill_self, launched, recipe, source_of
 from tests.support import IP, MP, RANK_SERVICES, Crashed, W, in_processes, on_ranks, run_script
@@ -579,6 +579,19 @@ def test_what_keep_does_to_a_metric_that_is_averaged_over_ranks():
 
     expected = {"metric": 18 / 5, "by step": 18 / 4, "by rank": (2 / 3 + 8) / 2}
     assert on_ranks(as_launched(validate)) == [pytest.approx(expected)] * 2
+
+
+def test_an_evaluation_that_would_miss_a_batch_is_refused_and_a_fit_warns():
+    def evaluate():
+        pipe = W(5).batch(2).sharding_filter().collate()
+        with SafeDataLoader2(pipe, reading_service=RANK_SERVICES["DI"]()) as loader:
+            with pytest.raises(ConfigError, match='uneven_ranks="keep"'):
+                make_trainer([], ranks=2).validate(Validates(), loader, verbose=False)
+            training = SafeDataLoader2(batches(8, 2), reading_service=RANK_SERVICES["DI"]())
+            with training, pytest.warns(LoaderWarning, match="could leave out the last samples"):
+                make_trainer([], ranks=2, max_epochs=1).fit(Module(), training, loader)
+
+    on_ranks(as_launched(evaluate))
 
 
 def run_recipe(folder, devices, killed_after=None, version=docs):

@@ -6,7 +6,7 @@ import time
 import pytest
 import torch
 
-from safeloader import ConfigError, SafeDataLoader2, StateError, from_dataset
+from safeloader import ConfigError, SafeDataLoader2, StateError, from_dataset, pack
 
 from tests.frameworks.recipes import kill_self, launched, recipe
 from tests.support import DI, IP, MP, SEQ, Crashed, W, in_processes, on_ranks
@@ -234,6 +234,27 @@ def test_ranks_in_step_evaluate_only_if_they_leave_nothing_out(tmp_path):
         return trainer.model.seen, trainer.predict(even).predictions.tolist()
 
     assert on_trainers(tmp_path, evaluate, 2, 0, eval_strategy="epoch") == [([], list(range(len(ROWS))))] * 2
+
+
+@pytest.mark.filterwarnings("ignore::safeloader.LintWarning")
+def test_an_evaluation_that_would_count_a_sample_twice_is_refused(tmp_path):
+    def evaluate(trainer, make_loader):
+        padded = from_dataset(ROWS, sampler=torch.utils.data.DistributedSampler(ROWS), batch_size=2)
+        with pytest.raises(ConfigError, match="A DistributedSampler repeats"):
+            trainer.evaluate(make_loader(padded, uneven_ranks="keep"))
+        with pytest.raises(ConfigError, match="Every rank reads all"):
+            trainer.evaluate(SafeDataLoader2(from_dataset(ROWS, batch_size=2)))
+
+    on_trainers(tmp_path, evaluate, 2, 0)
+
+
+def test_packed_rows_are_refused_with_a_cache(tmp_path):
+    def train(trainer, make_loader):
+        trainer.train_dataset = make_loader(pack(from_dataset([[1, 2], [3]]), 4).batch(1).collate())
+        with pytest.raises(ConfigError, match="attend to each other"):
+            trainer.train()
+
+    on_trainers(tmp_path, train, 1, 0, use_cache=True, max_steps=1)
 
 
 def test_the_checkpoint_leaves_the_pipe_out_and_is_needed_for_a_resume(tmp_path):

@@ -36,6 +36,6 @@ def check(plan: Plan) -> Iterator[Problem]:
                 f"{step.label} has {count} {'item' if count == 1 else 'items'} for "
                 f"{sharding.describe(axes)}, "
                 f"so {replicas - count} of them will get nothing",
-                f"shard later, where there are more items; split the data into {replicas} or more files; "
+                f"shard later, where there are more items; make {replicas} or more files or batches; "
                 "or use fewer workers or streams",
             )

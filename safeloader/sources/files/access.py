@@ -111,7 +111,7 @@ def _matches(pattern: str, retries: int) -> list[str]:
     # macOS leaves `._` files beside the data, and Spark `_SUCCESS`.
     found = [url for url in found if not re.fullmatch(r"\..*|_[^.]*|_safeloader.*", split(url)[1])]
     if not found:
-        raise ConfigError(f"No file matches {public(pattern)}. Check the folder and the pattern.")
+        raise ConfigError(f"No file matches {public(pattern)}. Check the bucket or folder, and the pattern.")
     return sorted(set(found))
 
 

@@ -76,8 +76,12 @@ class Catalogue:
 
     def difference(self, saved: tuple[int, int, int]) -> str:
         count, plain, weighted = self.summary
+        for entry, description in zip(self.entries, self.descriptions, strict=True):
+            if _derived(description) % _PRIME == (plain - saved[1]) % _PRIME:
+                return f"{public(entry.file.url)} was not there"
         if count != saved[0]:
-            return f"There are {count:,} files, and there were {saved[0]:,}"
+            like = f" like {public(self.entries[0].file.url)}" if self.entries else ""
+            return f"There are {count:,} files{like}, and there were {saved[0]:,}"
         place = (weighted - saved[2]) * pow(plain - saved[1], _PRIME - 2, _PRIME) % _PRIME
         if plain == saved[1]:
             return "The files are in another order than"
@@ -356,7 +360,8 @@ class Reading(Node):
         if tuple(evidence) != self._catalogue.summary:
             raise StateError(
                 f"{self._catalogue.difference(evidence)} when this state was saved, and the order of "
-                "from_files has changed with that. Restore the files, or load a state from between epochs."
+                "from_files has changed with that. Give it the files that it had, for example as a list. New "
+                "files can join as another source of a mix, or between two epochs of a pipeline that ends."
             )
 
     def items(self) -> Generator[Any, Any, None]:
