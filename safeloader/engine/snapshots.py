@@ -16,6 +16,10 @@ import sys
 import zlib
 from collections import deque
 from collections.abc import Collection, Iterator
+from datetime import date
+from enum import Enum
+from numbers import Number
+from pathlib import PurePath
 from types import (
     BuiltinMethodType,
     CellType,
@@ -41,6 +45,7 @@ from safeloader.upstream.stages import is_stage, is_stage_iterator
 
 CONTAINERS = (list, tuple, deque, dict, set, bytearray)
 _HOLDERS = (functools.partial, MethodType, BuiltinMethodType, SimpleNamespace)  # Of the user's objects.
+_VALUES = (Number, Enum, PurePath, date, range, frozenset)  # They change by being replaced.
 _NEVER_ENTERED = {"safeloader", "torch", "torchdata", "numpy", *sys.stdlib_module_names}
 _MOST_PARTS = 2000  # Under each stage.
 # What is read of one collection or array, and of all of them under a stage. After that a sample has to do.
@@ -231,6 +236,10 @@ class _Walk:
             return [zlib.crc32(part.tobytes()) for part in (value.flat[:count], value.flat[-_SAMPLE:])]
         if issubclass(kind, Iterator) and not issubclass(kind, io.IOBase):
             return _iterator_summary(value)
+        if issubclass(kind, _VALUES) or _is_numpy(kind, "numpy", "generic"):
+            return [hash(value) if value == value else "nan"]
+        if _is_numpy(kind, "numpy.random", "BitGenerator", "SeedSequence"):
+            return [repr(value.state)]
         if kind.__module__ == "array":
             return [zlib.crc32(value[: self._allow(len(value))]), len(value)]
         return kind
@@ -304,6 +313,10 @@ def _module_of(value: Any) -> str:
     if isinstance(value, ModuleType):
         return str(vars(value).get("__name__"))
     return str(value.__module__ if issubclass(type(value), (type, FunctionType)) else type(value).__module__)
+
+
+def _is_numpy(kind: type, module: str, *names: str) -> bool:
+    return any(issubclass(kind, getattr(sys.modules.get(module), name, ())) for name in names)
 
 
 def _is_stdlib(kind: type) -> bool:

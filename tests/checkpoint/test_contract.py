@@ -10,6 +10,8 @@ import textwrap
 import time
 import types
 import warnings
+from datetime import date, timedelta
+from fractions import Fraction
 from functools import partial
 from itertools import islice
 
@@ -87,6 +89,29 @@ def test_a_generator_and_a_counter_in_a_dataset_cost_no_earlier_epoch(kind, serv
         return loader_of(from_dataset(Augmenting(kind), shuffle=True), service())
 
     assert calls_of_exact_resume(make, epoch=20) <= 200 - 16  # It seeks within the epoch too.
+
+
+class Advancing:
+    def __init__(self, value, advance):
+        self.value, self.advance = value, advance
+
+    def __call__(self, item):
+        self.value, shown = self.advance(self.value)
+        return item, str(shown)
+
+
+ADVANCING = {
+    "scalar": lambda: Advancing(np.float32(0), lambda value: (value + 1, value)),
+    "fraction": lambda: Advancing(Fraction(0), lambda value: (value + 1, value)),
+    "date": lambda: Advancing(date(2020, 1, 1), lambda value: (value + timedelta(1), value)),
+    "bits": lambda: Advancing(np.random.PCG64(0), lambda value: (value, value.random_raw())),
+    "seeds": lambda: Advancing(np.random.SeedSequence(0), lambda value: (value, value.spawn(1))),
+}
+
+
+@pytest.mark.parametrize("kind", ADVANCING)
+def test_a_value_without_attributes_is_seen_to_change(kind):
+    calls_of_exact_resume(lambda: loader_of(W(200).map(ADVANCING[kind]())), epoch=2)
 
 
 class CountsByGetattr(IterDataPipe):
