@@ -35,6 +35,7 @@ _HOMES = (("random", "_inst"), ("numpy.random.mtrand", "_rand"), ("torch", "defa
 _WORDS = struct.Struct("625I")  # Python's Mersenne Twister and its place.
 _NUMPY_TAIL = struct.Struct("qqd")  # What follows the words of NumPy's: its place and a spare normal number.
 _WATCHED_CALLS = 48  # In each pass. Swapping takes too long to go on with for a stage that has not drawn.
+_LONGEST_FILL = 1 << 14  # Inputs that a stage may read into a buffer before those calls begin to count.
 _END: Any = object()
 
 
@@ -229,11 +230,14 @@ class SharedGenerators:
 
     def outside(self, items: Iterator[T]) -> Iterator[T]:
         """The stage's input, which is read under the stream's own generators."""
+        filled = 0
         while self.is_needed:
             if self._own is None or self._thread != threading.get_ident():
                 item = next(items, _END)
             else:
-                self._leave()
+                filled += 1
+                has_yielded = self._calls_left < _WATCHED_CALLS - 1  # The first call opened the stage.
+                self._leave(counts=has_yielded or filled > _LONGEST_FILL)
                 try:
                     item = next(items, _END)
                 finally:
@@ -274,13 +278,13 @@ class SharedGenerators:
                 _seed_global(name, self._seed)
             self._shared |= global_states(fresh)
 
-    def _leave(self) -> None:
+    def _leave(self, *, counts: bool = True) -> None:
         own, self._own = self._own, None
         if own is None:
             return
         try:
             if self._calls_left:
-                self._calls_left -= 1
+                self._calls_left -= counts
                 self._drawn |= moved_since({name: self._shared[name] for name in own.keys() - self._drawn})
             self._shared |= global_states(self._drawn)
         finally:

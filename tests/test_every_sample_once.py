@@ -63,12 +63,12 @@ def in_chunks():
         yield from shuffled(range(start, start + 250))
 
 
-def buffered(source):
+def buffered(source, size=20):
     held = []
     for item in source:
         held.append(item)
-        if len(held) > 20:
-            yield held.pop(random.randrange(20))
+        if len(held) > size:
+            yield held.pop(random.randrange(size))
     yield from held
 
 
@@ -86,6 +86,7 @@ DRAWING = {
     "filter": lambda: W(COUNT).filter(lambda item: random.random() < 0.5),
     "flatmap": lambda: W(COUNT // 10).flatmap(ten_of),
     "stage": lambda: Stage(W(COUNT).map(lambda item: item + int(random.random())), buffered),
+    "long buffer": lambda: Stage(W(COUNT).map(lambda item: item), partial(buffered, size=300)),
     "prefetched": lambda: Source(in_chunks).prefetch(7),
 }
 
@@ -205,6 +206,11 @@ DISAGREEING = {
     "labels": lambda: Source(
         lambda: ((f"/d/{c}/{x}.jpg", c) for c in range(9) for x in unseeded(range(c * 50, c * 50 + 50)))
     ),
+    "short labels": lambda: Source(
+        lambda: ((f"s{x}", c) for c in range(60) for x in unseeded(range(c * 9, c * 9 + 9)))
+    ),
+    "counting keys": lambda: Source(lambda: ((f"{i:06}", x) for i, x in enumerate(unseeded(range(300))))),
+    "map, flatmap": lambda: W(50).map(ten_of).flatmap(lambda items: items),
     "length": lambda: Source(lambda: range(500 + os.getpid() % 1000)),
     "filter": lambda: W(COUNT).map(lambda item: noise()).filter(lambda item: noise() < 0.5),
     "flatmap": lambda: W(9).flatmap(lambda start: unseeded(range(start * 99, start * 99 + 99))),
@@ -221,6 +227,37 @@ def test_workers_that_disagree_are_an_error(name):
     assert finding.rule == "streams-disagree"
     assert all(text in finding.message for text in (finding.stage, "worker 0", "worker 1"))
     assert "set_seed" in finding.hint
+
+
+REGROUPED = {
+    "unbatch": lambda draw: (
+        W(50).map(lambda start: sorted(range(10 * start, 10 * start + 10), key=draw)).unbatch()
+    ),
+    "bucketbatch": lambda draw: (
+        W(COUNT).map(lambda x: (draw(x), x, noise())).bucketbatch(2, 10, sort_key=sorted).unbatch()
+    ),
+    "max_token_bucketize": lambda draw: (
+        W(COUNT).map(lambda x: (x, noise(), draw(x))).max_token_bucketize(9, lambda row: 1 + row[2] % 5)
+    ),
+    "demux": lambda draw: (lambda one, other: one.concat(other))(
+        *W(600).map(lambda x: (x, noise())).demux(2, lambda row: draw(row[0]) % 2)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", REGROUPED)
+def test_draws_by_which_a_built_in_stage_regroups_are_an_error(name):
+    pipe = REGROUPED[name](lambda _: random.randrange(1000)).sharding_filter()
+    with loader_of(pipe) as loader, pytest.raises(LintError, match=r"(?s)streams-disagree.*move \.sharding"):
+        list(loader)
+    with loader_of(REGROUPED[name](lambda x: x).sharding_filter()) as loader:
+        assert list(loader)
+
+
+def test_equal_keys_from_other_shards_give_a_warning():
+    pipe = Source(lambda: ((f"/d/{x}.tar", f"{i:06}") for x in unseeded(range(999)) for i in range(9)))
+    with loader_of(pipe.sharding_filter()) as loader, pytest.warns(LintWarning, match="streams-disagree"):
+        list(islice(loader, 200))
 
 
 def test_an_endless_source_that_disagrees_stops_soon():
@@ -347,6 +384,8 @@ def keep_as_it_is(pipe, info):
     [
         (Source(lambda: range(COUNT)), None),
         (Source(lambda: range(5)).map(lambda item: noise()).shuffle().batch(2), None),
+        (Source(lambda: shuffled(range(COUNT))), None),
+        (Stage(W(COUNT), buffered), None),
         (Stage(W(COUNT)), None),
         (Stage(W(COUNT).shuffle()), None),
         (W(COUNT).shuffle().batch(2), keep_as_it_is),
@@ -388,6 +427,10 @@ ACCEPTED = {
     "sorted labels": lambda: Source(
         lambda: ((x // 500, torch.tensor([noise()])) for x in range(COUNT))
     ).sharding_filter(),
+    "lists before a key": lambda: Source(
+        lambda: (([noise() for _ in range(x % 50)], f"k{x}") for x in range(COUNT))
+    ).sharding_filter(),
+    "coin flips": lambda: Source(lambda: shuffled([0, 1] * 100)),
     "key dropped": lambda: Stage(
         Source(lambda: ((f"k{x}", noise()) for x in range(COUNT))), lambda rows: (row[1] for row in rows)
     ).sharding_filter(),

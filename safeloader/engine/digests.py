@@ -23,7 +23,7 @@ from safeloader.errors import raise_if_from_handler
 from safeloader.graph.parts import named_parts
 from safeloader.isolation.arrays import is_array
 
-_PARTS = 512
+_PARTS, _DEPTH = 512, 6
 _ENDS = 16  # Items at each end of a long list.
 _BYTES = 32 * 1024  # At each end of a large buffer.
 _FIELDS = 24  # Further parts of an item count as one field.
@@ -47,22 +47,17 @@ class Kind(IntEnum):
 
 
 Part = tuple[Kind, bytes]
+_MERGED = {Kind.INTEGER: Kind.TEXT, Kind.FILE: Kind.TEXT, Kind.FOLDER: Kind.ROOT}
 
 
 def parts_of(item: Any) -> list[Part]:
-    reader = _Reader()
-    try:
-        reader.add_value(item, 6)
-    except Exception as error:  # Such an item is known by what could be read of it.
-        raise_if_from_handler(error)
-        reader.parts.append((Kind.HIDDEN, b""))
-    return reader.parts
+    return _FieldReader().read(item)
 
 
 def quick_digest(item: Any) -> int:
     """One checksum of a whole item, which is the same under another root. Saved states contain it."""
     digest = 0
-    for kind, data in parts_of(item):
+    for kind, data in _Reader().read(item):
         if kind < Kind.FOLDER:
             digest = zlib.crc32(data, digest)
     return digest
@@ -85,6 +80,14 @@ class _Reader:
     def __init__(self) -> None:
         self.parts: list[Part] = []
         self._left = _PARTS
+
+    def read(self, item: Any) -> list[Part]:
+        try:
+            self.add_value(item, _DEPTH)
+        except Exception as error:  # Such an item is known by what could be read of it.
+            raise_if_from_handler(error)
+            self.parts.append((Kind.HIDDEN, b""))
+        return self.parts
 
     def add_value(self, value: Any, depth: int) -> None:
         cls = type(value)
@@ -154,6 +157,21 @@ class _Reader:
         if self._left:
             self.parts.append((kind, data))
             self._left -= 1
+
+
+class _FieldReader(_Reader):
+    """Makes a fixed number of parts of a list in an item, so that later fields keep their places."""
+
+    def _add_contents(self, value: Any, depth: int) -> None:
+        start = len(self.parts)
+        super()._add_contents(value, depth)
+        if type(value) is not list or depth == _DEPTH or len(set(map(type, value[:_ENDS]))) > 1:
+            return
+        joined = {Kind.SHAPE: b"", Kind.TEXT: b"", Kind.SIGNAL: b""}
+        for kind, data in self.parts[start:]:
+            merged = _MERGED.get(kind, kind)
+            joined[merged] = joined.get(merged, b"") + data
+        self.parts[start:] = joined.items()
 
 
 class _FullReader(_Reader):
@@ -296,7 +314,7 @@ class Verdict(Enum):
     """What two summaries of the same positions show."""
 
     SAME = auto()  # The same samples, though perhaps with other content.
-    UNCLEAR = auto()  # Other samples, or else noise beside a key that is the item's position.
+    UNCLEAR = auto()  # Other samples, or else noise beside a key.
     DIFFERENT = auto()
 
 
@@ -320,8 +338,11 @@ def compare(one: Summary, other: Summary, *, is_last: bool, only: Collection[int
         if only is None or index in only
     ]
     differing = [field for agrees, field, varies in fields if varies and not agrees]
-    if not differing or any(agrees and varies and not field.step for agrees, field, varies in fields):
+    if not differing:
         return Verdict.SAME
+    if any(agrees and varies and not field.step for agrees, field, varies in fields):
+        # Shards often reuse keys, so equal keys from other files prove little.
+        return Verdict.UNCLEAR if any(field.kind == Kind.FILE for field in differing) else Verdict.SAME
     steady = [field for agrees, field, _ in fields if agrees and field.kind != Kind.SHAPE]
     may_be_noise = all(field.kind == Kind.SIGNAL for field in differing)
     if may_be_noise and any(field.step for field in steady):

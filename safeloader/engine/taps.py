@@ -11,7 +11,7 @@ import reprlib
 import sys
 import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, compress, islice, repeat
 from numbers import Integral
@@ -35,6 +35,8 @@ HEAD = 128  # Items of a compared stage that are all sampled.
 _LONGEST_STRIDE = 509  # A prime, so that the samples do not keep falling on one place in a record.
 _SAMPLES_PER_REPORT = 8
 _IN_ANY_ORDER = 8192  # Items that can be compared without their order, for which each has to be sampled.
+_PERHAPS_SHUFFLED = 2048  # The same, for a stage that no built-in shuffle comes before.
+_KEY_FIELDS = 3
 _FIRST_PASSES, _PASS_STRIDE = 8, 61
 _NAMED = 1000
 _END = object()
@@ -68,8 +70,8 @@ class Sampled(NamedTuple):
     ended: bool
     summary: Summary
     inputs: tuple[Summary, ...]  # They show whether the stage was given noisy items.
-    whole: int | None  # Equal only for copies of the same varied items.
-    keys: tuple[int, ...]  # The first values of a field that tells the items apart. Reported once.
+    whole: int | None  # Equal only for copies of the same varied items, in any order.
+    keys: tuple[tuple[int, list[int]], ...]  # Fields that tell the first items apart: index and values.
     example: str
 
 
@@ -99,6 +101,7 @@ class Sampler:
         self._samples = 0
         self._whole: int | None = 0
         self._head: list[list[tuple[Kind, int]]] = []
+        self._has_keys = False
         self._example = ""
         self._early: Any = None  # Its evidence as of its first few items.
         self._expected: dict[tuple[int, int], Any] = {}  # The saved run's evidence, by pass and position.
@@ -160,7 +163,8 @@ class Sampler:
 
     def _next_position(self) -> int:
         last, check = self.summary.position, self.check
-        if self._pass_number == 0 and check.in_any_order and last < _IN_ANY_ORDER:
+        all_sampled = _IN_ANY_ORDER if check.in_any_order else _PERHAPS_SHUFFLED if check.distinct else 0
+        if self._pass_number == 0 and last < all_sampled:
             return last + 1
         is_thorough = self._pass_number == 0 and check.is_thorough
         return last + min(last // (HEAD // 2 if is_thorough else 8) | 1, _LONGEST_STRIDE)
@@ -174,15 +178,15 @@ class Sampler:
         self._samples += 1
         if check.distinct and self._whole is not None:
             digest = digests.whole_digest(parts)
-            weight = 1 if check.in_any_order else position
-            self._whole = None if digest is None else self._whole + weight * digest
-        if check.same and self._pass_number == 0 and len(self._head) == position - 1 < HEAD:
+            self._whole = None if digest is None else self._whole + digest
+        is_compared = check.same or check.distinct
+        if is_compared and self._pass_number == 0 and len(self._head) == position - 1 < HEAD:
             self._head.append(values)
         if (self._pass_number, position) == (0, 2 * _SAMPLES_PER_REPORT):
             self._early = self._evidence_now()
         if saved := self._expected.pop((self._pass_number, position), None):
             self._check_resume(*saved[1:])
-        if (check.same or check.distinct) and not self._samples % _SAMPLES_PER_REPORT:
+        if is_compared and not self._samples % _SAMPLES_PER_REPORT:
             self._example = f"item {position} is {_VIEW.repr(item)}"
             self._report(ended=False)
 
@@ -202,13 +206,16 @@ class Sampler:
         check, summary = self.check, self.summary
         if not (check.same or check.distinct):
             return
-        keys: tuple[int, ...] = ()
+        keys: tuple[tuple[int, list[int]], ...] = ()
         if self._head and (ended or len(self._head) == HEAD):
-            keys, self._head = _keys_of(self._head), []
+            keys, self._head = _keys_of(self._head, summary), []
+            self._has_keys = any(each.step for each in summary.fields) or bool(keys)
+        if ended and self._has_keys and summary.position == self.count:  # The stage may shuffle by itself.
+            check = replace(check, in_any_order=True)
         is_complete = not check.in_any_order or (ended and summary.position == self.count)
         whole = self._whole if is_complete and any(each.varies for each in summary.fields) else None
         inputs = tuple(each.summary for each in self.inputs)
-        place = self._pass_number, self.count, ended
+        place, keys = (self._pass_number, self.count, ended), keys if check.same else ()
         self._executor.on_sampled(
             Sampled(
                 self._stage.index, self._label, check, *place, summary, inputs, whole, keys, self._example
@@ -220,6 +227,8 @@ def trusted_fields(
     summary: Summary, inputs: tuple[Summary, ...], other_inputs: tuple[Summary, ...], check: Check
 ) -> set[int] | None:
     """None unless the stage was given noisy items. Then only the fields that it passes on can be judged."""
+    if check.by_keys:
+        return set()
     pairs = list(zip(inputs, other_inputs, strict=False))
     if check.by_counts or all(ours == theirs for ours, theirs in pairs):
         return None
@@ -230,11 +239,11 @@ def trusted_fields(
     return digests.agreeing(ours, theirs) if is_alike else set()
 
 
-def _keys_of(head: list[list[tuple[Kind, int]]]) -> tuple[int, ...]:
-    for column in zip(*head, strict=False):
-        if column[0][0] in (Kind.SIGNAL, Kind.FILE) and len(set(column)) == len(column):
-            return tuple(value for _, value in column)
-    return ()
+def _keys_of(head: list[list[tuple[Kind, int]]], summary: Summary) -> tuple[tuple[int, list[int]], ...]:
+    """The first few fields whose values all differ, apart from any that counts positions."""
+    columns = enumerate([value for _, value in column] for column in zip(*head, strict=False))
+    keys = (each for each in columns if len(set(each[1])) == len(head) and not summary.fields[each[0]].step)
+    return tuple(islice(keys, _KEY_FIELDS))
 
 
 class Tap(Wrapper):

@@ -15,6 +15,10 @@ from safeloader.upstream.api import IterDataPipe
 from safeloader.upstream.stages import is_shuffling
 
 _DECIDING = (Role.FILTER, Role.EXPAND, Role.GROUP, Role.DEMUX)  # With a function of the user's, they choose.
+_CHOOSE_WHERE_SHARED = (
+    "move .sharding_filter() before the function that draws random numbers, or draw them in a flatmap, "
+    "a filter or a stage of your own, where all workers and ranks get the same ones"
+)
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,7 @@ class Check:
     same: Axis = Axis.NONE  # A sharder divides these streams later, so they have to give the same items.
     distinct: Axis = Axis.NONE  # Nothing divides these streams later, so they have to give their own.
     by_counts: bool = False  # It only picks among its inputs' items, so their counts stand for its own.
+    by_keys: bool = False  # It regroups items that may be noisy, so only keys that have moved show anything.
     in_any_order: bool = False  # Each stream has shuffled its input in its own way.
     shares_generators: bool = False
     only_for_reader: bool = False  # It chooses nothing, but shows what the next stage was given.
@@ -55,6 +60,8 @@ def plan_checks(graph: Graph, replicated: Axis, *, has_hooks: bool, ours: type) 
         is_compared = bool(axes) and (chooses or picks or (spec.role is Role.EXPAND and not spec.wraps_items))
         # A resume checks a filter by the counters that each mark holds.
         if not (stage in last or is_compared or (chooses and not picks)):
+            if axes and stage in noisy and _regroups(stage):
+                checks[stage] = Check(axes, by_keys=True, is_thorough=True, fix=_CHOOSE_WHERE_SHARED)
             continue
         check = checks[stage] = Check(
             axes,
@@ -83,6 +90,14 @@ def chooses_samples(stage: Stage, graph: Graph) -> bool:
     if spec.function and getattr(type(vars(stage.pipe).get(spec.function)), "looks_up_samples", False):
         return True
     return spec.role in _DECIDING and bool(callables_of(stage.pipe))
+
+
+def _regroups(stage: Stage) -> bool:
+    """Whether the content of its items, which a `map` may have drawn, decides where a sample goes."""
+    role = stage.spec.role
+    if role is Role.BRANCH:
+        return stage.inputs[0].spec.role is Role.DEMUX and not stage.inputs[0].spec.deals_in_turn
+    return role is Role.UNBATCH or (role is Role.BATCH and not stage.spec.ignores_content)
 
 
 def runs_users_code(stage: Stage) -> bool:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from safeloader.checkpoint.streams import Streams
 from safeloader.engine import digests
-from safeloader.engine.digests import Summary, Verdict
+from safeloader.engine.digests import Kind, Summary, Verdict
 from safeloader.engine.taps import HEAD, Known, Sampled, trusted_fields
 from safeloader.errors import Checks, LintError, LintWarning, warn_user
 from safeloader.graph.comparing import Check
@@ -25,7 +25,8 @@ DISAGREE, IDENTICAL = "streams-disagree", "streams-identical"
 _KEPT = 4096  # Reports that wait for slower streams.
 _SENT = 64  # To the other ranks at one time. Checksums cover all earlier samples, so a few will do.
 _COPIES_AT = 64  # Streams may begin alike, as with a header, so fewer equal items prove nothing.
-_MOVED = 3  # So many keys at other positions are no coincidence.
+# So many keys at other positions are no coincidence. Noise in an integer or a word repeats more easily.
+_MOVED, _MOVED_EXACT = 3, 16
 
 _SAME_ORDER = (
     "give every worker and rank the same data in the same order: sort lists of files, and draw from the "
@@ -155,7 +156,8 @@ class Comparison:
         """Returns whether this is the first report of its position."""
         check, place = ours.check, (ours.stage, ours.label, ours.pass_number)
         if check.distinct and _may_prove_copy(ours):
-            other, theirs = self._remember((*place, ours.count, ours.whole), source, ours)
+            order = None if check.in_any_order else ours.summary
+            other, theirs = self._remember((*place, ours.count, ours.whole, order), source, ours)
             if _differ_along(source, other) & check.distinct:
                 self._report_copies(other, source, theirs)
         if not check.same:
@@ -183,12 +185,10 @@ class Comparison:
         first, second = self._named(one, other)
         only = trusted_fields(ours.summary, ours.inputs, theirs.inputs, ours.check)
         verdict = digests.compare(ours.summary, theirs.summary, is_last=ours.ended, only=only)
-        moved = set(ours.keys) & set(theirs.keys) - {
-            a for a, b in zip_longest(ours.keys, theirs.keys) if a == b
-        }
+        have_moved = _have_moved(ours, theirs)
         if ours.count != theirs.count:
             example = f"{first} gets {ours.count:,} items from it, and {second} gets {theirs.count:,}"
-        elif verdict is Verdict.SAME and len(moved) < _MOVED:
+        elif verdict is Verdict.SAME and not have_moved:
             return
         elif ours.example != theirs.example:
             example = f"on {first}, {ours.example}, and on {second}, {theirs.example}"
@@ -198,10 +198,10 @@ class Comparison:
             f"{ours.label} does not give the same samples in the same order everywhere, so the sharder after "
             f"it would deliver some twice and others never: {example}"
         )
-        if verdict is not Verdict.UNCLEAR or ours.count != theirs.count or len(moved) >= _MOVED:
+        if verdict is not Verdict.UNCLEAR or ours.count != theirs.count or have_moved:
             self._report(DISAGREE, ours.label, message, ours.check.fix or _SAME_ORDER)
         elif ours.ended or ours.count >= HEAD:
-            unless = ", unless that is noise beside a key that counts the items"
+            unless = ", unless that is noise beside a key"
             self._report(DISAGREE, ours.label, message + unless, _SAME_ORDER, is_certain=False)
 
     def _report_known(self, *pair: tuple[StreamId, Known]) -> None:
@@ -246,6 +246,18 @@ class Comparison:
         return [f"worker {child}{f' of rank {rank}' if streams.ranks > 1 else ''}" for rank, child in sources]
 
 
+def _have_moved(ours: Sampled, theirs: Sampled) -> bool:
+    """Whether the first items of two streams have the same keys at other positions, which noise cannot do."""
+    others = dict(theirs.keys)
+    for index, keys in ours.keys:
+        pairs = [pair for pair in zip(keys, others.get(index, ()), strict=False) if pair[0] != pair[1]]
+        moved = {one for one, _ in pairs} & {other for _, other in pairs}
+        is_exact = ours.summary.fields[index].kind not in (Kind.SIGNAL, Kind.FILE)
+        if len(moved) >= (_MOVED_EXACT if is_exact else _MOVED):
+            return True
+    return False
+
+
 def _may_prove_copy(sampled: Sampled) -> bool:
     is_enough = sampled.count == _COPIES_AT or (
         sampled.ended and (sampled.count < _COPIES_AT or sampled.check.in_any_order)
@@ -275,14 +287,13 @@ def _difference_of_lists(first: str, ours: Known, second: str, theirs: Known) ->
 
 def _to_json(sampled: Sampled) -> list[Any]:
     check = sampled.check
-    flags = [check.same.value, check.distinct.value, check.by_counts, check.in_any_order, check.fix]
-    return [flags, *sampled[:2], *sampled[3:]]
+    flags = [check.same.value, check.distinct.value, check.by_counts, check.by_keys, check.in_any_order]
+    return [flags, check.fix, *sampled[:2], *sampled[3:]]
 
 
-def _from_json(flags: list[Any], stage: int, label: str, *rest: Any) -> Sampled:
-    same, distinct, by_counts, in_any_order, fix = flags
-    sampled = Sampled(
-        stage, label, Check(Axis(same), Axis(distinct), by_counts, in_any_order, fix=fix), *rest
-    )
+def _from_json(flags: list[Any], fix: str, stage: int, label: str, *rest: Any) -> Sampled:
+    same, distinct, by_counts, by_keys, in_any_order = flags
+    check = Check(Axis(same), Axis(distinct), by_counts, by_keys, in_any_order, fix=fix)
+    sampled = Sampled(stage, label, check, *rest)
     inputs = tuple(map(Summary.from_plain, sampled.inputs))
     return sampled._replace(summary=Summary.from_plain(sampled.summary), inputs=inputs)

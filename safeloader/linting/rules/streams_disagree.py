@@ -4,7 +4,8 @@
 not, about a quarter of the samples arrive twice and as many never. The loader compares what sources,
 `flatmap` and your own stages give before the sharder, and how many items each `filter` keeps. It looks at the
 first hundred items or so, and then at a share of them. Noise in a `map`, noise beside a key or a label, and
-another root folder on each host are all accepted.
+another root folder on each host are all accepted. So a `map` must not decide the order. If one shuffles a
+list that `unbatch` takes apart, that shows only for lists of up to about 1,000 samples.
 
 Example:
 

@@ -20,8 +20,8 @@ Fix:
 
     pipe = Rows().sharding_filter()
 
-Where a `shuffle` comes before your last stage, each worker has its own order. The samples are then compared
-at the end of the epoch, if there are at most 8,192. Turning `missing-sharding` off turns this rule off too.
+Workers that each have their own order are compared at the end of the epoch, if it has at most 2,048 samples,
+or 8,192 after a built-in `shuffle`. Turning `missing-sharding` off turns this rule off too.
 """
 
 SEVERITY = "error"
