@@ -26,6 +26,7 @@ from safeloader.graph.callables import data_of
 from safeloader.graph.comparing import Check, divided_later, division_of, holds_roots
 from safeloader.graph.model import Stage
 from safeloader.graph.plan import Axis
+from safeloader.graph.spec import Role
 from safeloader.isolation.arrays import is_array
 from safeloader.rng import SharedGenerators, derived_seed
 from safeloader.storage.listings import names_in
@@ -39,6 +40,9 @@ _PERHAPS_SHUFFLED = 2048  # The same, for a stage that no built-in shuffle comes
 _KEY_FIELDS = 3
 _FIRST_PASSES, _PASS_STRIDE = 8, 61
 _NAMED = 1000
+# Built-in stages that decide the order without reading their items, and the settings by which they do.
+_ORDERING = (Role.SHUFFLE, Role.BATCH, Role.LIMIT, Role.CYCLE, Role.SPLIT)
+_SETTINGS = ("buffer_size", "_enabled", "batch_size", "drop_last", "limit", "count", "norm_weights")
 _END = object()
 
 _VIEW = reprlib.Repr()
@@ -81,7 +85,7 @@ class Known(NamedTuple):
     stage: int
     label: str
     axes: Axis
-    what: str  # "list", "shares" or "seed".
+    what: str  # "list", "shares", "seed" or "stages".
     digest: str  # That of a list begins with its length.
     entries: tuple[str, ...] = ()  # The first ones of a list.
 
@@ -296,13 +300,13 @@ class SamplesItself:
 
 
 def known_up_front(executor: Context, lists: dict[int, Known | None]) -> list[Known]:
-    """The stream's lists, shares and seeds. `lists` keeps the slow ones from epoch to epoch."""
+    """The stream's lists, shares, seeds and stages. `lists` keeps the slow ones from epoch to epoch."""
     graph, found = executor.graph, []
     later = divided_later(graph)
+    if executor.peers and executor.peers.spans_ranks:
+        later = {stage: axes and axes | Axis.RANKS for stage, axes in later.items()}
     for stage in graph.stages:
         known, axes = partial(Known, stage.index, stage.name), later[stage]
-        if axes and executor.peers and executor.peers.spans_ranks:
-            axes |= Axis.RANKS
         if Axis.RANKS in division_of(stage):
             found.append(known(Axis.RANKS, "shares", str(vars(stage.pipe)["num_of_instances"])))
         elif axes and stage.spec.self_seeding and is_shuffling(stage.pipe):
@@ -316,7 +320,18 @@ def known_up_front(executor: Context, lists: dict[int, Known | None]) -> list[Kn
             if stage.index not in lists:
                 lists[stage.index] = _known_list(stage)
             found += filter(None, [lists[stage.index]])
+    shared = [stage for stage in graph.stages if Axis.RANKS in later[stage]]
+    if shared and executor.peers:
+        texts = [_text_of(each) for each in shared if each.spec.role in _ORDERING and not each.spec.opaque]
+        label = f"The list of stages that run in the {executor.peers.role} process before the sharder"
+        found.append(Known(0, label, Axis.RANKS, "stages", _digest_of(texts), tuple(texts)))
     return found
+
+
+def _text_of(stage: Stage) -> str:
+    held, names = vars(stage.pipe), (*_SETTINGS, "_seed") if stage.spec.role is Role.SPLIT else _SETTINGS
+    settings = ", ".join(f"{name.lstrip('_')}={held[name]}" for name in names if name in held)
+    return f"{stage.name}({settings})"
 
 
 def _known_list(stage: Stage) -> Known | None:

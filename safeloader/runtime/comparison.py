@@ -36,6 +36,7 @@ _SAME_ORDER = (
 _FIXES = {
     "list": "give every rank the same list, in the same order: sorted(os.listdir(folder))",
     "seed": "leave the seed of a shuffle before the sharder to the loader, and call loader.seed()",
+    "stages": "build the same pipeline on every rank, with the same settings and seeds before the sharder",
     "shares": "give every rank the same num_workers, or pass num_streams to the loader",
 }
 
