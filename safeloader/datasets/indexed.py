@@ -152,7 +152,7 @@ class Indices(Seekable):
             yield [indices[start : start + batch_size] for start in range(0, len(indices), batch_size)]
 
 
-class Passes(EpochAware, Order):
+class Passes(Order):
     """Gives each of a sampler's passes its number and seed, also after a load."""
 
     def __init__(self, size: None, shuffles: bool) -> None:
@@ -160,12 +160,14 @@ class Passes(EpochAware, Order):
         self._progress = Progress()
 
     def set_epoch(self, epoch: int) -> None:
+        super().set_epoch(epoch)
         self._progress = Progress(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"epoch": self._progress.epoch, "passes": self._progress.passes}
+        return super().state_dict() | {"epoch": self._progress.epoch, "passes": self._progress.passes}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
         if state["epoch"] == self._progress.epoch:
             self._progress.passes = state["passes"]
 
@@ -272,16 +274,17 @@ class Batches(IterDataPipe[Any]):
 class BatchesNode(Node):
     """Runs `Batches`. An error, a retry and a skip concern one sample, and not its whole batch."""
 
+    indices: list[Any]  # Of the last batch, without those that were skipped.
+
     def items(self) -> Generator[Any, Any, None]:
         self.start()
         lookup = self.pipe.fn
         get_all, get = getattr(lookup.dataset, "__getitems__", None), partial(getitem, lookup.dataset)
         for indices in self.inputs[0].open():
+            self.indices = indices
             with lookup.as_worker():
-                batch = (
-                    self._together(get_all, indices) if get_all else list(called_on_each(self, get, indices))
-                )
-            if not (type(batch) is list and indices and not batch):  # Every sample of it was skipped.
+                batch = self._together(get_all, indices) if get_all else self._one_by_one(get, indices)
+            if self.indices or not indices:  # Otherwise every sample of it was skipped.
                 yield batch
 
     @staticmethod
@@ -291,6 +294,13 @@ class BatchesNode(Node):
 
     def origin_of(self, item: Any) -> str:
         return f"index {item!r}"
+
+    def _one_by_one(self, get: Any, indices: list[Any]) -> list[Any]:
+        if not self.executor.skips.are_possible:
+            return list(called_on_each(self, get, indices))
+        found = list(called_on_each(self, lambda index: (index, get(index)), indices))
+        self.indices = [index for index, _ in found]
+        return [sample for _, sample in found]
 
     def _together(self, get_all: Any, indices: list[Any]) -> Any:
         batch, failure = None, None
@@ -311,7 +321,7 @@ class BatchesNode(Node):
             return index
 
         # Also after a success, since a resume leaves out what the saved run left out.
-        good = list(called_on_each(self, tried, indices))
+        good = self.indices = list(called_on_each(self, tried, indices))
         return batch if failure is None and len(good) == len(indices) else good and get_all(good)
 
 

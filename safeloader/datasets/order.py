@@ -26,13 +26,19 @@ _LISTED = 4096  # Up to this size, the permutation is a shuffled list.
 _WORD = 0xFFFFFFFF
 
 
-class Order(IterDataPipe[int]):
+class Order(EpochAware, IterDataPipe[int]):
     """The positions of an epoch's samples. It receives the seed that all streams share."""
+
+    _scope = 0  # The runner sets it. It differs between the sources of a `mix`.
 
     def __init__(self, size: int | None, shuffles: bool) -> None:
         self.size = size
         self.shuffles = shuffles
-        self.seeds: dict[str, int] = {}  # Not a number, which a load would put back as it was saved.
+        self.seeds: dict[str, int] = {}  # Not numbers, which a load would put back as they were saved.
+
+    def set_epoch(self, epoch: int) -> None:
+        # With no service and no seed(), nothing calls set_seed.
+        self.seeds.update(epoch=epoch, torch=torch.initial_seed() + self._scope)
 
     def set_seed(self, seed: int) -> None:
         self.seeds["shared"] = seed
@@ -41,11 +47,12 @@ class Order(IterDataPipe[int]):
         self.shuffles = shuffle
 
     def state_dict(self) -> dict[str, Any]:
-        """Nothing: the reader keeps the position."""
-        return {}
+        """The reader keeps the position. This saves only torch's seed, since a new process has another."""
+        return {} if "shared" in self.seeds else {"seeds": dict(self.seeds)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass
+        if (saved := state.get("seeds")) and saved["epoch"] == self.seeds["epoch"]:
+            self.seeds["torch"] = saved["torch"]
 
     def __iter__(self) -> Iterator[int]:
         yield from itertools.count() if self.size is None else range(self.size)
@@ -96,8 +103,9 @@ class Progress:
 
     def new_pass(self, order: Order) -> Pass:
         given = order.seeds.get("shared")
-        # With no service and no seed(), nothing calls set_seed.
-        basis = (given,) if given is not None else (torch.initial_seed(), self.epoch)
+        basis = (
+            (given,) if given is not None else (order.seeds.get("torch", torch.initial_seed()), self.epoch)
+        )
         number, self.passes = self.passes, self.passes + 1
         return Pass(None if self.epoch is None else self.epoch + number, number, derived_seed(*basis, number))
 

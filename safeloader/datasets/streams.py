@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import io
 import pickle
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -62,6 +63,10 @@ def streams_in(dataset: Any) -> list[Any]:
     return [each for _, each in parts(dataset) if is_streaming(each)]
 
 
+def _is_open_file(value: Any) -> bool:
+    return isinstance(value, io.IOBase) and not value.closed and value.readable()
+
+
 class Share(NamedTuple):
     """Part `part` of `parts`."""
 
@@ -93,6 +98,13 @@ class Stream(SamplesItself, Reader):
         self._progress = Progress(epoch)  # The epoch may be starting again, as after a seek that failed.
         if epoch is not None and passes > 1:
             self.handle.set_dataset_epoch(epoch, is_old=self._is_old)
+        if executor.options.shares_process and any(
+            _is_open_file(each) for _, each in parts(self.handle.dataset)
+        ):
+            raise ConfigError(
+                f"{self.shown_as} holds an open file, and several streams run in this process, so each would "
+                "move the position of the others. Open the file in __iter__, or use a worker for each stream."
+            )
         if executor.peers and executor.peers.replicated:
             self._sampler = Sampler(executor, stage, type(self.handle.dataset).__name__, Check())
             executor.on_release(partial(setattr, self, "_sampler", None))

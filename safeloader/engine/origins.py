@@ -125,18 +125,30 @@ def _of_join(node: Any, inputs: list[Getter]) -> Getter:
 
     def origin() -> Any:
         found = getters[node._current]()
-        is_index = names and type(found) is tuple and found[0] == "index"  # Every source has an index 0.
-        return (f"{names[node._current]},", *found) if is_index else found
+        return _in_source(names[node._current], found) if names else found
 
     return origin
 
 
-def _of_lookup(node: Node) -> Getter:
-    """`from_dataset`, whose input gives indices or lists of them."""
-    last = _last_item(node.inputs[0])
-    if node.stage.spec.role is Role.BATCH:
-        return lambda: [("index", each) for each in last()]
-    return lambda: ("index", last())
+def _in_source(name: str, origin: Any) -> Any:
+    """Every source of a `mix` has an index 0, so an index needs the source's name."""
+    if isinstance(origin, list):
+        return _BatchOrigins((_in_source(name, each) for each in origin), getattr(origin, "samples", ()))
+    return (f"{name},", *origin) if type(origin) is tuple and origin[0] == "index" else origin
+
+
+def _of_lookup(node: Any) -> Getter:
+    """`from_dataset`, whose input gives indices or lists of them. `format` gives a tensor's plain number."""
+    if node.stage.spec.role is not Role.BATCH:
+        last = _last_item(node.inputs[0])
+        return lambda: ("index", format(last()))
+    samples: list[Any] = []
+
+    def note(batch: Any) -> None:
+        samples[:] = batch if type(batch) is list and len(batch) == len(node.indices) else ()
+
+    _watch(node, note)
+    return lambda: _BatchOrigins((("index", format(each)) for each in node.indices), samples)
 
 
 def _of_batch(node: Any, source: Getter) -> Getter:
@@ -150,13 +162,8 @@ def _of_batch(node: Any, source: Getter) -> Getter:
             yield batch
             read.clear()
 
-    def origin() -> Any:
-        origins = _BatchOrigins(each for _, each in read)
-        origins.samples = [item for item, _ in read]
-        return origins
-
     node.open = batches
-    return origin
+    return lambda: _BatchOrigins((each for _, each in read), (item for item, _ in read))
 
 
 def _of_queue(node: Any, source: Getter) -> Getter:
@@ -193,7 +200,9 @@ def _of_unbatch(node: Any, source: Getter) -> Getter:
 
 
 class _BatchOrigins(list[Any]):
-    samples: list[Any]
+    def __init__(self, origins: Iterable[Any], samples: Iterable[Any]) -> None:
+        super().__init__(origins)
+        self.samples = list(samples)
 
 
 class _Lazy:

@@ -93,7 +93,7 @@ class Runner:
         memory.after_seeding(graph)
         for stage in graph.stages:
             if isinstance(stage.pipe, EpochAware):
-                vars(stage.pipe).update(_in_worker=self._name != "main", _is_old=is_old)
+                vars(stage.pipe).update(_in_worker=self._name != "main", _is_old=is_old, _scope=stage.scope)
                 stage.pipe.set_epoch(epoch)
         memory.begin()
 

@@ -56,11 +56,15 @@ def reachable_functions(pipe: DataPipe) -> list[FunctionType]:
     found = entry_functions(pipe)
     owners = [type(pipe), *(type(_receiver(each)) for each in callables_of(pipe))]
     owners.append(type(iterable_of(pipe)))
+    members = {
+        name for owner in owners for base in owner.__mro__ if not is_upstream(base) for name in vars(base)
+    }
     for function in found:
         for name in sorted(names_in(function)):
             helper = function.__globals__.get(name)
             nearby = type(helper) is FunctionType and _package_of(helper) == _package_of(function)
-            for each in (helper if nearby else None, *(_method(owner, name) for owner in owners)):
+            methods = [_method(owner, name) for owner in owners] if name in members else []
+            for each in (helper if nearby else None, *methods):
                 if each is not None and each not in found and len(found) < _MAX_FUNCTIONS:
                     found.append(each)
     return found
@@ -80,7 +84,7 @@ def code_objects(outer: CodeType) -> Iterator[CodeType]:
 
 def location_of(pipe: DataPipe) -> str | None:
     """`file:line` of the code that a stage was given, or is made of."""
-    functions = entry_functions(pipe)
+    functions = [each for each in entry_functions(pipe) if _package_of(each) != "safeloader"]
     return place_in(functions[0], functions[0].__code__.co_firstlineno) if functions else None
 
 

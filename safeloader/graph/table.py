@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -322,7 +322,7 @@ def register(*specs: Spec) -> None:
 def spec_of(pipe: DataPipe) -> Spec:
     """The entry for the class of `pipe`, adjusted where this one stage differs from it."""
     cls = pipe.__class__  # During an epoch, `type` may give a subclass that the executor has made.
-    spec = SPECS.get(cls) or _derived_spec(pipe)
+    spec = SPECS.get(cls) or _derived_spec(cls)
     if cls is internals.Child:
         return replace(spec, name=spec_of(vars(pipe)["main_datapipe"]).name)
     return replace(spec, role=Role.UNBATCH) if spec.role is Role.EXPAND and flattens_only(pipe) else spec
@@ -330,25 +330,29 @@ def spec_of(pipe: DataPipe) -> Spec:
 
 def has_method(pipe: Any, name: str) -> bool:
     """Whether the class of `pipe` has this method. Unlike `hasattr`, this runs no `__getattr__`."""
-    for base in type(pipe).__mro__:  # noqa: SIM110 (a generator takes three times as long)
+    return _defines(type(pipe), name)
+
+
+def _defines(cls: type, name: str) -> bool:
+    for base in cls.__mro__:  # noqa: SIM110 (a generator takes three times as long)
         if type(base.__dict__.get(name)) is FunctionType:
             return True
     return False
 
 
-def _derived_spec(pipe: DataPipe) -> Spec:
+@lru_cache(maxsize=512)
+def _derived_spec(cls: type) -> Spec:
     """A subclass has its base's spec. Any other class is known only by the methods that services call."""
-    cls = pipe.__class__
     base = next((SPECS[each] for each in cls.__mro__ if each in SPECS), None)
     spec = base or Spec(cls, "", Role.UNKNOWN, opaque=True)
     own_classes = cls.__mro__[: cls.__mro__.index(spec.cls)]
     if any(vars(each).keys() & {"__iter__", "__next__", "__getitem__"} for each in own_classes):
         spec = replace(spec, opaque=True, length=None, stated_length=None)
     role = spec.role
-    if has_method(pipe, "apply_sharding"):
+    if _defines(cls, "apply_sharding"):
         role = Role.SHARD
     elif role is Role.DISPATCH:
         role = Role.PASS  # Services look for the dispatcher by its exact type.
-    elif role is Role.UNKNOWN and has_method(pipe, "set_shuffle") and has_method(pipe, "set_seed"):
+    elif role is Role.UNKNOWN and _defines(cls, "set_shuffle") and _defines(cls, "set_seed"):
         role = Role.SHUFFLE
     return replace(spec, name=name_of_class(cls), role=role, node=None)

@@ -8,10 +8,12 @@ from heapq import heapify, heappop, heappush
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
-from safeloader.engine.node import Node
+from safeloader.engine.node import Node, describe_origin
 from safeloader.engine.nodes import register_form
 from safeloader.engine.nodes.control import ALL_EMPTY, Join
+from safeloader.engine.nodes.maps import guarded
 from safeloader.engine.origins import Counts
+from safeloader.engine.skips import SKIPPED
 from safeloader.errors import ConfigError
 from safeloader.graph import table
 from safeloader.graph.comparing import divided_later
@@ -282,7 +284,7 @@ class Mixing(Join):
 
     def items(self) -> Generator[Any, Any, None]:
         self._use_weights(*(self.start() or (0, None)))
-        size_of = None if self.pipe.size is None else self.pipe.size_of
+        size_of = None if self.pipe.size is None else guarded(self, self.pipe.size_of)
         opened: dict[str, tuple[Node, Iterator[Any], Any, list[Any]]] = {}
         while True:
             while self._given >= self._next_change:
@@ -300,8 +302,11 @@ class Mixing(Join):
             try:
                 size = size_of(item) if size_of else 1
             except Exception as error:
-                self.blame(error, item, f"the source {name!r}")
+                self.blame(error, item)
                 raise
+            if size is SKIPPED:
+                self._schedule.count(name, 0)
+                continue
             self._schedule.count(name, size)
             self._given += 1
             counts[0] += 1
@@ -309,6 +314,10 @@ class Mixing(Join):
             counts[2] = cycle.count
             self._unreported.add(name)
             yield item
+
+    def origin_of(self, item: Any) -> str:
+        name = next(name for name, node in self._sources.items() if node is self._current)
+        return f"the source {name!r}" + (f", {describe_origin(self.origin)}" if self.origin else "")
 
     def _open(self, name: str) -> tuple[Node, Iterator[Any], Any, list[Any]]:
         node = self._sources[name]

@@ -317,3 +317,21 @@ def test_weights_that_change_in_place_are_named_with_their_sampler():
             LoaderWarning, match=r"Sampler\.weights has changed.*pass the WeightedRandomSampler"
         ):
             list(loader)
+
+
+@pytest.mark.parametrize("after", [3, 30, 130])
+@pytest.mark.parametrize(
+    "options", [{"shuffle": True}, {"shuffle": True, "batch_size": 2}, {"sampler": RandomSampler(range(100))}]
+)
+def test_with_no_service_and_no_seed_an_epoch_resumes_in_a_process_with_another_seed(options, after):
+    def make(seed):
+        torch.manual_seed(seed)
+        return SafeDataLoader2(from_dataset(range(100), **options).cycle(3))
+
+    with make(1) as loader:
+        items = iter(loader)
+        list(itertools.islice(items, after))
+        state, rest = loader.state_dict(include_datapipe=False), list(items)
+    with make(2) as loader:
+        loader.load_state_dict(state)
+        assert list(loader) == rest

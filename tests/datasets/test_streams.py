@@ -420,3 +420,26 @@ def test_a_resume_goes_straight_to_a_datasets_saved_place():
         )
         assert actual == expected
         assert dataset.reads.take() < 3000 + 2800  # The next epoch, and all after the mark at item 256.
+
+
+class HoldsItsFile(IterableDataset):
+    def __init__(self, file):
+        self.file = file
+
+    def __iter__(self):
+        info = get_worker_info()
+        yield from map(int, itertools.islice(self.file, info.id, None, info.num_workers))
+
+
+def test_streams_in_one_process_do_not_read_through_one_open_file(tmp_path):
+    (tmp_path / "lines").write_text("\n".join(map(str, ALL)))
+
+    def read(workers):
+        with open(tmp_path / "lines") as file:
+            pipe = from_dataset(HoldsItsFile(file))
+            with SafeDataLoader2(pipe, reading_service=MP(workers, "fork"), num_streams=2) as loader:
+                return list(loader)
+
+    assert read(2) == ALL
+    with pytest.raises(ConfigError, match=r"HoldsItsFile holds an open file.*Open the file in __iter__"):
+        read(1)

@@ -5,7 +5,7 @@ from itertools import islice
 import numpy as np
 import pytest
 
-from safeloader import ConfigError, LintError, SafeDataLoader2, from_dataset, lint, mix, pack
+from safeloader import ConfigError, LintError, SafeDataLoader2, from_dataset, from_files, lint, mix, pack
 from safeloader.sources.mix import Schedule
 
 from torchdata.datapipes.iter import IterableWrapper
@@ -137,3 +137,33 @@ def test_the_lint_passes_it_and_refuses_a_source_that_is_not_sharded():
     assert not lint(pipe, MP(2)).findings
     with pytest.raises(LintError, match="missing-sharding"):
         SafeDataLoader2(mix({"a": named("a", 9), "b": W(9)}, {"a": 1, "b": 1}), reading_service=MP(2))
+
+
+@pytest.mark.parametrize("kind", ["dataset", "files"])
+def test_sources_of_one_size_have_their_own_orders_without_a_seed_too(kind, tmp_path):
+    (tmp_path / "a.jsonl").write_text("\n".join(f'{{"id": {number}}}' for number in range(50)))
+
+    def source():
+        if kind == "dataset":
+            return from_dataset(range(50), shuffle=True)
+        return from_files(tmp_path / "a.jsonl", shuffle=True, cache_dir=tmp_path)
+
+    with SafeDataLoader2(mix({"a": source(), "b": source()}, {"a": 1, "b": 1})) as loader:
+        items = list(islice(loader, 100))
+    assert items[::2] != items[1::2]
+
+
+@pytest.mark.filterwarnings("ignore:Skipped")
+def test_max_skipped_leaves_out_an_item_that_has_no_size():
+    def make():
+        sources = {"a": from_dataset([[1], None, [2, 2]]), "b": from_dataset([[3, 3, 3]])}
+        return SafeDataLoader2(mix(sources, {"a": 1, "b": 1}, size=len), max_skipped=100)
+
+    with make() as loader:
+        items = iter(loader)
+        assert Counter(item[0] for item in islice(items, 30)) == {1: 10, 2: 10, 3: 10}
+        assert {each.origin for each in loader.skipped} == {"the source 'a'"}
+        state, rest = loader.state_dict(include_datapipe=False), list(islice(items, 9))
+    with make() as loader:
+        loader.load_state_dict(state)
+        assert list(islice(loader, 9)) == rest

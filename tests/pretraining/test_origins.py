@@ -38,6 +38,8 @@ NUMBERS = {
     "concat and mux": lambda: sharded(30).mux(sharded(30).shuffle()).concat(sharded(30).batch(2)),
     "dataset": lambda: from_dataset(range(90), shuffle=True).batch(2),
     "dataset in batches": lambda: from_dataset(range(90), shuffle=True, batch_size=4).collate(),
+    "dataset unbatched": lambda: from_dataset(range(90), shuffle=True, batch_size=4).unbatch(),
+    "tensor of indices": lambda: from_dataset(range(90), sampler=torch.arange(90).flip(0)),
 }
 
 
@@ -114,6 +116,32 @@ def test_torchdatas_readers_give_their_lines(corpora):
 def test_an_index_in_a_mix_has_its_sources_name():
     pipe = mix({"a": IterableWrapper("x"), "b": from_dataset(["y"])}, {"a": 1, "b": 1}).batch(2)
     assert tracked(pipe, 1) == [(["x", "y"], ["a, index 0", "b, index 0"])]
+    batches = mix({"a": from_dataset(["x", "y"], batch_size=2)}, {"a": 1})
+    assert tracked(batches, 1) == [(["x", "y"], ["a, index 0", "a, index 1"])]
+
+
+class Damaged:
+    def __len__(self):
+        return 9
+
+    def __getitem__(self, index):
+        if index in (1, 3, 4, 5):
+            raise ValueError("damaged")
+        return index
+
+
+class DamagedInBatches(Damaged):
+    def __getitems__(self, indices):
+        return [self[index] for index in indices]
+
+
+@pytest.mark.filterwarnings("ignore:Skipped")
+@pytest.mark.parametrize("dataset", [Damaged(), DamagedInBatches()], ids=["each", "together"])
+def test_a_skipped_index_is_not_listed(dataset):
+    assert tracked(from_dataset(dataset, batch_size=3), max_skipped=4) == [
+        ([0, 2], ["index 0", "index 2"]),
+        ([6, 7, 8], ["index 6", "index 7", "index 8"]),
+    ]
 
 
 def test_what_hides_an_origin_is_named_in_its_place():

@@ -97,6 +97,8 @@ def _derived(*parts: object) -> int:
 class FileOrder(EpochAware, IterDataPipe[int]):
     """The positions of an epoch's samples. It has the index, and the seed that all streams share."""
 
+    _scope = 0  # The runner sets it. It differs between the sources of a `mix`.
+
     def __init__(self, index: Index, enabled: bool) -> None:
         self._files = index
         self._enabled = enabled
@@ -112,7 +114,9 @@ class FileOrder(EpochAware, IterDataPipe[int]):
 
     def set_epoch(self, epoch: int) -> None:
         # With no service and no seed(), nothing calls set_seed.
-        self._basis = _derived(torch.initial_seed(), epoch) if self._given is None else self._given
+        self._basis = (
+            _derived(torch.initial_seed() + self._scope, epoch) if self._given is None else self._given
+        )
         self._passes = 0
 
     def next_seed(self, streams: int) -> int | None:
