@@ -100,9 +100,13 @@ def is_endless(step: Step) -> bool:
 
 
 def endless_steps(flow: Flow) -> set[Step]:
-    bounded = (Role.LIMIT, Role.ZIP, Role.INTERLEAVE, Role.UNKNOWN)
-    behind = flow.nearest_before(is_endless, through=lambda step: step.role not in bounded)
-    return {step for step in flow.steps if is_endless(step) or (step in behind and step.role not in bounded)}
+    endless: set[Step] = set()
+    for step in flow.steps:
+        inputs = [each in endless for each in step.inputs]
+        goes_on = any(inputs) and (all(inputs) or step.role not in (Role.ZIP, Role.INTERLEAVE))
+        if is_endless(step) or (goes_on and step.role not in (Role.LIMIT, Role.UNKNOWN)):
+            endless.add(step)
+    return endless
 
 
 def sharders_after(plan: Plan) -> dict[Axis, dict[Step, Step]]:

@@ -167,3 +167,21 @@ def test_max_skipped_leaves_out_an_item_that_has_no_size():
     with make() as loader:
         loader.load_state_dict(state)
         assert list(islice(loader, 9)) == rest
+
+
+JOINS = {
+    "mix": lambda first, second: mix({"a": first, "b": second}, {"a": 1, "b": 1}),
+    "mux": lambda first, second: first.cycle().mux(second.cycle()),
+    "zip": lambda first, second: first.cycle().zip(second.cycle()),
+}
+
+
+@pytest.mark.parametrize("join", JOINS)
+def test_epoch_length_goes_on_where_it_stopped_if_a_source_has_no_length(join):
+    def make():
+        return JOINS[join](named("a", 50).filter(bool), named("b", 50))
+
+    whole, _ = read(make(), 45)
+    with SafeDataLoader2(make(), epoch_length=15) as loader:
+        loader.seed(1)
+        assert [item for _ in range(3) for item in loader] == whole
