@@ -1,11 +1,12 @@
 """Small corpora whose tokens say which document they are from, and short ways to read them."""
 
 import random
-import time
 import warnings
 from itertools import islice
+from unittest import mock
 
 from safeloader import LoaderWarning, SafeDataLoader2
+from safeloader.engine import marking
 
 from torchdata.datapipes.iter import IterableWrapper
 
@@ -22,23 +23,22 @@ def documents(count, longest=30, seed=0):
     return [[1000 * (n + 1) + i for i in range(generator.randint(1, longest))] for n in range(count)]
 
 
-def read(pipe, count=None, service=None, state=None, pauses=(), **options):
+def read(pipe, count=None, service=None, state=None, marks=(), **options):
     """The next items and the state after them. A warning, as of a resume that differs, is an error.
 
-    It waits after the numbers of items in `pauses`, for so long that a stream in this process makes a mark.
+    A stream makes a mark after each number of items in `marks`, whatever the time.
     """
-    with warnings.catch_warnings(), SafeDataLoader2(pipe, reading_service=service, **options) as loader:
+    with (
+        mock.patch.object(marking, "_EARLY_MARKS", (*marking._EARLY_MARKS, *marks)),
+        warnings.catch_warnings(),
+        SafeDataLoader2(pipe, reading_service=service, **options) as loader,
+    ):
         warnings.simplefilter("error", LoaderWarning)
         warnings.filterwarnings("ignore", "The state was saved on")
         loader.seed(1)
         if state:
             loader.load_state_dict(state)
-        items = []
-        for item in islice(loader, count):
-            items.append(item)
-            if len(items) in pauses:
-                time.sleep(0.6)
-        return items, loader.state_dict(include_datapipe=False)
+        return list(islice(loader, count)), loader.state_dict(include_datapipe=False)
 
 
 def plain(rows):

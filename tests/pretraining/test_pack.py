@@ -136,7 +136,7 @@ def test_a_resume_seeks(split, tmp_path):
     calls = Calls(tmp_path / "calls")
     pipe = pack(IterableWrapper(documents(6000, 16)).map(calls.note), 16, split=split)
     rows, _ = read(pipe, 2810)
-    _, state = read(pipe, 2800, pauses=(2000, 2700))
+    _, state = read(pipe, 2800, marks=(2000, 2700))
     calls.reset()
     assert plain(read(pipe, 10, state=state)[0]) == plain(rows[2800:])
     assert calls.count() < 2500

@@ -114,7 +114,7 @@ def test_through_pack_no_token_is_lost_and_the_resume_seeks(split, tmp_path):
     def pipe(weights):
         return pack(counting(weights).map(calls.note).map(tokens), 16, split=split)
 
-    first, state = read(pipe(FIRST), 1500, pauses=(1100, 1400))
+    first, state = read(pipe(FIRST), 1500, marks=(1100, 1400))
     calls.reset()
     second, state = read(pipe(SECOND), 5, state=state)
     third, _ = read(pipe(SECOND), 600, state=state)

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
-from safeloader import ConfigError, LoaderWarning, RankError, SafeDataLoader2, audit, lint
+from safeloader import ConfigError, LintError, RankError, SafeDataLoader2, audit, lint
 from safeloader.ranks.group import RING_RANKS
 
 from tests.support import DI, FORK, MP, RANK_SERVICES, SEQ, W, in_processes, on_ranks, sharded, within
@@ -181,20 +181,22 @@ def test_the_audit_starts_as_many_ranks_as_the_group_has():
     assert on_ranks(check, 3)[0] == (True, [6, 6])
 
 
-def test_sharding_by_hand_after_a_shuffle_is_warned_about_only_if_the_seeds_differ():
+def test_sharding_by_hand_after_a_shuffle_raises_only_if_the_seeds_differ():
     def read(rank):
         pipe = W(20).shuffle().sharding_filter()
         pipe.apply_sharding(2, rank)
-        warned = []
+        raised = []
         for script_seed, loader_seed in (rank, None), (5, None), (rank, 5), (5, rank):
             torch.manual_seed(script_seed)
-            with SafeDataLoader2(pipe) as loader, warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always")
+            with SafeDataLoader2(pipe) as loader:
                 if loader_seed is not None:
                     loader.seed(loader_seed)
-                list(loader)
-            warned.append(any(each.category is LoaderWarning for each in caught))
-        return warned
+                try:
+                    assert len(list(loader)) == 10
+                    raised.append(False)
+                except LintError as error:
+                    raised.append("shuffle with different seeds" in str(error))
+        return raised
 
     assert list(map(any, zip(*on_ranks(read), strict=True))) == [True, False, False, True]
 

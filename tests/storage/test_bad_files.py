@@ -238,7 +238,7 @@ def test_origins_of_samples_members_and_lines(tmp_path, server):
         f"{tmp_path}/a.csv line 19": opened(tmp_path).parse_csv_as_dict().map(lambda row: row["id"]),
     }
     for origin, pipe in cases.items():
-        with pytest.raises(ZeroDivisionError, match=re.escape(origin) + "$"):
+        with pytest.raises(ZeroDivisionError, match=re.escape(origin) + "\n"):
             epoch(pipe.shuffle(buffer_size=50).map(not_17))
 
 
