@@ -156,12 +156,12 @@ def test_evenly_divided_ranks_pass_items_once_a_saved_one_has_run_out():
 
 @pytest.mark.soak
 @pytest.mark.parametrize("workers", [0, 1])
-def test_ranks_that_read_more_than_others_use_workers_or_say_that_they_are_slower(workers):
+def test_saved_ranks_without_workers_finish_their_epoch_in_the_training_processes(workers):
     make_pipe = partial(with_reader, os.getpid)
     state, _, _ = run((3, 0), make_pipe, steps=5)
     _, rest, (warning,) = run((2, workers), make_pipe, state)
-    readers = {reader for _, reader in rest}
-    assert (len(readers), "slower" in warning) == ((3, False) if workers else (2, True))
+    assert len({reader for _, reader in rest}) == 2
+    assert "keeps the saved run's streams" in warning
 
 
 def test_saved_ranks_without_workers_resume_with_marks_and_skips():
