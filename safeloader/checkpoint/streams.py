@@ -150,7 +150,7 @@ def _obstacles_to_fixing(plan: Plan, service: Any, options: Options) -> Iterator
         if step.spec.reads_in_thread and step.process is Process.WORKER and not options.optimize:
             yield f"under optimize=False, {step.label} runs a thread beside the other streams. Remove it"
         if step.setting("own_data"):
-            yield f"{step.label} has other samples on each rank. Give every rank the whole dataset"
+            yield "from_dataset has other samples on each rank. Give every rank the whole dataset"
         if Axis.RANKS in asks_about(step):
             yield f"{step.label} looks up its rank. Leave the division to .sharding_filter()"
 

@@ -32,6 +32,7 @@ from safeloader.upstream.loading import WorkerInfo, answering, worker_info
 # Indices that are worked out at a time. After a `break`, all workers have then nearly always run a sampler
 # equally far, which matters if it remembers anything.
 _CHUNK = 16384
+_FIRST_CHUNK = 256  # Without a sampler. Each of the many sources of a `mix` may be read only a little.
 _SAME_INDICES = (
     "have the sampler draw from the global generators, or from one with the same seed on every rank. If it "
     'gives each rank indices of its own, pass sharded_by="ranks" to from_dataset'
@@ -142,8 +143,9 @@ class Indices(Seekable):
             )
         indices_at = Permutation(size, current.seed).at if self.order.shuffles else list
         positions = range(self.share.instance_id, items, self.share.num_of_instances)
-        count = _CHUNK // (batch_size or 1) or 1
-        while chunk := positions[current.position : current.position + count]:
+        count = _FIRST_CHUNK
+        while chunk := positions[current.position : current.position + (count // (batch_size or 1) or 1)]:
+            count = min(4 * count, _CHUNK)
             if not batch_size:
                 yield indices_at(chunk)
                 continue
