@@ -534,6 +534,19 @@ def test_a_resume_that_meets_other_samples_is_an_error(name, count, workers):
     assert resumed(UNREPEATABLE[name](), state, workers, rules={"resume-differs": "off", **QUIET})
 
 
+@pytest.mark.parametrize("resume", ["auto", "replay"])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_sample_that_is_missing_between_the_last_mark_and_the_position_is_an_error(workers, resume):
+    def make(missing):
+        return Source(lambda: (f"k{x}" for x in range(COUNT) if x != missing)).sharding_filter()
+
+    with loader_of(make(None), MP(workers, "fork"), resume=resume) as loader:
+        list(islice(loader, 250))
+        state = loader.state_dict(include_datapipe=False)
+    with pytest.raises(StateError, match="Source gives other samples"):
+        resumed(make(140), state, workers, resume=resume)
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("name", ["noise before", "noise after", "beside a key", "beside a label"])
 def test_other_content_in_the_same_samples_only_warns(name, workers):

@@ -123,7 +123,7 @@ class Noted(NamedTuple):
 
     number: int
     files: list[Opened]
-    counters: Counters | None
+    counters: list[Counters]
     sampled: list[Sampled]
     mixed: Sequence[Mixed] = ()
 

@@ -135,7 +135,7 @@ def _progress(text: str) -> str:
 
 
 def _counters(counters: Any) -> Any:
-    return counters and (counters[0], counters[2])
+    return counters and (counters[0], counters[2], b"")
 
 
 def _mark(fields: tuple[Any, ...]) -> Json:

@@ -12,7 +12,7 @@ from operator import attrgetter
 from typing import Any
 
 from safeloader.engine import declared
-from safeloader.engine.marks import Body, Bookmark, Counters, Mark
+from safeloader.engine.marks import MAIN_STREAM, Body, Bookmark, Counters, Mark
 from safeloader.engine.reshuffles import Reshuffles
 from safeloader.engine.runner import Reseeding
 from safeloader.engine.skips import CountedSkip, Skip, Skipped
@@ -68,7 +68,10 @@ class EpochStart:
     def bookmark(self, stream: int) -> Bookmark:
         marks, skips = self.progress.marks, self.progress.skips
         own = tuple(each.skip for each in skips if each.stream == stream)
-        return Bookmark(marks[stream] if stream < len(marks) else None, own, self.in_mid_epoch)
+        mark = marks[stream] if stream < len(marks) else None
+        if mark and stream == MAIN_STREAM and self.progress.counters:
+            mark = mark._replace(counters=self.progress.counters)
+        return Bookmark(mark, own, self.in_mid_epoch)
 
 
 def encoded(value: object) -> str:

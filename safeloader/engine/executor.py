@@ -14,7 +14,7 @@ import torch
 from safeloader import rng
 from safeloader.engine import hooks
 from safeloader.engine.buffered import Expanding, Replaying
-from safeloader.engine.declared import Declared, declared_by, scalars_of
+from safeloader.engine.declared import Declared, declared_by, dumps, scalars_of
 from safeloader.engine.hooks import OwnIteration
 from safeloader.engine.marks import counting_nodes
 from safeloader.engine.memory import Memory, Watch
@@ -146,9 +146,10 @@ class Executor(Context):
             for node in self._by_key.get(key, ()):
                 node.check(each)
 
-    def samples(self) -> dict[int, Any]:
-        """What the taps have seen, for a resume to compare with."""
-        return {tap.key: each for tap in self.taps.values() if (each := tap.sampler.evidence())}
+    def samples(self) -> bytes:
+        """What the taps have seen, as plain data for a resume to compare with."""
+        seen = {tap.key: each for tap in self.taps.values() if (each := tap.sampler.evidence())}
+        return dumps(seen) if seen else b""
 
     def expect(self, samples: Mapping[int, Any]) -> None:
         for tap in self.taps.values():

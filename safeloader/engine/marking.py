@@ -8,7 +8,6 @@ import pickle
 from time import monotonic
 from typing import Any, Protocol
 
-from safeloader.engine import declared
 from safeloader.engine.digests import quick_digest
 from safeloader.engine.executor import Executor
 from safeloader.engine.marks import MOST_MARKS, Body, Mark, MarkLog, Opened
@@ -20,6 +19,7 @@ from safeloader.engine.taps import Sampled
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.02, 0.5
 _INTERVAL_IN_COSTS, _LEAST_INTERVAL_IN_COSTS = 800, 40
 _EARLY_MARKS = (16, 256)  # Whatever the time, so that a short epoch has some too.
+_COUNTERS_GROWTH = 1.125  # Counters are noted by count too, or a fast epoch would have hardly any.
 _DIGESTS = 4
 _CHECKPOINT_WAIT = 0.05
 # While it is read this often, the clock is read after twice as many items each time.
@@ -58,6 +58,7 @@ class Marker:
         self._listener = listener
         self._due = self._waiting_since = self._counters_due = 0.0
         self._stride, self._checked_time = 1, 0.0
+        self._counted = 0  # The count at which the counters were last noted.
         self._next_early: float = 0
 
     def first_mark(self) -> Mark:
@@ -82,8 +83,8 @@ class Marker:
         elif self._stride < _LONGEST_STRIDE:
             self._stride *= 2
         self._checked_time = now
-        if now > self._counters_due and self.is_first_pass:
-            self._counters_due = now + _CHECK_SECONDS
+        if (now > self._counters_due or count > self._counted * _COUNTERS_GROWTH) and self.is_first_pass:
+            self._counters_due, self._counted = now + _CHECK_SECONDS, count
             self._listener.counted()
         if count >= self._next_early or now > self._due or self.executor.wants_mark:
             self._mark_if_due(count, now)
@@ -100,8 +101,7 @@ class Marker:
         self.unsent = None if len(mark.digests) == _DIGESTS else mark
         # The first goes at once, so that it arrives before its item.
         if self.unsent is None or len(mark.digests) == 1 or not mark.count:
-            samples = self.executor.samples()
-            self._listener.marked(mark._replace(samples=declared.dumps(samples) if samples else b""))
+            self._listener.marked(mark._replace(samples=self.executor.samples()))
             self.log.add(mark)
             if len(self.log) > MOST_MARKS:
                 self.log.forget_before(min(self._listener.delivered(), count))

@@ -24,8 +24,9 @@ _COUNT = attrgetter("count")
 
 # A node's key, the file's number in the epoch, what identifies the file, and the checksums up to it.
 File = tuple[int, int, Any, tuple[int, int]]
-# A stream's count, and how far each stage had read then. A filter that keeps other items shows in them.
-Counters = tuple[int, Counted]
+# A stream's count, how far each stage had read then, and what the taps had seen, as in `Mark.samples`.
+# They are cheaper than a mark, and show a resume other samples between the mark and the saved position.
+Counters = tuple[int, Counted, bytes]
 
 
 class Mark(NamedTuple):

@@ -82,13 +82,13 @@ class Reading:
             return ()
         return tuple(rng.changed_states(self.executor.first_draws, rng.saved_states()).items())
 
-    def counters(self) -> Counters | None:
+    def counters(self) -> Counters:
         executor = self.executor
         if not executor.output.seeks:
-            return None
+            return self.count, (), executor.samples()
         # An opaque stage may read its input in a thread. That risk is taken only once there are draws.
         takes_risk = executor.has_drawn and not executor.threads_before(executor.output)
-        return self.count, counted_by(executor.counting, with_replayed=takes_risk)
+        return self.count, counted_by(executor.counting, with_replayed=takes_risk), executor.samples()
 
     def skip_to(self, target: float) -> int:
         """Pass over the items before number `target`, by a seek if possible. Returns how many there were."""
@@ -147,8 +147,9 @@ class Reading:
         executor.on_progress, executor.on_file = self._report_progress, self._report_file
         executor.warn, executor.on_sampled = self.listener.warn, self.listener.sampled
         executor.on_other_samples, executor.reads_ahead = self.met_other_samples, self._makes_marks
-        if (mark := self._bookmark.mark) and mark.samples:
-            executor.expect(declared.loads(mark.samples))
+        if mark := self._bookmark.mark:
+            for samples in filter(None, (mark.samples, mark.counters and mark.counters[2])):
+                executor.expect(declared.loads(samples))
             executor.draws_from_script = bool(mark.first_draws)
         self._mixes: list[Any] = [node for node in executor.all_nodes if hasattr(node, "change_weights")]
         for mix in self._mixes:

@@ -107,6 +107,8 @@ class Sampler:
         self._head: list[list[tuple[Kind, int]]] = []
         self._has_keys = False
         self._example = ""
+        # As of its last sample, in one value, because another thread may ask for it.
+        self._latest: tuple[int, Summary, list[Summary]] | None = None
         self._early: Any = None  # Its evidence as of its first few items.
         self._expected: dict[tuple[int, int], Any] = {}  # The saved run's evidence, by pass and position.
 
@@ -149,21 +151,19 @@ class Sampler:
     def load_state_dict(self, state: Any) -> None:
         self._pass_number, count, summary, self._samples, self._whole, self._early, generators = state
         self._countdown, self.summary = repeat(True, sys.maxsize - count), Summary.from_plain(summary)
+        self._latest = None
         if self.generators and generators:
             self.generators.load_state_dict(generators)
 
     def evidence(self) -> list[Any]:
         """What a resume has to find when it comes to the same positions."""
-        if self.check.only_for_reader or not self.summary.position:
+        if self.check.only_for_reader:
             return []
-        latest = self._evidence_now()
-        return [latest] if self._early in (None, latest) else [self._early, latest]
+        latest = self._latest and _as_evidence(*self._latest)
+        return list(filter(None, [latest] if self._early == latest else [self._early, latest]))
 
     def expect(self, evidence: list[Any]) -> None:
-        self._expected = {(each[0], each[1][0]): each for each in evidence}
-
-    def _evidence_now(self) -> Any:
-        return self._pass_number, self.summary.plain(), [each.summary.plain() for each in self.inputs]
+        self._expected |= {(each[0], each[1][0]): each for each in evidence}
 
     def _next_position(self) -> int:
         last, check = self.summary.position, self.check
@@ -186,8 +186,9 @@ class Sampler:
         is_compared = check.same or check.distinct
         if is_compared and self._pass_number == 0 and len(self._head) == position - 1 < HEAD:
             self._head.append(values)
+        self._latest = self._pass_number, self.summary, [each.summary for each in self.inputs]
         if (self._pass_number, position) == (0, 2 * _SAMPLES_PER_REPORT):
-            self._early = self._evidence_now()
+            self._early = _as_evidence(*self._latest)
         if saved := self._expected.pop((self._pass_number, position), None):
             self._check_resume(*saved[1:])
         if is_compared and not self._samples % _SAMPLES_PER_REPORT:
@@ -225,6 +226,10 @@ class Sampler:
                 self._stage.index, self._label, check, *place, summary, inputs, whole, keys, self._example
             )
         )
+
+
+def _as_evidence(pass_number: int, summary: Summary, inputs: list[Summary]) -> Any:
+    return pass_number, summary.plain(), [each.plain() for each in inputs]
 
 
 def trusted_fields(

@@ -94,8 +94,8 @@ class Lane:
     def note(self, message: Noted) -> None:
         for opened in message.files:
             self.marks.files.add(opened)
-        if message.counters:
-            self.marks.add_counters(message.counters)
+        for counters in message.counters:
+            self.marks.add_counters(counters)
 
     def mark_before(self, count: int, used: int, ended: bool) -> Mark | None:
         # The dispatcher may remember something, so a stream that it feeds is never taken straight to its end.

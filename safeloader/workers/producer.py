@@ -78,7 +78,7 @@ class Producer:
         self.has_garbage = False
         self._paused = False
         self._opened: list[Opened] = []  # They wait for the next chunk, since files may be tiny.
-        self._counters: Counters | None = None
+        self._counters: list[Counters] = []
         self._sampled: list[Sampled] = []
         self._mixed: list[Mixed] = []
         self._reporting = main.connection.sending  # A second lock could be taken in either order.
@@ -129,7 +129,7 @@ class Producer:
     def counted(self) -> None:
         counters = self.stream.counters()
         with self._reporting:
-            self._counters = counters
+            self._counters.append(counters)
 
     def skipped(self, skip: skips.Skip, error: Exception) -> None:
         self.main.send(LeftOut(self.number, skip, capture(error, self.name)))
@@ -187,7 +187,7 @@ class Producer:
         if self._base is None:
             self._base = self._pipe = self.prepare()
         self._runner.before_seeding(self._pipe)
-        self._opened, self._counters, self._sampled, self._mixed = [], None, [], []
+        self._opened, self._counters, self._sampled, self._mixed = [], [], [], []
         self._pipe = self.reset(self._base, message.seeds, _function(message.iter_reset_fn))
         return self._runner.start(
             self._pipe, message.epoch, message.bookmark, message.reseeding, message.peers, seeks=self.seeks
@@ -234,7 +234,7 @@ class Producer:
         with self._reporting:
             if self._opened or self._counters or self._sampled or self._mixed:
                 self.main.send(Noted(self.number, self._opened, self._counters, self._sampled, self._mixed))
-                self._opened, self._counters, self._sampled, self._mixed = [], None, [], []
+                self._opened, self._counters, self._sampled, self._mixed = [], [], [], []
 
 
 def _function(pickled: bytes | None) -> Any:
