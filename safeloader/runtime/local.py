@@ -26,7 +26,7 @@ from safeloader.engine.reshuffles import Reshuffles
 from safeloader.engine.runner import Reseeding
 from safeloader.engine.skips import CountedSkip, Skipped
 from safeloader.engine.taps import Peers
-from safeloader.errors import warn_user
+from safeloader.errors import RankError, warn_user
 from safeloader.graph.plan import Axis
 from safeloader.options import Options
 from safeloader.ranks import dealing
@@ -280,10 +280,20 @@ class LocalStreams:
         return bool(self.streams and self.streams.is_fixed)
 
     def _meet(self) -> None:
-        workers = int(sum(map(workers_of, leaves(self._service))))
-        serials, self._workers = map(list, zip(*self.agree([self._options.serial, workers]), strict=True))
+        options, workers = self._options, int(sum(map(workers_of, leaves(self._service))))
+        ending = f'uneven_ranks="{options.uneven_ranks}"'
+        if options.uneven_ranks != "keep":
+            ending += f" and epoch_length={options.epoch_length}"
+        answers = self.agree([options.serial, workers, ending])
+        serials, self._workers, endings = map(list, zip(*answers, strict=True))
         if self._size > 1:
             self.comparison.check_pairing(serials)
+        for rank, theirs in enumerate(endings):
+            if theirs != endings[0]:
+                raise RankError(
+                    f"Rank 0 has {endings[0]}, but rank {rank} has {theirs}, so their epochs would end at "
+                    "different steps. Give every rank the same."
+                )
 
     def _options_for(self, streams: Streams) -> Options:
         is_alone = streams.workers <= 1 and streams.ranks == 1 and self._options.is_only_stream

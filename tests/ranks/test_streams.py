@@ -13,7 +13,15 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
-from safeloader import ConfigError, LintError, LoaderWarning, SafeDataLoader2, WorkerError, from_dataset
+from safeloader import (
+    ConfigError,
+    LintError,
+    LoaderWarning,
+    RankError,
+    SafeDataLoader2,
+    WorkerError,
+    from_dataset,
+)
 from safeloader.ranks.group import Ranks
 
 from torchdata.datapipes.iter import IterableWrapper, IterDataPipe, SampleMultiplexer
@@ -423,3 +431,13 @@ def test_a_cut_pipeline_that_begins_alike_is_warned_of_once(length, is_cut):
         warnings.simplefilter("always")
         assert [list(loader) for _ in range(3)] == [list(range(length))] * 3
     assert ["same samples as the last" in str(each.message) for each in said] == [True] * is_cut
+
+
+@pytest.mark.parametrize(("name", "values"), [("epoch_length", (10, 11)), ("uneven_ranks", ("drop", "keep"))])
+def test_ranks_that_would_end_at_different_steps_are_refused(name, values):
+    def start(rank):
+        loader = SafeDataLoader2(W(100).sharding_filter(), reading_service=DI(), **{name: values[rank]})
+        with loader, pytest.raises(RankError, match=f"rank 1 has .*{name}=.?{values[1]}"):
+            iter(loader)
+
+    on_ranks(start)
