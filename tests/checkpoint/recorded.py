@@ -26,8 +26,9 @@ from unittest import mock
 import numpy
 import pytest
 import torch
+from torch.utils.data import RandomSampler
 
-from safeloader import SafeDataLoader2, from_dataset
+from safeloader import SafeDataLoader2, from_dataset, from_files, mix, pack
 
 from torchdata.datapipes.iter import FileLister, IterableWrapper, IterDataPipe, SampleMultiplexer
 from torchdata.datapipes.iter.util import dataframemaker
@@ -311,6 +312,24 @@ def served(place, data):
     return IterableWrapper(list(map(server.url, server.files))).sharding_filter().read_from_http()
 
 
+def json_lines(part):
+    return "".join(f'{{"number": {key}}}\n' for key in keys_in(part)).encode()
+
+
+def indexed_files(place, suffix="jsonl", data=json_lines):
+    files(place, suffix, data)
+    return from_files(f"{place.folder}/*.{suffix}", shuffle=True, cache_dir=place.folder / "cache")
+
+
+def tokens(item):
+    return [item] * (1 + item % 7)
+
+
+def packed(split):
+    sources = {name: of(range(size), shuffle=True).map(tokens) for name, size in (("a", SIZE), ("b", 90))}
+    return pack(mix(sources, {"a": 3, "b": 1}, size=len), 16, split=split).map(repr)
+
+
 def expanded_names(place):
     return IterableWrapper([f"{part}-{{000..399}}" for part in range(3)]).shard_expand().map(counted)
 
@@ -504,6 +523,15 @@ CASES = {
     "other-workers": Case(lambda: shuffled().map(augmented), at=400, workers=1, begun_on=(1, 3, 400)),
     "fewer-ranks": Case(lambda: shuffled().map(augmented), at=401, workers=1, begun_on=(2, 2, 200)),
     "more-ranks": on_two_ranks(shuffled, at=200, begun_on=(1, 2, 401)),
+    # These begin with format 3.
+    "files": on_files(lambda at: indexed_files(at).map(number).map(counted), epoch=1, workers=2),
+    "files-tar": on_files(lambda at: indexed_files(at, "tar", tar).map(counted)),
+    "dataset-batches": Case(lambda: of(Squares(), shuffle=True, batch_size=2), at=400, workers=2),
+    "dataset-sampler": on_two_ranks(lambda: of(Squares(), sampler=RandomSampler(range(SIZE))), epoch=1),
+    "streams": on_two_ranks(lambda: shuffled().map(augmented), workers=1, options={"num_streams": 5}),
+    "streams-moved": Case(shuffled, at=400, options={"num_streams": 4}, begun_on=(2, 1, 200)),
+    "mix-pack": Case(lambda: packed(True), epoch=1, options={"epoch_length": 900}),
+    "mix-pack-whole": Case(lambda: packed(False), options={"epoch_length": 900, "num_streams": 2}),
 }
 HUGGING_FACE = {
     # These epochs have their shards in a shuffled order, which nobody asked for. Later ones no longer do.

@@ -14,7 +14,7 @@ from tests.pipelines import EPOCH_LIMIT, PIPELINES
 from tests.support import DI, IP, MP, SEQ, on_ranks
 
 FIXTURES = Path(__file__).parent / "fixtures"
-RELEASED_FORMATS = (1, 2)
+RELEASED_FORMATS = (1, 2, 3)
 pytestmark = pytest.mark.filterwarnings("ignore::safeloader.LoaderWarning")
 
 
