@@ -435,7 +435,7 @@ class Coordinator:
                 "rest has not been delivered. To leave out bad samples and go on, pass max_skipped=n to the "
                 "loader. To start a new epoch, call iter(loader)."
             )
-        if not position.delivered and self._template and self._template.cycles_for_ever:
+        if not position.delivered and self._template and self._template.has_empty_cycle():
             if position.streams is None or position.streams.in_step:
                 raise ConfigError(ALL_EMPTY)
             warn_user("This rank has no item in this epoch: what comes before cycle() is empty here.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import zlib
 from dataclasses import replace
 from functools import cached_property
@@ -257,6 +258,12 @@ class Template:
             f"The state was saved on {saved or 'other streams'}, and this loader has {self.streams()}. "
             f"So {_AFRESH}."
         )
+
+    def has_empty_cycle(self) -> bool:
+        """Call it after an empty epoch. Later stages, such as `header` and `drop_last`, may explain that."""
+        with contextlib.suppress(TypeError):
+            return self.cycles_for_ever and self.length() > 0
+        return self.cycles_for_ever
 
     def length(self, *, drops: bool = False) -> int:
         """`drops`: of an epoch that ends with the shortest rank, whatever `uneven_ranks` says."""

@@ -167,7 +167,7 @@ def test_without_workers_the_loaders_own_work_between_items_swallows_no_timeout(
             self.calls += 1
             return batch_of(index)
 
-    folders = tuple(PACKAGE + each for each in ("execution/resuming/digests", "execution/state/snapshots"))
+    folders = tuple(PACKAGE + each for each in ("engine/digests", "engine/snapshots"))
     loader = SafeDataLoader2(sharded(COUNT).map(Counter()))
     with Injector(folders) as survey:
         read_epoch(loader, [])
