@@ -9,6 +9,7 @@ from typing import Any
 
 from safeloader.engine.buffered import Expanding
 from safeloader.engine.node import Node
+from safeloader.engine.nodes.sources import Wrapped
 from safeloader.errors import ConfigError
 from safeloader.graph.model import Stage
 from safeloader.rng import set_state, state_of
@@ -36,7 +37,10 @@ class Shard(Node):
     def items(self) -> Generator[Any, Any, None]:
         resumed, shards = self.start(), self.pipe.num_of_instances
         first = shards - 1 if resumed else self.pipe.instance_id
-        yield from islice(self.inputs[0].open(), first, None, shards)
+        if type(source := self.inputs[0]) is Wrapped:
+            yield from source.open_share(first, shards)
+        else:
+            yield from islice(source.open(), first, None, shards)
 
 
 class Counting(Node):

@@ -6,7 +6,7 @@ import copy
 import operator
 import warnings
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
@@ -29,6 +29,7 @@ class Wrapped(Node):
     """`IterableWrapper` over a built-in collection, an array, or an object that declares its state."""
 
     _count = 0
+    _share: tuple[int, int] | None = None
     _position: Callable[[], Any]
 
     @classmethod
@@ -52,13 +53,28 @@ class Wrapped(Node):
     def counted(self) -> Counted:
         return () if declaring(self.pipe.iterable) else ((self.key, self._position()),)
 
+    def open_share(self, first: int, step: int) -> Iterator[Any]:
+        """`islice(self.open(), first, None, step)`, without a look at the other items where that is safe."""
+        data = self.pipe.iterable
+        keeps_length = type(data) in (range, tuple) or (type(data) is list and self.pipe.deepcopy)
+        if not keeps_length or step == 1 or len(self.readers) > 1 or self.executor.options.probe:
+            return islice(self.open(), first, None, step)
+        self._share = first, step
+        return self.open()
+
     def items(self) -> Generator[Any, Any, None]:
-        position, data = self.start(), self.pipe.iterable
+        position, data, share, self._share = self.start(), self.pipe.iterable, self._share, None
         try:
             # Many streams in one process would otherwise hold a copy of the whole data each.
             by_item = self.pipe.deepcopy and self.executor.options.shares_process and _is_sequence(data)
             data = _copied(data) if self.pipe.deepcopy and not by_item else data
-            if type(data) in _COUNTED:
+            if share:
+                places = range((position or 0) + share[0], len(data), share[1])
+                left = iter(places)
+                self._position = lambda: places[-1 - operator.length_hint(left)] + 1
+                taken = map(data.__getitem__, left)
+                yield from map(_copied_item, taken) if by_item else taken
+            elif type(data) in _COUNTED:
                 iterator: Any = iter(data)
                 self._position = lambda: len(data) - operator.length_hint(iterator)
                 if position and type(data) in _INDEXED:
