@@ -159,9 +159,7 @@ class Position:
     history: list[Epoch] = field(default_factory=list)  # The epochs that left something that no mark holds.
     carried: str | None = None  # One thing that they left.
     entropy: Entropy = field(default_factory=Entropy)
-    progress: list[str] = field(
-        default_factory=list
-    )  # Of `epoch`, for each sequence: a `RankProgress` as text.
+    progress: list[str] = field(default_factory=list)  # Of `epoch`: each sequence's `RankProgress` as text.
     remembers: bool = False  # The next epoch depends on `epoch`, on some rank.
     ranks_alike: bool = True  # Every rank has the same pipeline, arguments and all.
     streams: Streams | None = None  # Of `epoch`, if they are known.

@@ -68,6 +68,8 @@ class Gap(NamedTuple):
 class SkipPolicy(Protocol):
     """What nodes use of `skips.Skips`."""
 
+    met_mended: bool
+
     @property
     def are_possible(self) -> bool: ...
     def mention(self, name: str) -> bool: ...

@@ -41,6 +41,7 @@ class Skips:
     def __init__(self, budget: int, refusal: str | None = None) -> None:
         """`refusal` says why nothing can be skipped in this process."""
         self.report: Callable[[Skip, Exception], None] = lambda skip, error: None
+        self.met_mended = False  # A sample that the saved run skipped no longer fails.
         self._budget = budget
         self._refusal = refusal
         self._recorded: dict[tuple[int, int], Skip] = {}
@@ -107,6 +108,7 @@ class Skips:
         before = rng.saved_states()
         with contextlib.suppress(Exception):
             yield
+            self.met_mended = True
         first = node.executor.first_draws | skip.generators
         rng.load_states(
             {name: first[name] for name in rng.changed_states(rng.saved_states(), before) if name in first}

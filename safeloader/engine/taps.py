@@ -196,12 +196,12 @@ class Sampler:
             self._report(ended=False)
 
     def _check_resume(self, summary: Any, inputs: list[Any]) -> None:
+        if self._executor.skips.met_mended:  # The saved checksums include that sample as it was.
+            return
         saved, now = Summary.from_plain(summary), tuple(each.summary for each in self.inputs)
         only = trusted_fields(self.summary, now, tuple(map(Summary.from_plain, inputs)), self.check)
         executor = self._executor
-        if (
-            executor.draws_from_script
-        ):  # The script's draws in between change any noise from those generators.
+        if executor.draws_from_script:  # Its draws in between change any noise from those generators.
             exact = {index for index, each in enumerate(saved.fields) if each.kind != Kind.SIGNAL}
             only = exact if only is None else exact & only
         if digests.compare(saved, self.summary, is_last=True, only=only) is Verdict.DIFFERENT:
