@@ -48,6 +48,10 @@ class _UsageError(AttributeError, TypeError):
     """Both errors that Python raises for what an object lacks, so that code that probes for it goes on."""
 
 
+class _OptionIsOff(ConfigError, AttributeError):
+    """Also an AttributeError, so that `inspect.getmembers` and debuggers go on."""
+
+
 class _Absent:
     """An attribute that `hasattr` does not find, and whose error says what to do instead."""
 
@@ -228,7 +232,7 @@ class SafeDataLoader2(LoaderHooks[T_co]):
     def origins(self) -> list[str]:
         """Where each sample of the last delivered item came from, such as a file and a line."""
         if not self._options.track_origins:
-            raise ConfigError("This loader does not know origins. Make it with track_origins=True.")
+            raise _OptionIsOff("This loader does not know origins. Make it with track_origins=True.")
         return self._coordinator.unwrapper.origins
 
     @property

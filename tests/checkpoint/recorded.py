@@ -604,6 +604,17 @@ def load(name, version):
     return torch.load(io.BytesIO(gzip.decompress(path.read_bytes())), weights_only=True)
 
 
+@contextlib.contextmanager
+def frequent_marks():
+    # Marks otherwise follow the clock, and would be far from the saved positions.
+    with (
+        mock.patch("safeloader.engine.marking._EARLY_MARKS", range(10, 3000, 10)),
+        mock.patch("safeloader.engine.buffered._CHECKPOINT_COST_FACTOR", 0),
+        mock.patch.multiple("safeloader.ranks.lockstep", _SHORTEST_INTERVAL=0, _INTERVAL_IN_COSTS=0),
+    ):
+        yield
+
+
 def record(case):
     def save(loader, rank, start=None, at=case.at):
         if start:
@@ -618,11 +629,12 @@ def record(case):
         return state, [summary(list(items)), *(summary(list(loader)) for _ in range(case.epochs - 1))]
 
     with pipe_of(case) as pipe:
-        start = None
-        if case.begun_on:
-            *topology, at = case.begun_on
-            start = on_topology(pipe, case, lambda *each: save(*each, at=at), *topology)[0][0]
-        saved = on_topology(pipe, case, lambda *each: save(*each, start), case.ranks, case.workers)
+        with frequent_marks():
+            start = None
+            if case.begun_on:
+                *topology, at = case.begun_on
+                start = on_topology(pipe, case, lambda *each: save(*each, at=at), *topology)[0][0]
+            saved = on_topology(pipe, case, lambda *each: save(*each, start), case.ranks, case.workers)
         states, epochs = map(list, zip(*saved, strict=True))
         states = states if case.options.get("uneven_ranks") == "keep" else states[:1]
         again, calls = resumed(pipe, case, states, case.epochs)
@@ -631,21 +643,13 @@ def record(case):
 
 
 def main():
-    # Marks otherwise follow the clock, and would be far from the saved positions.
-    with (
-        mock.patch("safeloader.engine.marking._EARLY_MARKS", range(10, 3000, 10)),
-        mock.patch("safeloader.engine.buffered._CHECKPOINT_COST_FACTOR", 0),
-        mock.patch.multiple("safeloader.ranks.lockstep", _SHORTEST_INTERVAL=0, _INTERVAL_IN_COSTS=0),
-    ):
-        version = SafeDataLoader2(W(1), strictness="off").state_dict()["safeloader"]["version"]
-        (folder := FIXTURES / f"v{version}" / "recorded").mkdir(parents=True, exist_ok=True)
-        for name, case in (CASES | HUGGING_FACE).items():
-            if not (path := folder / f"{name}.pt.gz").exists():
-                torch.save(recording := record(case), file := io.BytesIO())
-                path.write_bytes(gzip.compress(file.getvalue(), mtime=0))
-                print(
-                    name, recording["calls"], "calls for", [each["count"] for each in recording["epochs"][0]]
-                )
+    version = SafeDataLoader2(W(1), strictness="off").state_dict()["safeloader"]["version"]
+    (folder := FIXTURES / f"v{version}" / "recorded").mkdir(parents=True, exist_ok=True)
+    for name, case in (CASES | HUGGING_FACE).items():
+        if not (path := folder / f"{name}.pt.gz").exists():
+            torch.save(recording := record(case), file := io.BytesIO())
+            path.write_bytes(gzip.compress(file.getvalue(), mtime=0))
+            print(name, recording["calls"], "calls for", [each["count"] for each in recording["epochs"][0]])
 
 
 if __name__ == "__main__":
