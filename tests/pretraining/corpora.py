@@ -2,11 +2,12 @@
 
 import random
 import warnings
+from contextlib import nullcontext
 from itertools import islice
 from unittest import mock
 
 from safeloader import LoaderWarning, SafeDataLoader2
-from safeloader.engine import marking
+from safeloader.engine import buffered, marking
 
 from torchdata.datapipes.iter import IterableWrapper
 
@@ -30,6 +31,8 @@ def read(pipe, count=None, service=None, state=None, marks=(), **options):
     """
     with (
         mock.patch.object(marking, "_EARLY_MARKS", (*marking._EARLY_MARKS, *marks)),
+        # Checkpoints follow the clock too, and a mark goes back to the last one.
+        mock.patch.object(buffered, "_CHECKPOINT_COST_FACTOR", 0) if marks else nullcontext(),
         warnings.catch_warnings(),
         SafeDataLoader2(pipe, reading_service=service, **options) as loader,
     ):
