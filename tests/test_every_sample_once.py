@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.utils.data import RandomSampler, WeightedRandomSampler, get_worker_info
+from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 
 from safeloader import LintError, LintWarning, LoaderWarning, RankError, SafeDataLoader2, StateError
 
@@ -356,11 +357,26 @@ def test_ranks_that_disagree_as_they_read_are_an_error():
 
 def test_other_ranks_hear_of_one_whose_workers_disagree():
     def run(rank):
+        # Each rank has data of its own, so that no rank but the one at fault can notice anything.
+        own = range(rank * COUNT, (rank + 1) * COUNT)
+        source = Source(lambda: unseeded(own) if rank else own)
+        pipe = source.sharding_filter(SHARDING_PRIORITIES.MULTIPROCESSING)
+        rules = {**QUIET, "ranks-not-sharded": "off"}
+        return outcome(loader_of(pipe, SEQ(DI(), MP(2, "fork")), rules=rules))[:2]
+
+    outcomes = on_ranks(run)
+    assert [kind for kind, _ in outcomes] == [RankError, LintError]
+    assert all("streams-disagree" in message for _, message in outcomes)
+
+
+def test_every_rank_stops_if_the_workers_of_one_disagree_with_all_the_others():
+    def run(rank):
         source = Source(lambda: unseeded(range(COUNT)) if rank else range(COUNT))
         return outcome(loader_of(source.sharding_filter(), SEQ(DI(), MP(2, "fork"))))[:2]
 
     outcomes = on_ranks(run)
-    assert outcomes[1][0] is LintError
+    # Either rank may be the first to hold both sides of a difference.
+    assert {kind for kind, _ in outcomes} in ({LintError}, {LintError, RankError})
     assert all("streams-disagree" in message for _, message in outcomes)
 
 
