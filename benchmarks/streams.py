@@ -47,8 +47,8 @@ def with_streams(pipe, streams, workers=workloads.WORKERS):
 def rate(name, folder, streams):
     """Over whole rounds of the streams, whose items arrive in bursts."""
     keep(loader := with_streams(make_pipe(name, folder), streams))
-    items, count = iter(loader), MANY * (2 if name == "jpegs" else 64)
-    list(itertools.islice(items, count))
+    items, count = iter(loader), MANY * (4 if name == "jpegs" else 256)
+    list(itertools.islice(items, count // 2))
     start = time.perf_counter()
     for _ in itertools.islice(items, count):
         pass

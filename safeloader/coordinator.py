@@ -1,4 +1,8 @@
-"""The one owner of a loader's epoch and position. Read on from `iterate` for how an epoch starts."""
+"""The one owner of a loader's epoch and position.
+
+The methods are in the order in which an epoch needs them: how it starts, how it is read, and how its position
+is shared, saved and loaded.
+"""
 
 from __future__ import annotations
 
@@ -11,25 +15,22 @@ import weakref
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import partial
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from safeloader.checkpoint import state
 from safeloader.checkpoint import state as states
 from safeloader.checkpoint.contents import log_changes
-from safeloader.checkpoint.position import Epoch, Leader, Position, generators_to_reseed
+from safeloader.checkpoint.position import Epoch, Leader, Position
+from safeloader.checkpoint.progress import has_marks
 from safeloader.checkpoint.state import Saved, Setup, check_own_state, check_topology
 from safeloader.checkpoint.streams import Dealt, Streams
-from safeloader.engine.digests import Summary, Verdict, compare, fields_of, parts_of
 from safeloader.engine.marks import Leaving
 from safeloader.engine.nodes.control import ALL_EMPTY
 from safeloader.engine.origins import Unwrapper
 from safeloader.engine.reading import OTHER_ITEMS
 from safeloader.engine.reshuffles import DrawnSeeds, Reshuffles
-from safeloader.engine.runner import Reseeding
 from safeloader.engine.skips import Skipped
 from safeloader.errors import (
     ConfigError,
@@ -44,6 +45,7 @@ from safeloader.ranks.datasets import compare_datasets
 from safeloader.ranks.group import Ranks
 from safeloader.ranks.parallel import Start
 from safeloader.rng import DRAWING, generators_untouched, saved_states
+from safeloader.runtime.comparison import FirstItems
 from safeloader.runtime.iterator import EpochTimer, SafeIterator, SourceStats, Stats, source_totals
 from safeloader.runtime.local import LocalStreams
 from safeloader.runtime.run import Run
@@ -53,8 +55,29 @@ from safeloader.template import Template
 from safeloader.upstream.api import DataLoader2
 from safeloader.upstream.states import to_numbers
 
-_FIRST_ITEMS = 4  # By which an epoch is seen to begin as the last one did.
 _END = object()
+
+
+class _Intent(NamedTuple):
+    """What each rank tells the others before an epoch is chosen."""
+
+    loaded: bool  # It has loaded a state, and read nothing since.
+    resumed: int | None  # The number of the epoch that it is about to resume.
+    restored: bool  # Its script has put torch's generator back.
+    remembers: bool  # Its stages carry something over to the next epoch.
+    repeats: bool  # Its script has given the last epoch's seed again.
+    failed: bool  # An error ended its last epoch.
+
+
+class _Proposal(NamedTuple):
+    """What each rank tells the others of the epoch that it has chosen."""
+
+    seeds: list[Any] | None  # Only rank 0 gives any.
+    delivered: int
+    replayed: int  # The earlier epochs that a resume reads again.
+    sequences: int
+    digest: str  # Of its pipeline.
+    carried: str | None  # Something that the last epoch left there, and that no mark holds.
 
 
 class Coordinator:
@@ -75,9 +98,7 @@ class Coordinator:
         self._iterator: weakref.ref[SafeIterator[Any]] | None = None
         self._timer: EpochTimer | None = None
         self._skipped: list[Skipped] = []  # Once the streams have stopped.
-        # Under `epoch_length`: the first items of this epoch and the last.
-        self._first_items: Summary | None = None
-        self._last_first_items: Summary | None = None
+        self._first_items = FirstItems()  # Of this epoch and the last, under `epoch_length`.
         self._has_warned_of_cut = False
         self._forget_runs()
 
@@ -86,7 +107,9 @@ class Coordinator:
         self._entered: Epoch | None = None  # The epoch that they are in.
         self._to_skip: float | None = None  # Steps to pass over before the next item.
         self._items: Iterator[Any] | None = None
-        self._service_restores = self._had_items = self._has_drawn = self._has_failed = False
+        self._service_restores = False  # A service of the user's has gone to the saved position by itself.
+        self._had_items = self._has_failed = False  # Both of the last epoch.
+        self._has_drawn = False  # Passing over items has drawn from the script's generators.
         self._shared_skips = -1  # How many of this rank's skips the others know of.
 
     # How an epoch starts.
@@ -144,79 +167,89 @@ class Coordinator:
         self._show_output(loader)
 
     def _begin_epoch(self, loader: DataLoader2) -> None:
-        template, position, local = self.template(loader), self.position, self.local
-        assert local is not None
-        template.refresh_sources()
-        with local.announcing_errors():
-            position.count_delivered()
-            self.save_progress()
-            goes_on, has_failed = self._agree_on_resuming(template)
-            streams = position.streams if position.is_resuming or goes_on else None
-            streams = template.streams() if local.is_own else streams or template.streams()
-            if goes_on:
-                position.go_on(template.options.epoch_length or 0)
-            wants_own = not (local.is_own or streams.is_fixed or position.is_resuming)
-            if not (wants_own or (goes_on and has_failed)):
-                if not local.is_own:
-                    self._host(streams, template)
-                if goes_on and self._entered and self._entered is position.epoch:
-                    position.begin(self._entered, position.generator)
-                    local.begin_window()
-                else:
-                    self._enter_next(streams, template, delivered_all=self._delivered_all(loader))
-                self._show_output(loader)
-                return
-        # The saved streams have finished their epoch, or an error has left these ones in doubt.
-        if wants_own:
-            self._forget_streams(template)
-        self._stop(loader)
-        self.adopt(loader, template)
-        self._start(loader)
-        self._begin_epoch(loader)
+        self.template(loader).refresh_sources()
+        while True:
+            with self._local.announcing_errors():
+                if self._begin_on_these_runs(loader):
+                    break
+            self._stop(loader)
+            self.adopt(loader, self.template(loader))
+            self._start(loader)
+        self._show_output(loader)
 
-    def _agree_on_resuming(self, template: Template) -> tuple[bool, bool]:
-        """Settle with the other ranks whether the loaded position stands.
+    def _begin_on_these_runs(self, loader: DataLoader2) -> bool:
+        """False if the epoch needs the services to be started again."""
+        template, position, local = self.template(loader), self.position, self._local
+        position.count_delivered()
+        self.save_progress()
+        intents = self._agree_on_resuming()
+        goes_on = self._goes_on(template, repeats=intents[0].repeats)
+        keeps_streams = (position.is_resuming or goes_on) and not local.is_own
+        streams = (keeps_streams and position.streams) or template.streams()
+        if goes_on:
+            position.go_on(template.options.epoch_length or 0)
+        if not (local.is_own or streams.is_fixed or position.is_resuming):
+            self._forget_streams(template)  # Those of another cluster have finished their epoch.
+            return False
+        if goes_on and any(each.failed for each in intents):  # New runs go to the position, as in a resume.
+            return False
+        if not local.is_own:
+            self._host(streams, template)
+        if goes_on and self._entered and self._entered is position.epoch:
+            position.begin(self._entered, position.generator)
+            local.begin_window()
+        else:
+            carried = self._leave_last(streams, delivered_all=self._delivered_all(loader))
+            self._enter_next(streams, template, carried)
+        return True
 
-        Returns whether an endless pipeline goes on where the last epoch stopped, and whether that one failed.
-        """
-        position, epoch, entropy = self.position, self.position.epoch, self.position.entropy
+    def _agree_on_resuming(self) -> list[_Intent]:
+        """Settle with the other ranks whether the loaded position stands."""
+        position, epoch = self.position, self.position.epoch
         if position.loaded:
-            entropy.look()
-        own = {
-            "loaded": position.loaded,
-            "resumed": epoch.number if epoch and position.is_resuming else None,
-            "restored": entropy.was_restored,
-            "remembers": position.remembers,
-            "repeats": position.repeats_seed,
-            "failed": self._has_failed,
-        }
-        answers = self._local.agree(own)
-        position.remembers = any(each["remembers"] for each in answers)
-        if any(each["restored"] for each in answers):
-            entropy.give_up()
-        if self._is_new and answers[0]["loaded"]:  # `seed(s + rank)` keeps the position if it does on rank 0.
+            position.entropy.look()
+        own = _Intent(
+            loaded=position.loaded,
+            resumed=epoch.number if epoch and position.is_resuming else None,
+            restored=position.entropy.was_restored,
+            remembers=position.remembers,
+            repeats=position.repeats_seed,
+            failed=self._has_failed,
+        )
+        intents = [_Intent(*each) for each in self._local.agree(own)]
+        self._has_failed, position.remembers = False, any(each.remembers for each in intents)
+        if any(each.restored for each in intents):
+            position.entropy.give_up()
+        if self._is_new and intents[0].loaded:  # `seed(s + rank)` keeps the position if it does on rank 0.
             position.undo_reseeding()
         # A rank that had run out when the states were saved resumes that same epoch, at its end.
-        was_early = epoch and epoch.finished and any(epoch.number == each["resumed"] for each in answers)
+        was_early = epoch and epoch.finished and any(epoch.number == each.resumed for each in intents)
         if self._is_new and position.loaded and was_early:
             position.reopen()
-        self._has_failed = False
-        if answers[0]["repeats"]:  # The script wants the same items again.
-            self._first_items = None
-        may_go_on = epoch is not None and epoch.is_current and position.streams is not None
-        goes_on = may_go_on and template.goes_on and not (position.is_resuming or answers[0]["repeats"])
-        if goes_on and position.streams and not self._local.is_own:
+        if intents[0].repeats:  # The script wants the same items again.
+            self._first_items = FirstItems()
+        return intents
+
+    def _goes_on(self, template: Template, *, repeats: bool) -> bool:
+        """Whether an endless pipeline goes on where the last epoch stopped."""
+        position = self.position
+        if position.is_resuming or repeats or not template.goes_on:
+            return False
+        if not (position.epoch and position.epoch.is_current and position.streams):
+            return False
+        if not self._local.is_own:
             template.check_move(position.streams, ranks_alike=position.ranks_alike)
-        return goes_on, any(each["failed"] for each in answers)
+        return True
 
     def _host(self, streams: Streams, template: Template) -> None:
+        """Place streams that the user's services would not make on this rank's processes."""
         position = self.position
         if not position.is_resuming and position.streams != streams:
             self._forget_streams(template)
         if self._local.streams is None and compare_datasets(template.pipe, self._local.ranks or Ranks(None)):
             template.refuse_division_by_rank(streams)
         dealt = position.epoch.dealt if position.epoch and position.is_resuming else Dealt()
-        if self._local.host(streams, dealt, partial(template.working_copy, streams), template.shared_data):
+        if self._local.host(streams, dealt, template):
             self._forget_runs()
             template.warn_of_other_streams(streams, carries_over=position.carries_over)
 
@@ -227,51 +260,49 @@ class Coordinator:
         self.position.forget_streams()
         self._entered = None
 
-    def _enter_next(self, streams: Streams, template: Template, *, delivered_all: bool) -> None:
-        """Leave the last epoch, agree on the next or the resumed one, and seed the streams for it."""
-        position, local, setup = self.position, self._local, template.setup()
-        last, resumes = position.epoch, position.is_resuming
-        if last and not resumes:
+    def _leave_last(self, streams: Streams, *, delivered_all: bool) -> str | None:
+        """Leave the stages as the last epoch's delivered items did. Names something that no mark can hold."""
+        position = self.position
+        if (last := position.epoch) and not position.is_resuming:
             last.whole = last.finished or delivered_all
-        self._had_items = bool(last and not resumes and last.delivered)
-        after_break = bool(last and not resumes and last.delivered and not last.whole)
+        self._had_items = bool(last and not position.is_resuming and last.delivered)
         if self._is_new and not self._service_restores:
             self._catch_up(streams)
         self._is_new = False
-        carried = self._leave(resumes)
+        return self._leave(resumes=position.is_resuming)
 
+    def _enter_next(self, streams: Streams, template: Template, carried: str | None) -> None:
+        """Agree on the next epoch or the resumed one, seed the streams for it, and compare them."""
+        position, local, setup = self.position, self._local, template.setup()
+        last, resumes = position.epoch, position.is_resuming
         has_service = template.lint.reading_service is not None or streams.is_fixed
         epoch = position.next_epoch(has_service, template.dealt())
         carried = self._agree_on_epoch(epoch, setup, carried)
-        if not (
-            position.ranks_alike or local.is_own or streams.is_fixed or streams.ranks == setup.world_size
-        ):
+        has_other_ranks = not (local.is_own or streams.is_fixed or streams.ranks == setup.world_size)
+        if has_other_ranks and not position.ranks_alike:
             raise StateError(
                 f"The state was saved in mid-epoch on {streams}, and these ranks cannot take over, because "
                 "their pipelines or data differ. Give every rank the same arguments, with the same paths."
             )
         if carried or (position.remembers and setup.may_lack_marks and not resumes):
             position.note_carried(carried or "", needs_replay=bool(carried))
-        seeds = [epoch.generator, epoch.repeat]
         start = Start(
-            seeds,
-            epoch.number,
-            epoch.delivered,
-            setup.ranks_digest,
-            resumes,
-            epoch.seed is not None,
-            has_service,
+            seeds=[epoch.generator, epoch.repeat],
+            number=epoch.number,
+            delivered=epoch.delivered,
+            digest=setup.ranks_digest,
+            resumed=resumes,
+            seeded=epoch.seed is not None,
+            has_service=has_service,
         )
         epoch.generator, epoch.repeat = template.agree_on_seeds(local.ranks, start)
 
         last_comparison = local.comparison
         with generators_untouched() if epoch.dealt.used(epoch.delivered) else contextlib.nullcontext():
             generator = self._enter(epoch, position.progress if resumes else [], is_delivered=True)
-        copies = local.runs[0].shared_generators() if local.runs else []
-        if keys := generators_to_reseed(local.agree, copies, epoch, last, after_break, streams.is_fixed):
-            for run in local.runs:
-                run.reseed(Reseeding(keys, f"{epoch.generator} {epoch.repeat}"))
+        local.reseed_out_of_step(epoch, last, after_break=self._had_items and not (last and last.whole))
         local.compare_streams(last_comparison)
+
         position.begin(epoch, position.generator if epoch.dealt.has_moved else to_numbers(generator))
         position.streams = streams
         if setup.lockstep and not resumes:  # A state saved before the first item needs every rank's marks.
@@ -286,23 +317,31 @@ class Coordinator:
         generator = None
         if setup.world_size > 1 and not follows and epoch.seed is None:
             generator = base64.b64encode(zlib.compress(position.entropy.state())).decode()
-        seeds = None if follows else [epoch.generator, epoch.repeat, epoch.seed, generator]
-        place = [epoch.delivered if setup.lockstep else 0, len(position.history), len(epoch.dealt.lengths)]
-        answers = self._local.agree([seeds, place, setup.ranks_digest, carried])
-        (epoch.generator, epoch.repeat, seed, generator), first, digest, _ = answers[0]
+        own = _Proposal(
+            seeds=None if follows else [epoch.generator, epoch.repeat, epoch.seed, generator],
+            delivered=epoch.delivered if setup.lockstep else 0,
+            replayed=len(position.history),
+            sequences=len(epoch.dealt.lengths),
+            digest=setup.ranks_digest,
+            carried=carried,
+        )
+        first, *_ = proposals = [_Proposal(*each) for each in self._local.agree(own)]
+        assert first.seeds is not None
+        epoch.generator, epoch.repeat, seed, generator = first.seeds
         if follows:
-            state = generator and zlib.decompress(base64.b64decode(generator))
+            state = zlib.decompress(base64.b64decode(generator)) if generator else None
             position.leader, epoch.seed = Leader(seed, position.seed, state), seed
-        position.ranks_alike = all(answer[2] == digest for answer in answers)
-        for rank, (_, theirs, *_) in enumerate(answers):
-            if theirs[2] != first[2]:
+        position.ranks_alike = all(each.digest == first.digest for each in proposals)
+        for rank, theirs in enumerate(proposals):
+            if theirs.sequences != first.sequences:
                 raise RankError(f"Rank 0 and rank {rank} have different streams. Give them one num_streams.")
-            if theirs != first:
+            if (theirs.delivered, theirs.replayed) != (first.delivered, first.replayed):
                 raise RankError(
-                    f"Rank 0 starts this epoch at item {first[0]} (replaying {first[1]} epochs) but rank "
-                    f"{rank} at item {theirs[0]} (replaying {theirs[1]}). Load the same state on every rank."
+                    f"Rank 0 starts this epoch at item {first.delivered} (replaying {first.replayed} epochs) "
+                    f"but rank {rank} at item {theirs.delivered} (replaying {theirs.replayed}). Load the "
+                    "same state on every rank."
                 )
-        return next((answer[3] for answer in answers if answer[3]), None)
+        return next((each.carried for each in proposals if each.carried), None)
 
     def _catch_up(self, streams: Streams) -> None:
         """Give new runs what earlier epochs left, by reading again those whose marks cannot hold it."""
@@ -343,18 +382,17 @@ class Coordinator:
             progress,
             new_reshuffles,
             lambda: position.delivered if epoch is position.epoch else 0,
-            _Sharer(self) if is_delivered else None,
+            self if is_delivered else None,
         )
-        has_marks = any(" " in text for text in progress)
-        self._entered, self._to_skip = (
-            epoch,
-            math.inf if epoch.exhausted and not has_marks else epoch.delivered,
-        )
+        self._entered, self._to_skip = epoch, epoch.delivered
         if self._service_restores or (is_delivered and not epoch.dealt.used(epoch.delivered)):
             self._to_skip = None
+        elif epoch.exhausted and not any(map(has_marks, progress)):
+            self._to_skip = math.inf
         return generator
 
     def _fast_forward(self) -> None:
+        """Take the runs to the position of the epoch that they have entered."""
         steps, self._to_skip, epoch = self._to_skip, None, self._entered
         if steps is None or epoch is None:
             return
@@ -372,7 +410,7 @@ class Coordinator:
                 "The data has changed, or the pipeline does not repeat itself for the same seed."
             )
 
-    def _leave(self, resumes: bool) -> str | None:
+    def _leave(self, *, resumes: bool) -> str | None:
         """Leave the epoch that the runs are in. Returns the name of something that no mark can hold."""
         epoch, position, local = self._entered, self.position, self._local
         if epoch is None:
@@ -401,7 +439,7 @@ class Coordinator:
         if (steps := epoch.dealt.steps) is None:
             return items
         items = islice(items, max(steps - position.delivered, 0))
-        return items if position.delivered else chain(self._noting_first(items), items)
+        return items if position.delivered else self._first_items.watch(items)
 
     def _finish_reading(self) -> None:
         position, epoch, local, template = self.position, self.position.epoch, self._local, self._template
@@ -414,7 +452,7 @@ class Coordinator:
                 f"{position.delivered} items. Lower epoch_length, or add .cycle() to the pipeline."
             )
         if steps is not None and local.deals:  # The lockstep has not come to its end.
-            self._take_shared(self._agree_in_step(self._shared()))
+            self.incoming(self._agree_in_step(self.outgoing()))
         if steps is not None and not template.goes_on:
             self._warn_of_same_start(template)
         if self._had_items and not position.delivered:
@@ -446,16 +484,8 @@ class Coordinator:
         assert self.position.epoch is not None
         return self._local.agree(content) if self.position.epoch.dealt.ranks > 1 else [content]
 
-    def _noting_first(self, items: Iterator[Any]) -> Iterator[Any]:
-        self._last_first_items, summary = self._first_items, Summary()
-        for position, item in enumerate(islice(items, _FIRST_ITEMS), 1):
-            self._first_items = summary = summary.with_item(position, fields_of(parts_of(item)))
-            yield item
-
     def _warn_of_same_start(self, template: Template) -> None:
-        last, now = self._last_first_items, self._first_items
-        is_same = bool(last and now and compare(last, now, is_last=True) is Verdict.SAME)
-        if self._has_warned_of_cut or not all(self._agree_in_step(is_same)):
+        if self._has_warned_of_cut or not all(self._agree_in_step(self._first_items.are_the_same)):
             return
         self._has_warned_of_cut = True
         with ignoring_failure():  # Only a further item shows that the epoch was cut.
@@ -485,11 +515,15 @@ class Coordinator:
         for entry in chain.from_iterable(every):
             self.position.note_progress(*entry)
 
-    def _shared(self) -> Any:
+    def urgent(self) -> bool:
+        """This and the next two methods are the lockstep's `Shared`."""
+        return self._own_skips() != self._shared_skips
+
+    def outgoing(self) -> Any:
         self._shared_skips = self._own_skips()
         return self._own_marks(), self._local.comparison.outgoing(), self._shared_skips
 
-    def _take_shared(self, contents: list[Any]) -> None:
+    def incoming(self, contents: list[Any]) -> None:
         marks, samples, skips = map(list, zip(*contents, strict=True))
         self._take_marks(marks)
         if self.position.streams and self.position.streams.is_fixed:  # The budget is that of all streams.
@@ -546,7 +580,7 @@ class Coordinator:
         if loaded is not None and (include_datapipe or states.KEY in loaded):
             return states.repeat_state(loaded, include_datapipe)
         template = self.template(loader)
-        pipe = state.pickle_pipe(template.pipe) if include_datapipe else None
+        pipe = states.pickle_pipe(template.pipe) if include_datapipe else None
         service_state = service.checkpoint() if restores_itself(service) else None
         with DRAWING:
             self.position.count_delivered()
@@ -570,13 +604,13 @@ class Coordinator:
             if saved.setup:
                 template.check_pipeline(saved)
         else:
-            adapt = state.adaptation_for(saved.setup, loader._adapt)
-            pipe = isolate(state.unpickle_pipe(saved.pipe)).value
+            adapt = states.adaptation_for(saved.setup, loader._adapt)
+            pipe = isolate(states.unpickle_pipe(saved.pipe)).value
             template = Template(pipe, adapt, loader._lint, loader._share, loader._options)
             template.adapted |= bool(saved.setup and saved.setup.adapted)
         _fit(saved, template)
         service_state = states.service_state(saved, loader.reading_service, is_trusted=wants_pipe)
-        _steer(saved, template)
+        _change_weights(saved, template)
 
         self._stop(loader)
         self.adopt(loader, template)
@@ -596,12 +630,8 @@ class Coordinator:
         position.forget_marks()
         epoch = position.epoch
         same_seed = epoch and epoch.seed is not None and self._seed_before_load in (None, epoch.seed)
-        if (
-            position.is_resuming
-            and position.delivered
-            and template.shuffles
-            and not (same_seed or setup.distributed)
-        ):
+        had_own_order = template.shuffles and not (same_seed or setup.distributed)
+        if had_own_order and position.is_resuming and position.delivered:
             template.options.checks.resume_differs(
                 f"Rank {setup.rank} resumes in mid-epoch from rank {saved.setup.rank}'s state, with that "
                 "rank's seed. If the ranks had different seeds or none, the rest of this epoch may repeat or "
@@ -689,17 +719,6 @@ class Coordinator:
         self.guard_iterator()
 
 
-class _Sharer:
-    """What the lockstep calls to share the ranks' marks and samples."""
-
-    def __init__(self, coordinator: Coordinator) -> None:
-        self._coordinator = coordinator
-        self.outgoing, self.incoming = coordinator._shared, coordinator._take_shared
-
-    def urgent(self) -> bool:
-        return self._coordinator._own_skips() != self._coordinator._shared_skips
-
-
 def _fit(saved: Saved, template: Template) -> None:
     """Raise a StateError unless this loader can go on from the state. Count its position in our steps."""
     setup, position = template.setup(), saved.position
@@ -720,7 +739,7 @@ def _fit(saved: Saved, template: Template) -> None:
         check_own_state(saved.setup, setup, position)
 
 
-def _steer(saved: Saved, template: Template) -> None:
+def _change_weights(saved: Saved, template: Template) -> None:
     """Have each `mix` go on with its present weights, from the saved position."""
     setup, position, epoch = template.setup(), saved.position, saved.position.epoch
     if saved.setup and (saved.setup.rank, saved.setup.world_size) != (setup.rank, setup.world_size):
@@ -734,6 +753,7 @@ def _steer(saved: Saved, template: Template) -> None:
 
 
 def _move(position: Position, template: Template) -> None:
+    """Count the position in the steps of this loader's ranks, if they can run its streams."""
     assert position.streams is not None
     stays = template.runs_as_begun(position)
     if not stays and (position.is_resuming or restores_itself(template.lint.reading_service)):

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from types import FrameType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any, NoReturn, TypeVar
 
 from typing_extensions import Self
@@ -42,6 +42,7 @@ _NOT_A_DATALOADER = (
     "resume with safeloader.integrations.LoaderState. With Transformers, use "
     "safeloader.integrations.transformers.Trainer."
 )
+_loaders: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 class _UsageError(AttributeError, TypeError):
@@ -62,77 +63,15 @@ class _Absent:
         raise _UsageError(self._message)
 
 
-def refuse_as_dataset(caller: FrameType) -> None:
-    """A sampler asks for the length before a DataLoader indexes, so a loader without one fails there."""
-    if caller.f_globals.get("__name__") in ("torch.utils.data.sampler", "torch.utils.data.distributed"):
-        raise _UsageError(_NOT_A_DATASET)
-
-
-class LoaderHooks(DataLoader2[T_co]):  # type: ignore[misc]
-    """The base of `SafeDataLoader2`. It passes those calls to the coordinator."""
-
-    _coordinator: Coordinator
-    _state_dict: dict[str, Any] | None
-
-    __getitem__ = _Absent(_NOT_A_DATASET)
-    dataset: Any = _Absent(_NOT_A_DATALOADER.format("dataset"))
-    batch_size: Any = _Absent(_NOT_A_DATALOADER.format("batch_size"))
-
-    def __init__(self, datapipe: None) -> None:
-        super().__init__(datapipe)
-        if entry_point := sys.modules.get("_safeloader_lightning"):
-            entry_point.serve_waiting_trainers()
-
-    @property
-    def sampler(self) -> Any:
-        """Has `set_epoch`, through which Lightning says which epoch it is about to run."""
-        return SimpleNamespace(set_epoch=partial(self._coordinator.set_epoch, self))
-
-    @property
-    def batch_sampler(self) -> None:
-        """Lightning reads this from any evaluation loader that has a `sampler`."""
-        return None
-
-    def _restore_checkpoint_beginning_of_epoch(self) -> None:
-        self._coordinator.rewind(self)
-
-    def _pause(self) -> None:
-        self._coordinator.guard_iterator()
-        if self._coordinator.stands_in:  # The loader's own service is not running.
-            self._is_paused = True
-        else:
-            super()._pause()
-
-    def _resume(self) -> None:
-        if self._coordinator.stands_in:
-            self._is_paused = False
-        else:
-            super()._resume()
-
-    def _limit(self, num_batches: int | None) -> None:
-        if not self._coordinator.stands_in:
-            super()._limit(num_batches)
-
-
-# Shut down the loaders that are still alive when the program ends.
-#
-# Their `__del__` would do it too late, when the modules that it needs may have been emptied.
-
-_loaders: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-
-
-def shut_down_at_exit(loader: Any) -> None:
-    _loaders[id(loader)] = loader
-
-
 @atexit.register
 def _shut_down_all() -> None:
+    """A loader's `__del__` would come too late, when the modules that it needs may have been emptied."""
     with contextlib.ExitStack() as stack:  # One that raises does not keep the others alive.
         for loader in list(_loaders.values()):
             stack.callback(loader.shutdown)
 
 
-class SafeDataLoader2(LoaderHooks[T_co]):
+class SafeDataLoader2(DataLoader2[T_co]):  # type: ignore[misc]
     """A `DataLoader2` that delivers every sample once, never hangs, and resumes from mid-epoch.
 
     Args:
@@ -157,6 +96,9 @@ class SafeDataLoader2(LoaderHooks[T_co]):
     """
 
     _terminated = True  # Until construction has succeeded, there is nothing to shut down.
+    __getitem__ = _Absent(_NOT_A_DATASET)
+    dataset: Any = _Absent(_NOT_A_DATALOADER.format("dataset"))
+    batch_size: Any = _Absent(_NOT_A_DATALOADER.format("batch_size"))
 
     @searching_once()
     def __init__(
@@ -211,10 +153,12 @@ class SafeDataLoader2(LoaderHooks[T_co]):
 
         self._coordinator = Coordinator()
         super().__init__(None)  # Given the pipe, upstream would pickle it twice.
-        shut_down_at_exit(self)
+        if entry_point := sys.modules.get("_safeloader_lightning"):
+            entry_point.serve_waiting_trainers()
+        _loaders[id(self)] = self
         self.datapipe_adapter_fns = adapters or None
         self.reading_service: Any = service
-        self._state_dict = None
+        self._state_dict: dict[str, Any] | None = None
         if template:
             self._coordinator.adopt(self, template)
 
@@ -254,7 +198,10 @@ class SafeDataLoader2(LoaderHooks[T_co]):
         """Exactly how many items this rank gets in a whole epoch; a TypeError if that is not certain."""
         if self.datapipe is None:
             raise TypeError("The loader has no length until it has a pipe.")
-        refuse_as_dataset(sys._getframe(1))
+        # A sampler asks for the length before a DataLoader indexes, so a loader without one would fail here.
+        caller = sys._getframe(1).f_globals.get("__name__")
+        if caller in ("torch.utils.data.sampler", "torch.utils.data.distributed"):
+            raise _UsageError(_NOT_A_DATASET)
         return self._coordinator.template(self).length()
 
     def __bool__(self) -> bool:
@@ -267,7 +214,7 @@ class SafeDataLoader2(LoaderHooks[T_co]):
             self._coordinator.shutdown(self)
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        # A copied or unpickled loader has not run `__init__`, so `shut_down_at_exit` does not know of it.
+        # A copied or unpickled loader has not run `__init__`, so it is not among `_loaders`.
         try:
             self.shutdown()
         except Exception:
@@ -313,3 +260,35 @@ class SafeDataLoader2(LoaderHooks[T_co]):
             loader = cls(None, reading_service=reading_service, **changed)
             loader.load_state_dict(state)
         return loader
+
+    # What Lightning and upstream's own classes call.
+
+    @property
+    def sampler(self) -> Any:
+        """Has `set_epoch`, through which Lightning says which epoch it is about to run."""
+        return SimpleNamespace(set_epoch=partial(self._coordinator.set_epoch, self))
+
+    @property
+    def batch_sampler(self) -> None:
+        """Lightning reads this from any evaluation loader that has a `sampler`."""
+        return None
+
+    def _restore_checkpoint_beginning_of_epoch(self) -> None:
+        self._coordinator.rewind(self)
+
+    def _pause(self) -> None:
+        self._coordinator.guard_iterator()
+        if self._coordinator.stands_in:  # The loader's own service is not running.
+            self._is_paused = True
+        else:
+            super()._pause()
+
+    def _resume(self) -> None:
+        if self._coordinator.stands_in:
+            self._is_paused = False
+        else:
+            super()._resume()
+
+    def _limit(self, num_batches: int | None) -> None:
+        if not self._coordinator.stands_in:
+            super()._limit(num_batches)

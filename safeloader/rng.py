@@ -140,7 +140,9 @@ def global_states(names: Iterable[str] = (*ON_CPU, "cuda")) -> GlobalStates:
         elif name == "cuda":
             states[name] = [each.get_state() for each in _cuda_generators()]
         elif numpy := sys.modules.get("numpy.random"):
-            states[name] = numpy.get_state(legacy=False)
+            state = states[name] = numpy.get_state(legacy=False)
+            if state["bit_generator"] == "MT19937":  # NumPy loads a list twenty times as fast as an array.
+                state["state"]["key"] = state["state"]["key"].tolist()
     return states
 
 
@@ -177,6 +179,43 @@ def generators_untouched() -> Iterator[None]:
         yield
     finally:
         restore_global_states(states)
+
+
+def seeded_states(seed: str) -> GlobalStates:
+    """States for the generators on the CPU that follow from `seed`. The generators are not touched."""
+    numbers, numpy = random.Random(seed), sys.modules.get("numpy.random")
+    states: GlobalStates = {
+        "random": random.Random(numbers.getrandbits(64)).getstate(),
+        "torch": torch.Generator().manual_seed(numbers.getrandbits(63)).get_state(),
+    }
+    if numpy:
+        states["numpy"] = numpy.RandomState(numbers.getrandbits(32)).get_state(legacy=False)
+    return states
+
+
+class StageGenerators:
+    """The states of the global generators while stages run in the main process, as a worker has its own.
+
+    The script's states are no use to the stages: they differ between tensor-parallel peers.
+    """
+
+    def __init__(self, seed: str) -> None:
+        self._states = seeded_states(seed)
+        self._in_use = False
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        if self._in_use:
+            yield
+            return
+        scripts = global_states(ON_CPU)  # CUDA's stay the script's.
+        try:
+            self._in_use = True
+            restore_global_states(self._states)
+            yield
+        finally:
+            self._states, self._in_use = global_states(ON_CPU), False
+            restore_global_states(scripts)
 
 
 class SharedGenerators:

@@ -133,6 +133,10 @@ class Template:
         unchanging = unchanging_data(self._graph, self._large_data, topology)
         return isolate(self.pipe, [*self._share, *unchanging], is_copy=True).value
 
+    def fits_a_worker(self) -> bool:
+        """Whether every stage may run in one."""
+        return set(place(self._graph, 1).values()) == {Process.WORKER}
+
     def check_again_if_group_changed(self) -> None:
         if self.topology() != self._topology:
             self._check()

@@ -197,6 +197,11 @@ class Lookup(MapDataPipe):
         return self.rows[index]
 
 
+class Private:
+    def __init__(self, key):
+        self._key = key
+
+
 DISAGREEING = {
     "unseeded": lambda: Source(lambda: unseeded(range(COUNT))),
     "late": lambda: Source(lambda: [*range(2000), *unseeded(range(2000, 2300))]),
@@ -217,6 +222,10 @@ DISAGREEING = {
     "flatmap": lambda: W(9).flatmap(lambda start: unseeded(range(start * 99, start * 99 + 99))),
     "after noise": lambda: Stage(W(COUNT).map(lambda item: (f"k{item}", noise())), unseeded),
     "lookup": lambda: Lookup().to_iter_datapipe(),
+    "folders": lambda: Source(lambda: (f"/d/{x}/{i}.jpg" for x in unseeded(range(99)) for i in range(3))),
+    "deep folders": lambda: Source(lambda: (f"/d/{x}/raw/audio/clip.wav" for x in unseeded(range(300)))),
+    "padded tokens": lambda: Source(lambda: ([1] * 40 + [x] + [0] * 40 for x in unseeded(range(300)))),
+    "private": lambda: Source(lambda: map(Private, unseeded(range(300)))),
 }
 
 

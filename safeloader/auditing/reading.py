@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import pickle
 import random
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -32,7 +31,7 @@ from safeloader.linting.catalogue import RULES, RUN_TIME
 from safeloader.loader import SafeDataLoader2
 from safeloader.options import Options
 from safeloader.ranks.lockstep import Lockstep
-from safeloader.rng import drawn_since, global_states, restore_global_states
+from safeloader.rng import drawn_since, global_states, restore_global_states, seeded_states
 from safeloader.services.topology import as_streams, leaves, topology_of, workers_of
 from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe, IterDataPipe, WorkerInfo, iter_pipes
 from safeloader.upstream.operations import provide_worker_info
@@ -177,10 +176,7 @@ class Reader:
             if (self._rank or config.unedited) and is_ordered_by_salted_hash(settings.get("iterable")):
                 settings["iterable"] = order.sample(list(settings["iterable"]), len(settings["iterable"]))
         # Each rank gets other seeds, as in a real job.
-        random.seed(f"{config.seed} {config.noise} {self._rank}")
-        torch.default_generator.manual_seed(random.getrandbits(63))
-        if "numpy" in sys.modules:
-            sys.modules["numpy"].random.seed(random.getrandbits(32))
+        restore_global_states(seeded_states(f"{config.seed} {config.noise} {self._rank}"))
 
     def _edited_pipe(self) -> DataPipe:
         flow, config = self._pipeline.flow, self._config

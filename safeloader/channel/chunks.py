@@ -19,6 +19,7 @@ from safeloader.options import Probe
 CHUNK_ITEMS = 256
 CHUNK_BYTES = 512 * 1024
 CHUNK_SECONDS = 0.005
+_LONGEST_TURN = 5  # Times `CHUNK_SECONDS`.
 WINDOW_BYTES = 64 * 1024 * 1024
 SOCKET_BYTES = 32 * 1024  # Larger chunks go through shared memory.
 
@@ -103,9 +104,9 @@ class Sender:
         return True
 
     def restart_clock(self) -> None:
-        """Other streams have had their turns, which is no reason to send a chunk of one item."""
+        """Begin a turn among several streams. Turns grow longer, since changing streams takes time."""
         if self.chunks_sent:
-            self._due = monotonic() + CHUNK_SECONDS
+            self._due = monotonic() + CHUNK_SECONDS * min(self.chunks_sent, _LONGEST_TURN)
 
     def flush(self) -> None:
         with self._lock:

@@ -10,7 +10,7 @@ import itertools
 import operator
 import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
@@ -23,18 +23,15 @@ from safeloader.checkpoint.contents import Weights
 from safeloader.checkpoint.formats import VERSION
 from safeloader.checkpoint.progress import RankProgress
 from safeloader.checkpoint.streams import Dealt, Streams
-from safeloader.engine.memory import SharedGenerator
 from safeloader.engine.reshuffles import DrawnSeeds
-from safeloader.errors import StateError, warn_user
 from safeloader.rng import DRAWING, draw_seed, global_states, restore_global_states, set_state, state_of
 from safeloader.upstream.states import DRAWING_ADVANCES, numbers_for
 
-# The seeds that come from torch's global generator: an unseeded epoch's, and a shuffler's own.
-
 
 class Entropy:
-    """Torch's global generator or, after a load, a private continuation of the saved one.
+    """Gives the seeds of an unseeded epoch and of shufflers that no service seeds.
 
+    They come from torch's global generator or, after a load, from a private continuation of the saved one.
     The continuation makes later epochs those of the run that was never stopped. It is given up as soon
     as the script shows that it manages the global generator itself, by restoring or reseeding it.
     """
@@ -313,9 +310,8 @@ class Position:
         dealt.has_moved |= has_moved or dealt.ranks != now.ranks
         epoch.delivered, dealt.offset = divmod(epoch.delivered * dealt.ranks + dealt.offset, now.ranks)
         dealt.ranks, dealt.balanced = now.ranks, dealt.balanced or (now.balanced and epoch.is_current)
-        if (
-            not dealt.has_moved or dealt.end is None
-        ):  # Otherwise it keeps the number of items that it began with.
+        # An epoch that has moved keeps the number of items that it began with.
+        if not dealt.has_moved or dealt.end is None:
             dealt.end = now.end and dealt.start + dealt.offset + now.end
 
     def change_weights(self, old: Weights) -> None:
@@ -386,60 +382,3 @@ class Position:
         if self.epoch is None or self.epoch.seeds_stages:
             return DRAWING_ADVANCES
         return self.epoch.generator != numbers_for(0)
-
-
-# Agree among all streams on the generators before a sharder that have fallen out of step.
-
-# Gives this rank's content to all, and returns what each rank gave.
-Agree = Callable[[Any], list[Any]]
-
-
-def generators_to_reseed(
-    agree: Agree,
-    copies: list[SharedGenerator],
-    epoch: Epoch,
-    last: Epoch | None,
-    after_break: bool,
-    is_fixed: bool,
-) -> list[str]:
-    """The generators before a sharder that have to be reseeded, because their copies no longer agree.
-
-    Copies that do agree keep upstream's order. With `is_fixed`, the workers are spread over the ranks.
-    """
-    own: dict[str, list[Any]] = {}
-    for key in dict.fromkeys(each.key for each in copies):
-        first, *_ = same = [each for each in copies if each.key == key]
-        digests = [each.digest for each in same]
-        workers_differ = first.across_workers and len(set(digests)) > 1
-        by_luck = after_break and first.of_mixture and not any(each.was_seeded for each in same)
-        across_ranks = sorted(set(digests)) if first.across_ranks or is_fixed else None
-        own[key] = [
-            workers_differ,
-            across_ranks,
-            by_luck,
-            first.of_mixture,
-            any(each.was_seeded for each in same),
-        ]
-    answers, keys, alike = agree(own), [], []
-    for key, (_, _, _, of_mixture, _) in answers[0].items():
-        said = [answer[key] for answer in answers if key in answer]
-        differ = any(each[0] for each in said) or any(each[1] != said[0][1] for each in said)
-        is_ours = not any(each[4] for each in said)  # One that a hook seeds is the user's to keep in step.
-        should_agree = last is not None and epoch.number > 0 and (of_mixture or key in last.alike)
-        if should_agree and is_ours and (differ or all(each[2] for each in said)):
-            keys.append(key)
-        if key in keys or not differ:
-            alike.append(key)
-    if keys and epoch.delivered:
-        message = (
-            "Reading the earlier epochs again did not bring a generator before the sharder back to where it "
-            "was, so the rest of this epoch may repeat or miss samples. For an exact resume, shard before "
-            "the stage that holds it."
-        )
-        if epoch.is_current:
-            raise StateError(f"{message} To start a new epoch instead, call seed() with another seed.")
-        warn_user(message)  # The release that saved the state would have loaded it.
-    epoch.alike = alike
-    if keys:
-        epoch.reseeds = keys
-    return keys

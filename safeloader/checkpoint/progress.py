@@ -32,6 +32,12 @@ class RankProgress:
     def remembers(self) -> bool:
         return any(mark and mark.remembers for mark in self.marks)
 
+    def bookmark(self, stream: int) -> Bookmark:
+        mark = self.marks[stream] if stream < len(self.marks) else None
+        if mark and stream == MAIN_STREAM and self.counters:
+            mark = mark._replace(counters=self.counters)
+        return Bookmark(mark, tuple(each.skip for each in self.skips if each.stream == stream))
+
     def for_history(self, *, with_starts: bool) -> RankProgress:
         """Enough to read the epoch again. `with_starts` keeps what the stages held as it began."""
         starts = tuple(mark and _start_of(mark) for mark in self.marks) if with_starts else ()
@@ -63,15 +69,14 @@ class EpochStart:
     new_reshuffles: Callable[[], Reshuffles]
     progress: RankProgress
     in_mid_epoch: bool
-    shared_seed: str | None = None  # None for an epoch that an earlier release began.
 
     def bookmark(self, stream: int) -> Bookmark:
-        marks, skips = self.progress.marks, self.progress.skips
-        own = tuple(each.skip for each in skips if each.stream == stream)
-        mark = marks[stream] if stream < len(marks) else None
-        if mark and stream == MAIN_STREAM and self.progress.counters:
-            mark = mark._replace(counters=self.progress.counters)
-        return Bookmark(mark, own, self.in_mid_epoch)
+        return self.progress.bookmark(stream)._replace(in_mid_epoch=self.in_mid_epoch)
+
+
+def has_marks(text: str) -> bool:
+    """Whether a `RankProgress` as text has more than its head."""
+    return " " in text
 
 
 def encoded(value: object) -> str:

@@ -19,13 +19,13 @@ from safeloader.datasets.handles import (
     Path,
     Settings,
     changed,
+    handles_in,
     is_copied,
     settings_of,
     with_epochs,
 )
 from safeloader.datasets.indexed import SamplerHandle
 from safeloader.errors import ConfigError, warn_user
-from safeloader.graph.model import build_graph
 from safeloader.graph.parts import PLAIN_TYPES
 from safeloader.graph.table import spec_of
 from safeloader.isolation.arrays import is_array
@@ -38,7 +38,7 @@ class SharedChanges:
     """Make it when the workers start, from the pipe that they start with."""
 
     def __init__(self, pipe: DataPipe) -> None:
-        self._sent = {handle: settings_of(handle) for handle in _handles(pipe) if handle.is_shared}
+        self._sent = {handle: settings_of(handle) for handle in handles_in(pipe) if handle.is_shared}
         for number, handle in enumerate(self._sent):
             handle.number = number
 
@@ -57,7 +57,7 @@ class LostChanges:
 
     def __init__(self, original: DataPipe, share: Collection[object]) -> None:
         self._shared = set(map(id, share))
-        handles = _handles(original)
+        handles = handles_in(original)
         self._roots = {id(each.dataset) for each in handles}
         self._copied = {each: self._settings_of(each) for each in handles}
 
@@ -104,11 +104,6 @@ def warn_of_repeated_order(pipes: Iterable[Any], reached: Collection[object]) ->
             )
 
 
-def _handles(pipe: DataPipe) -> list[Handle]:
-    held = (vars(stage.pipe).get("handle") for stage in build_graph(pipe).stages)
-    return [each for each in held if isinstance(each, Handle)]
-
-
 def _set_by_script(before: Settings, now: Settings) -> list[Path]:
     """Without what the script's own reading leaves, such as a file that is opened on first use."""
 
@@ -137,7 +132,7 @@ def _pickled(handle: Handle, path: Path, value: Any) -> bytes:
 
 
 def _receive(changes: dict[int, list[tuple[Path, bytes]]], reset_fn: Any, pipe: DataPipe) -> Any:
-    for handle in _handles(pipe):
+    for handle in handles_in(pipe):
         handle.changes = [(path, pickle.loads(value)) for path, value in changes.get(handle.number, ())]
     return reset_fn(pipe) if reset_fn else pipe
 

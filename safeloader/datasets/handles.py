@@ -35,10 +35,11 @@ from torch.utils.data import (
 
 from safeloader.datasets import hugging_face
 from safeloader.datasets.hugging_face import is_streaming
+from safeloader.graph.model import build_graph
 from safeloader.graph.parts import PLAIN_TYPES, attributes_of
 from safeloader.isolation.arrays import is_array, is_read_only
 from safeloader.rng import global_generators, is_generator, reseed, state_of
-from safeloader.upstream.api import DATAPIPE_TYPES
+from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe
 
 FEW_ITEMS = 1000
 CONTAINERS = (list, tuple, dict, set, deque)
@@ -109,6 +110,11 @@ class Handle:
         for path, value in self.changes:
             attributes_of(holders.get(path[:-1]))[path[-1]] = value
         self.changes = ()
+
+
+def handles_in(pipe: DataPipe) -> list[Handle]:
+    held = (vars(stage.pipe).get("handle") for stage in build_graph(pipe).stages)
+    return [each for each in held if isinstance(each, Handle)]
 
 
 def has_state(dataset: Any) -> bool:

@@ -41,13 +41,13 @@ class Kind(IntEnum):
     SIGNAL = auto()  # Floating-point numbers or pixels, to which an augmentation may add noise.
     SHAPE = auto()  # A length, a shape or a class.
     FILE = auto()  # The last name of a path.
-    FOLDER = auto()  # The name before it.
-    ROOT = auto()  # The rest of the path, which may differ between hosts.
+    FOLDER = auto()  # The rest of the path. Only its change from item to item is the same on every host.
+    FOLDERS = auto()  # Those of a list of paths, which are not compared.
     HIDDEN = auto()  # Something that cannot be read, such as an open file.
 
 
 Part = tuple[Kind, bytes]
-_MERGED = {Kind.INTEGER: Kind.TEXT, Kind.FILE: Kind.TEXT, Kind.FOLDER: Kind.ROOT}
+_MERGED = {Kind.INTEGER: Kind.TEXT, Kind.FILE: Kind.TEXT, Kind.FOLDER: Kind.FOLDERS}
 
 
 def parts_of(item: Any) -> list[Part]:
@@ -116,9 +116,9 @@ class _Reader:
         if "/" not in text or "\n" in text or len(text) >= 1024:
             self._add(Kind.TEXT, text.encode(errors="replace"))
             return
-        root, folder, name = f"/{text}".encode(errors="replace").rsplit(b"/", 2)
+        folder, _, name = text.encode(errors="replace").rpartition(b"/")
         self._add(Kind.FILE, name)
-        self.parts += (Kind.FOLDER, folder), (Kind.ROOT, root)
+        self.parts.append((Kind.FOLDER, folder))
 
     def _add_tensor(self, tensor: torch.Tensor) -> None:
         self._add(Kind.SHAPE, repr(tuple(tensor.shape)).encode())
@@ -160,11 +160,22 @@ class _Reader:
 
 
 class _FieldReader(_Reader):
-    """Makes a fixed number of parts of a list in an item, so that later fields keep their places."""
+    """Reads a little more than the checksums in saved states do.
+
+    It makes a fixed number of parts of a list in an item, so that later fields keep their places.
+    """
 
     def _add_contents(self, value: Any, depth: int) -> None:
         start = len(self.parts)
         super()._add_contents(value, depth)
+        if type(value) in (list, tuple):
+            if len(value) > 2 * _ENDS and set(map(type, tokens := value[:_BYTES])) == {int}:
+                self._add(Kind.TEXT, b"%d" % hash(tuple(tokens)))  # Its ends may be a prompt and padding.
+        elif depth and not isinstance(value, Collection):
+            named = named_parts(value)
+            if all(name.startswith("_") for name in named):  # It shows its content through properties.
+                for name in sorted(named):
+                    self.add_value(named[name], depth - 1)
         if type(value) is not list or depth == _DEPTH or len(set(map(type, value[:_ENDS]))) > 1:
             return
         joined = {Kind.SHAPE: b"", Kind.TEXT: b"", Kind.SIGNAL: b""}
@@ -268,16 +279,22 @@ class Summary(NamedTuple):
         fields = list(self.fields)
         for index, (kind, value) in enumerate(values):
             if index == len(fields):
-                fields.append(Field(int(kind), value % _PRIME, value, 0, position > 1))
-                continue
+                fields.append(Field(int(kind), 0, value, 0, position > 1))
             known, checksum, first, step, varies = fields[index]
             if position == 2 and kind is Kind.INTEGER:
                 step = value - first
             elif step and value != first + step * (position - 1):
                 step = 0
-            checksum = (checksum * 1_000_003 + value) % _PRIME
+            root = first if kind is Kind.FOLDER else 0
+            checksum = (checksum * 1_000_003 + value - root) % _PRIME
             fields[index] = Field(known, checksum, first, step, varies or value != first)
         return Summary(position, tuple(fields))
+
+    def matches(self, other: Summary) -> bool:
+        """Whether the items were equal in every field, though perhaps under another root."""
+        return self.position == other.position and (
+            len(agreeing(self, other)) == len(self.fields) == len(other.fields)
+        )
 
     def plain(self) -> tuple[int, tuple[tuple[Any, ...], ...]]:
         return self.position, tuple(map(tuple, self.fields))
@@ -289,15 +306,17 @@ class Summary(NamedTuple):
 
 def fields_of(parts: list[Part]) -> list[tuple[Kind, int]]:
     """A number for each field of an item."""
-    values = [
-        (kind, int(data[:-1]) if kind is Kind.INTEGER and len(data) < 20 else zlib.crc32(data))
-        for kind, data in parts
-        if kind < Kind.ROOT
-    ]
+    values = [(kind, _number_for(kind, data)) for kind, data in parts if kind <= Kind.FOLDER]
     if len(values) > _FIELDS:
-        rest = [value for _, value in values[_FIELDS:]]
+        rest = [value for kind, value in values[_FIELDS:] if kind is not Kind.FOLDER]
         values[_FIELDS:] = [(values[_FIELDS][0], zlib.crc32(repr(rest).encode()))]
     return values
+
+
+def _number_for(kind: Kind, data: bytes) -> int:
+    if kind is Kind.FOLDER:  # A sum, so that the root cancels out of the difference between two folders.
+        return sum(map(zlib.crc32, data.split(b"/")))
+    return int(data[:-1]) if kind is Kind.INTEGER and len(data) < 20 else zlib.crc32(data)
 
 
 def whole_digest(parts: list[Part]) -> int | None:
@@ -332,6 +351,10 @@ def compare(one: Summary, other: Summary, *, is_last: bool, only: Collection[int
         only: The fields to go by, if the others are known to be noisy.
     """
     equal = agreeing(one, other)
+    # Folders often reuse names, so the name of a file agrees only if its folder does.
+    equal -= {
+        index - 1 for index, each in enumerate(one.fields) if each.kind == Kind.FOLDER and index not in equal
+    }
     fields = [
         (index in equal, ours, ours.varies or theirs.varies or _stands_alone(one, ours))
         for index, (ours, theirs) in enumerate(zip(one.fields, other.fields, strict=False))
@@ -342,8 +365,9 @@ def compare(one: Summary, other: Summary, *, is_last: bool, only: Collection[int
         return Verdict.SAME
     if any(agrees and varies and not field.step for agrees, field, varies in fields):
         # Shards often reuse keys, so equal keys from other files prove little.
-        return Verdict.UNCLEAR if any(field.kind == Kind.FILE for field in differing) else Verdict.SAME
-    steady = [field for agrees, field, _ in fields if agrees and field.kind != Kind.SHAPE]
+        other_files = any(field.kind in (Kind.FILE, Kind.FOLDER) for field in differing)
+        return Verdict.UNCLEAR if other_files else Verdict.SAME
+    steady = [field for agrees, field, _ in fields if agrees and field.kind not in (Kind.SHAPE, Kind.FOLDER)]
     may_be_noise = all(field.kind == Kind.SIGNAL for field in differing)
     if may_be_noise and any(field.step for field in steady):
         return Verdict.UNCLEAR

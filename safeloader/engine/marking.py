@@ -18,6 +18,7 @@ from safeloader.engine.taps import Sampled
 
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.02, 0.5
 _INTERVAL_IN_COSTS, _LEAST_INTERVAL_IN_COSTS = 800, 40
+_SHARED_FACTOR = 6
 _EARLY_MARKS = (16, 256)  # Whatever the time, so that a short epoch has some too.
 _COUNTERS_GROWTH = 1.125  # Counters are noted by count too, or a fast epoch would have hardly any.
 _DIGESTS = 4
@@ -119,7 +120,7 @@ class Marker:
                 stack.enter_context(executor.threads_paused(executor.output))
             if has_run:
                 stack.enter_context(executor.memory.looked_at(count + ended))
-                self._warn_of_globals()
+                self._warn_of_shared_changes()
             remembers, carried = self._remembers(), self.carried() if has_run else None
             if seeks and self.is_first_pass and (executor.output.seeks or (ended and not carried)):
                 try:
@@ -152,6 +153,8 @@ class Marker:
         now = monotonic()
         interval = _INTERVAL_IN_COSTS * (now - (self._waiting_since or started))
         interval = min(max(interval, _SHORTEST_INTERVAL), _LONGEST_INTERVAL)
+        if self.executor.options.shares_process:  # Its process pays for the marks of all its streams.
+            interval *= _SHARED_FACTOR
         self._due = now + max(interval, _LEAST_INTERVAL_IN_COSTS * (now - started))
         self._waiting_since, self.executor.wants_checkpoints = 0.0, False
 
@@ -175,12 +178,12 @@ class Marker:
                     "what the stage holds itself: the loader positions its inputs."
                 )
 
-    def _warn_of_globals(self) -> None:
+    def _warn_of_shared_changes(self) -> None:
         memory = self.executor.memory
         for watch in memory.watches.values() if self.executor.options.shares_process else ():
-            if (name := watch.changed_global()) and memory.is_news(name):
+            if (name := watch.shared_change()) and memory.is_news(name):
                 self._listener.warn(
                     f"A function changes {name}, which all the streams in one process share. If the items "
                     "depend on it, they depend on the numbers of workers and ranks, and a resume may differ. "
-                    "Make the function an object, and keep the value in an attribute."
+                    "Move a global into a callable object, and copy an array before you write to it."
                 )

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import re
 import threading
+import weakref
 import zlib
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -41,6 +42,7 @@ from safeloader.upstream.stages import is_stage, is_upstream, settings_of
 _NUMBERS = (int, float)  # A flag often stands for work that has been done, so it is not among them.
 _LEAST_SEED = 1 << 20  # A smaller number that seeding has changed may count the epochs.
 _MOST_COPIED = 1024
+_memories: weakref.WeakSet[Memory] = weakref.WeakSet()  # Those of this process.
 _STEP = re.compile(r"[.\[(]")
 
 
@@ -245,11 +247,17 @@ class Watch:
     def is_within_scripts_reach(self) -> bool:
         return any(fact.is_shared and not fact.is_variable for fact in self.start.values())
 
-    def changed_global(self) -> str | None:
-        paths = (path for path in self.changed if path not in self._scripts)
-        return next(
-            (self.name(path) for path in paths if (fact := self._fact(path)) and fact.is_shared), None
-        )
+    def shared_change(self) -> str | None:
+        """The name of something that it has changed, and that other streams in this process see too."""
+        for path in self.changed:
+            fact = self._fact(path)
+            if (
+                fact
+                and path not in self._scripts
+                and (fact.is_shared or _is_in_two_streams(path, fact.value))
+            ):
+                return self.name(path)
+        return None
 
     @property
     def may_change_late(self) -> bool:
@@ -375,6 +383,7 @@ class Memory:
         self._ignored: set[int] = set()
         self._unseeded: dict[int, Snapshot] = {}
         self._histories: dict[int, _History] = defaultdict(_History)
+        _memories.add(self)
 
     def before_seeding(self, graph: Graph) -> None:
         self._ignored = {*map(id, self._share), *rng.global_generators()}
@@ -470,6 +479,12 @@ class Memory:
             if groups[stage] and fact.is_generator
         ]
         return sorted(found, key=lambda each: not each[0].stage.spec.mixes_at_random)
+
+
+def _is_in_two_streams(path: str, value: object) -> bool:
+    """Streams in one process have one copy of each large array."""
+    found = (watch.start.get(path) for memory in _memories for watch in memory.watches.values())
+    return is_data(value) and sum(fact is not None and fact.value is value for fact in found) > 1
 
 
 def _is_cache(stage: Stage) -> bool:

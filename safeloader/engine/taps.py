@@ -239,7 +239,7 @@ def trusted_fields(
     if check.by_keys:
         return set()
     pairs = list(zip(inputs, other_inputs, strict=False))
-    if check.by_counts or all(ours == theirs for ours, theirs in pairs):
+    if check.by_counts or all(ours.matches(theirs) for ours, theirs in pairs):
         return None
     ours, theirs = pairs[0]
     is_alike = (

@@ -123,8 +123,7 @@ def _columns(trials: list[Trial]) -> tuple[list[list[Field]], list[list[Field]]]
     equal: list[list[Field]] = []
     for index in sorted(set.intersection(*(set(each.repeated) for each in trials))):
         column = [each.summary.fields[index] for each in trials]
-        if column[0].kind != Kind.FOLDER or any(each.varies for each in column):  # Else it is a host's root.
-            (differing if len({each.checksum for each in column}) > 1 else equal).append(column)
+        (differing if len({each.checksum for each in column}) > 1 else equal).append(column)
     return differing, equal
 
 

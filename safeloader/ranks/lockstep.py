@@ -14,8 +14,9 @@ from safeloader.engine.hooks import OwnIteration
 from safeloader.errors import RankError, warn_user
 from safeloader.ranks.dealing import Deal, taken
 from safeloader.ranks.group import ITEMS, MARKS, Ranks
-from safeloader.ranks.parallel import StageGenerators, compared_with_peers
+from safeloader.ranks.parallel import compared_with_peers
 from safeloader.ranks.read_ahead import ReadAhead, pack, unpack
+from safeloader.rng import StageGenerators
 from safeloader.upstream.api import IterDataPipe
 from safeloader.workers.launching import Merge
 

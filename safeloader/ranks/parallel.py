@@ -10,10 +10,8 @@ import contextlib
 import hashlib
 import json
 import os
-import random
 import secrets
 import socket
-import sys
 import weakref
 from collections import Counter
 from collections.abc import Iterator
@@ -28,7 +26,6 @@ from safeloader.engine.digests import quick_digest
 from safeloader.errors import Checks, LintError, LintWarning, RankError, warn_user
 from safeloader.ranks.group import Ranks
 from safeloader.ranks.rendezvous import JobStore
-from safeloader.rng import ON_CPU, GlobalStates, global_states, restore_global_states
 
 _COMPARED_ITEMS = 4
 _AGREEING = "was agreeing with parallel groups"
@@ -130,37 +127,6 @@ def compare_unshared_seeds(shape: str, start: Start, checks: Checks) -> None:
         raise LintError(message)
     if action == "warn":
         warn_user(message, LintWarning)
-
-
-class StageGenerators:
-    """The states of the global generators while stages run in this process, as a worker would have its own.
-
-    The script's own states are no use to the stages: they differ between tensor-parallel peers.
-    """
-
-    def __init__(self, seed: str) -> None:
-        numbers, numpy = random.Random(seed), sys.modules.get("numpy.random")
-        self._states: GlobalStates = {
-            "random": random.Random(numbers.getrandbits(64)).getstate(),
-            "torch": torch.Generator().manual_seed(numbers.getrandbits(63)).get_state(),
-        }
-        if numpy:
-            self._states["numpy"] = numpy.RandomState(numbers.getrandbits(32)).get_state(legacy=False)
-        self._in_use = False
-
-    @contextlib.contextmanager
-    def in_use(self) -> Iterator[None]:
-        if self._in_use:
-            yield
-            return
-        scripts = global_states(ON_CPU)  # CUDA's stay the script's.
-        try:
-            self._in_use = True
-            restore_global_states(self._states)
-            yield
-        finally:
-            self._states, self._in_use = global_states(ON_CPU), False
-            restore_global_states(scripts)
 
 
 @dataclass

@@ -11,7 +11,7 @@ from safeloader.options import Options
 from safeloader.ranks.datasets import compare_datasets
 from safeloader.ranks.group import SEED, Ranks, destroy_group
 from safeloader.ranks.lockstep import Lockstep
-from safeloader.ranks.parallel import StageGenerators
+from safeloader.rng import StageGenerators
 from safeloader.services.topology import Layer, members_of, overrides
 from safeloader.upstream.api import DataPipe, DistributedReadingService, iter_pipes
 from safeloader.upstream.operations import Overlay

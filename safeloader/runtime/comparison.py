@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping
-from itertools import chain, zip_longest
+from collections.abc import Callable, Iterator, Mapping
+from itertools import chain, islice, zip_longest
 from typing import Any, NamedTuple
 
 from safeloader.checkpoint.streams import Streams
@@ -22,6 +22,7 @@ from safeloader.linting.findings import Finding, Report
 
 MAIN = -1  # In place of a worker's number. The dispatcher has the number after the last worker's.
 DISAGREE, IDENTICAL = "streams-disagree", "streams-identical"
+_FIRST_ITEMS = 4
 _KEPT = 4096  # Reports that wait for slower streams.
 _SENT = 64  # To the other ranks at one time. Checksums cover all earlier samples, so a few will do.
 _COPIES_AT = 64  # Streams may begin alike, as with a header, so fewer equal items prove nothing.
@@ -40,9 +41,8 @@ _FIXES = {
     "shares": "give every rank the same num_workers, or pass num_streams to the loader",
 }
 
-_begun: deque[list[int]] = deque(
-    maxlen=64
-)  # For this process's last loaders, their serial numbers on each rank.
+# For the last loaders that this process began, their serial numbers on each rank.
+_begun: deque[list[int]] = deque(maxlen=64)
 
 
 class StreamId(NamedTuple):
@@ -181,7 +181,7 @@ class Comparison:
 
     def _judge(self, *pair: tuple[StreamId, Sampled]) -> None:
         (one, ours), (other, theirs) = sorted(pair, key=lambda each: each[0])
-        if (ours.count, ours.summary) == (theirs.count, theirs.summary):
+        if ours.count == theirs.count and ours.summary.matches(theirs.summary):
             return
         first, second = self._named(one, other)
         only = trusted_fields(ours.summary, ours.inputs, theirs.inputs, ours.check)
@@ -245,6 +245,28 @@ class Comparison:
         if len({rank for rank, _ in sources}) > 1 and len({child for _, child in sources} - {MAIN}) < 2:
             return [f"rank {rank}" for rank, _ in sources]
         return [f"worker {child}{f' of rank {rank}' if streams.ranks > 1 else ''}" for rank, child in sources]
+
+
+class FirstItems:
+    """Whether an epoch began with the same items as the last."""
+
+    def __init__(self) -> None:
+        self._last = self._now = Summary()
+
+    @property
+    def are_the_same(self) -> bool:
+        has_both = self._last.position and self._now.position
+        return bool(has_both) and digests.compare(self._last, self._now, is_last=True) is Verdict.SAME
+
+    def watch(self, items: Iterator[Any]) -> Iterator[Any]:
+        """`items` are those of a new epoch."""
+        return chain(self._noting(islice(items, _FIRST_ITEMS)), items)
+
+    def _noting(self, items: Iterator[Any]) -> Iterator[Any]:
+        self._last, self._now = self._now, Summary()
+        for position, item in enumerate(items, 1):
+            self._now = self._now.with_item(position, digests.fields_of(digests.parts_of(item)))
+            yield item
 
 
 def _have_moved(ours: Sampled, theirs: Sampled) -> bool:

@@ -15,12 +15,12 @@ import os
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from safeloader.checkpoint.position import Epoch
 from safeloader.checkpoint.progress import EpochStart, RankProgress
-from safeloader.checkpoint.streams import DISTRIBUTED, WORKERS, Dealt, Streams, hooks_of
-from safeloader.engine.marks import Leaving
+from safeloader.checkpoint.streams import DISTRIBUTED, IN_PROCESS, WORKERS, Dealt, Streams, hooks_of
+from safeloader.engine.marks import MAIN_STREAM, Leaving
 from safeloader.engine.origins import Counts
 from safeloader.engine.reshuffles import Reshuffles
 from safeloader.engine.runner import Reseeding
@@ -32,9 +32,11 @@ from safeloader.options import Options
 from safeloader.ranks import dealing
 from safeloader.ranks.group import EPOCH, Ranks
 from safeloader.ranks.lockstep import Lockstep, Shared
-from safeloader.ranks.parallel import StageGenerators, compared_with_peers
+from safeloader.ranks.parallel import compared_with_peers
 from safeloader.ranks.service import AsSavedRank, connect_ranks
+from safeloader.rng import StageGenerators
 from safeloader.runtime.comparison import Comparison
+from safeloader.runtime.reseeding import generators_to_reseed
 from safeloader.runtime.run import Run
 from safeloader.services.topology import leaves, workers_of
 from safeloader.upstream.api import (
@@ -48,6 +50,17 @@ from safeloader.upstream.api import (
 from safeloader.upstream.services import arguments_of
 from safeloader.upstream.states import for_epoch
 from safeloader.workers.supervisor import Hosting, Supervisor
+
+
+class PipeSource(Protocol):
+    """What `host` needs of the loader's template."""
+
+    @property
+    def shared_data(self) -> tuple[object, ...]: ...
+
+    def working_copy(self, streams: Streams) -> DataPipe: ...
+
+    def fits_a_worker(self) -> bool: ...
 
 
 class LocalStreams:
@@ -64,6 +77,7 @@ class LocalStreams:
         self._lockstep: Lockstep | None = None
         self._supervisor: Supervisor | None = None
         self._workers: list[int] = []  # Of each rank.
+        self._in_workers = False  # Saved ranks that had no workers have one each.
         self._dealt = Dealt()  # Of the epoch that the runs are in.
         self._pid = os.getpid()
 
@@ -97,16 +111,8 @@ class LocalStreams:
                 self.ranks = connect_ranks(part, self._options, pipe, has_workers=any(map(workers_of, parts)))
         self._meet()
 
-    def host(
-        self, streams: Streams, dealt: Dealt, new_pipe: Callable[[], DataPipe], shared: tuple[object, ...]
-    ) -> bool:
-        """Run this rank's share of `streams`. Returns whether that has taken new runs.
-
-        Args:
-            dealt: Of the epoch that is due.
-            new_pipe: Makes a copy of the pipeline.
-            shared: The data that streams in one process do not copy.
-        """
+    def host(self, streams: Streams, dealt: Dealt, source: PipeSource) -> bool:
+        """Run this rank's share of `streams`, in an epoch that is `dealt` so. True if that took new runs."""
         ranks = self.ranks if self.ranks and streams.in_step else Ranks(None)
         workers = self._workers if streams.in_step else [0]
         hosts = dealing.hosts_of(streams.sequences, workers, dealt.used(0) % ranks.size)
@@ -118,16 +124,26 @@ class LocalStreams:
         own = [sequence for sequence, host in enumerate(hosts) if host == ranks.rank]
         settings = _settings_of(self._service)
         context = multiprocessing.get_context(settings.get("multiprocessing_context"))
-        count = len(own) * (1 if streams.is_fixed else streams.workers)
-        hosting = Hosting(int(settings.get("num_workers", 0)), context, count, shared)
+        processes = int(settings.get("num_workers", 0))
+        self._in_workers = bool(processes) and _may_get_workers(streams) and source.fits_a_worker()
+        running = (
+            replace(streams, workers=1, services=[DISTRIBUTED, WORKERS]) if self._in_workers else streams
+        )
+        count = len(own) * (1 if streams.is_fixed else running.workers)
+        saved_services = len(streams.services) if self._in_workers else 0
+        hosting = Hosting(processes, context, count, source.shared_data, saved_services)
         supervisor = self._supervisor = Supervisor(self._options, hosting)
-        options = replace(self._options_for(streams), process_group=None)
+        options = replace(
+            self._options_for(streams),
+            process_group=None,
+            shares_process=len(own) > 1 and not running.workers,
+        )
         for sequences in [own] if streams.is_fixed and own else ([each] for each in own):
             rank = 0 if streams.is_fixed else sequences[0] if streams.in_step else self._rank
-            pipe = new_pipe()
+            pipe = source.working_copy(running)
             if isinstance(pipe, iter_pipes.FullSync):  # The lockstep takes its place.
                 pipe = pipe.datapipe
-            run = Run(pipe, _service_like(streams, rank, self._service), options, self._share)
+            run = Run(pipe, _service_like(running, rank, self._service), options, self._share)
             run.rank, run.sequences = rank, sequences
             self.runs.append(run)
             run.start(None, supervisor, set(own) if streams.is_fixed else None)
@@ -195,6 +211,15 @@ class LocalStreams:
         for run in self.runs:
             run.begin_window(replace(self._dealt, offset=0).taken_from(run.sequences, 0))
 
+    def reseed_out_of_step(self, epoch: Epoch, last: Epoch | None, *, after_break: bool) -> None:
+        """Give one new seed to the copies of each generator before a sharder that no longer agree."""
+        copies = self.runs[0].shared_generators() if self.runs else []
+        keys = generators_to_reseed(
+            self.agree, copies, epoch, last, after_break=after_break, is_fixed=self._is_fixed
+        )
+        for run in self.runs if keys else ():
+            run.reseed(Reseeding(keys, f"{epoch.generator} {epoch.repeat}"))
+
     def compare_streams(self, last: Comparison) -> None:
         """Compare what is known of the new epoch up front, and the rest of the last one's samples."""
         known = {source: each for run in self.runs for source, each in run.known().items()}
@@ -226,6 +251,7 @@ class LocalStreams:
         found: dict[int, RankProgress] = {}
         for run in self.runs:
             progress = run.progress(self._dealt.taken_from(run.sequences, steps))
+            progress = _as_main(progress) if self._in_workers else progress
             parts = _by_stream(progress) if self._is_fixed else [progress]
             found |= dict(zip(run.sequences, parts, strict=True))
         return found
@@ -306,6 +332,7 @@ class LocalStreams:
         parts = [RankProgress.from_text("".join(texts[each : each + 1])) for each in run.sequences]
         lengths = [epoch.dealt.lengths[each] for each in run.sequences]
         progress = _of_streams(parts, lengths) if self._is_fixed else parts[0]
+        progress = _as_worker(progress) if self._in_workers else progress
         taken = epoch.dealt.taken_from(run.sequences, epoch.delivered) + epoch.finished
         return replace(progress, skips=tuple(each for each in progress.skips if each.at < taken))
 
@@ -316,6 +343,25 @@ class LocalStreams:
                 stack.callback(self._supervisor.close)
             for run in runs:
                 stack.callback(run.close)
+
+
+def _may_get_workers(streams: Streams) -> bool:
+    """A single rank draws from the script's own generators, and hooks expect the main process."""
+    is_plain = streams.services in ([DISTRIBUTED], [DISTRIBUTED, IN_PROCESS]) and not streams.hooks
+    return is_plain and streams.ranks > 1
+
+
+def _as_worker(progress: RankProgress) -> RankProgress:
+    """That of a rank without workers, as if its one worker had made it."""
+    mark = progress.bookmark(MAIN_STREAM).mark
+    return RankProgress((None, mark), tuple(each._replace(stream=1) for each in progress.skips))
+
+
+def _as_main(progress: RankProgress) -> RankProgress:
+    """The reverse of `_as_worker`."""
+    return RankProgress(
+        progress.marks[1:], tuple(each._replace(stream=MAIN_STREAM) for each in progress.skips)
+    )
 
 
 def _by_stream(progress: RankProgress) -> list[RankProgress]:

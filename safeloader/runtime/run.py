@@ -25,9 +25,9 @@ from safeloader.graph.plan import Axis
 from safeloader.options import Options
 from safeloader.ranks.group import destroy_group
 from safeloader.ranks.lockstep import Lockstep, Source
-from safeloader.ranks.parallel import StageGenerators
 from safeloader.ranks.read_ahead import ReadAhead
 from safeloader.ranks.service import Distributed
+from safeloader.rng import StageGenerators
 from safeloader.runtime.comparison import MAIN, Comparison, StreamId
 from safeloader.runtime.main_stream import MainStream
 from safeloader.runtime.supervised import MultiProcessing, supervise

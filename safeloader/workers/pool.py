@@ -83,7 +83,10 @@ class Pool:
     def begin_epoch(self, seeds: Any, iter_reset_fn: Any) -> None:
         orders, function = self.orders, iter_reset_fn and dumps(iter_reset_fn)
         self._sampled.clear()
-        spawned = {worker: seeds.spawn(worker.job.info.worker_id) for worker in self.workers}
+        spawned = {
+            worker: seeds if worker.job.saved_services else seeds.spawn(worker.job.info.worker_id)
+            for worker in self.workers
+        }
         if dispatcher := self._requests.dispatcher:
             spawned[dispatcher] = spawned[self.workers[0]].spawn(0)  # As upstream passes it on.
         bookmarks = orders.bookmarks or [Bookmark()] * len(spawned)

@@ -29,6 +29,7 @@ from safeloader.engine import skips
 from safeloader.engine.hooks import tell_stages
 from safeloader.engine.marks import Counters, Leaving, Mark, Opened
 from safeloader.engine.origins import Mixed
+from safeloader.engine.reshuffles import Reshuffles
 from safeloader.engine.runner import Runner, Started, Stream
 from safeloader.engine.taps import Sampled
 from safeloader.graph.model import searching_once
@@ -49,11 +50,13 @@ class Job:
     reset_fn: Any
     options: Options
     shared: tuple[object, ...] = ()  # What streams in one process do not copy for themselves.
+    saved_services: int = 0  # For a `SavedMainStream`: how many services its rank had.
 
 
 class Producer:
     """What a worker and the dispatcher have in common. It is also the listener of their stream."""
 
+    role: str  # As `Runner` takes it.
     seeks = False
 
     def __init__(
@@ -62,7 +65,6 @@ class Producer:
         job: Job,
         main: Line,
         senders: list[Sender],
-        role: str,
         refusal: str | None = None,
     ) -> None:
         self.name = name
@@ -73,7 +75,7 @@ class Producer:
         self.running = False
         self._pipe: DataPipe = job.pipe  # As it is in this epoch.
         self._base: DataPipe | None = None
-        self._runner = Runner(role, job.options, self, refusal=refusal)
+        self._runner = Runner(self.role, job.options, self, refusal=refusal)
         self._skips = self._skipped_at = 0  # Since the last item, and the count of items then.
         self.has_garbage = False
         self._paused = False
@@ -91,6 +93,9 @@ class Producer:
 
     def reset(self, pipe: DataPipe, seeds: Any, iter_reset_fn: Any) -> DataPipe:
         raise NotImplementedError
+
+    def new_reshuffles(self) -> Reshuffles:
+        return Reshuffles()
 
     def produce(self) -> bool:
         """Put items until a chunk goes out. False at the end of the pass."""
@@ -190,7 +195,13 @@ class Producer:
         self._opened, self._counters, self._sampled, self._mixed = [], [], [], []
         self._pipe = self.reset(self._base, message.seeds, _function(message.iter_reset_fn))
         return self._runner.start(
-            self._pipe, message.epoch, message.bookmark, message.reseeding, message.peers, seeks=self.seeks
+            self._pipe,
+            message.epoch,
+            message.bookmark,
+            message.reseeding,
+            message.peers,
+            seeks=self.seeks,
+            new_reshuffles=self.new_reshuffles,
         )
 
     def settle(self, leaving: Leaving) -> Settled:

@@ -19,7 +19,7 @@ from safeloader.errors import LoaderTimeoutError, WorkerError, warn_user
 from safeloader.options import Options
 from safeloader.workers.process import Child, ChildProcess, InThisProcess, handlers_deferred
 from safeloader.workers.producer import Job
-from safeloader.workers.worker import Dispatcher
+from safeloader.workers.worker import Dispatcher, SavedMainStream
 
 _POLL_SECONDS = 0.1  # The longest sleep, so that a waiting thread sees a new epoch or a new deadline.
 _BOOT_SECONDS = 120  # What a new interpreter may take over its imports, on top of `timeout`.
@@ -44,6 +44,7 @@ class Hosting:
     context: Any
     streams: int
     shared: tuple[object, ...]  # What streams in one process do not copy for themselves.
+    saved_services: int = 0  # If the streams are those of saved ranks without workers: as in `Job`.
 
 
 class Supervisor:
@@ -89,6 +90,8 @@ class Supervisor:
         else:
             host, self._placed = self.processes[self._placed % max(hosting.workers, 1)], self._placed + 1
             name = f"stream {number} in {host.name}"
+            if hosting.saved_services:
+                role, job = SavedMainStream, replace(job, saved_services=hosting.saved_services)
             if (most := math.ceil(hosting.streams / max(hosting.workers, 1))) > 1 or not hosting.workers:
                 job = replace(job, options=replace(job.options, shares_process=True), shared=hosting.shared)
                 window = window._replace(chunks=min(window.chunks, max(window.chunks // most, 2)))

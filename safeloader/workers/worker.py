@@ -13,13 +13,16 @@ from safeloader.channel.chunks import Receiver, Sender, Window
 from safeloader.channel.connection import Connection, Line
 from safeloader.channel.failures import Failure, plainly, rebuild
 from safeloader.channel.messages import Begin, End, Go, Leave, Settled, Skip, Taken
+from safeloader.datasets.handles import handles_in, separate_file_offsets
 from safeloader.engine.hooks import OwnIteration, call_hook
-from safeloader.engine.marks import Leaving
+from safeloader.engine.marks import Leaving, Mark
+from safeloader.engine.reshuffles import Reshuffles
 from safeloader.engine.runner import Started
 from safeloader.errors import WorkerError
 from safeloader.graph.comparing import threads_of
 from safeloader.graph.model import OPERATIONS, build_graph
 from safeloader.options import Probe
+from safeloader.rng import restore_global_states, seeded_states
 from safeloader.upstream.api import DataPipe, IterDataPipe
 from safeloader.upstream.operations import provide_worker_info
 from safeloader.workers.producer import DISPATCH_WINDOW, Job, Producer
@@ -117,10 +120,12 @@ class Feed(OwnIteration, IterDataPipe[Any]):
 
 
 class Worker(Producer):
-    """The loop of a worker process."""
+    """One stream of a worker process."""
+
+    role = "worker"
 
     def __init__(self, name: str, job: Job, main: Line, peers: list[Connection], window: Window) -> None:
-        super().__init__(name, job, main, [Sender(main, window, name, job.options.probe)], "worker")
+        super().__init__(name, job, main, [Sender(main, window, name, job.options.probe)])
         self._feed: Feed | None = None
         if peers:
             self._feed = Feed(
@@ -206,10 +211,31 @@ class Worker(Producer):
         return any(thread for stage, thread in threads.items() if stage.pipe is self._feed)
 
 
-# The dispatching process: reads the branch that cannot be replicated, and deals its items in turn.
-#
-# It reads on while any worker has room, because the main process may be waiting for that worker. The items
-# of a worker that takes fewer queue up meanwhile, on disk once they are many.
+class SavedMainStream(Worker):
+    """What a saved rank without workers ran in its main process, sharded and seeded as it was there."""
+
+    role = "main"
+
+    def prepare(self) -> DataPipe:
+        pipe: DataPipe = self.job.pipe
+        for handle in handles_in(pipe):
+            separate_file_offsets(handle.dataset)
+        if self.job.saved_services > 1:  # The second is an in-process one.
+            pipe = OPERATIONS.shard_for_worker(pipe, self.job.info, None)
+        return pipe
+
+    def reset(self, pipe: DataPipe, seeds: Any, iter_reset_fn: Any) -> DataPipe:
+        for _ in range(self.job.saved_services):  # Each of them seeded the stages again.
+            OPERATIONS.seed_graph(pipe, seeds)
+        restore_global_states(seeded_states(str(seeds.generate_seed())))
+        return call_hook("iter_reset_fn", iter_reset_fn, pipe)
+
+    def new_reshuffles(self) -> Reshuffles:
+        return Reshuffles(derive=True)
+
+    def marked(self, mark: Mark) -> None:
+        super().marked(mark._replace(first_draws=self.stream.first_draws()))
+
 
 BACKLOG_WARNING_BYTES = 1 << 30
 _NO_SKIPS = (
@@ -219,17 +245,17 @@ _NO_SKIPS = (
 
 
 class Dispatcher(Producer):
-    """The loop of the dispatching process."""
+    """Reads the branch that cannot be replicated, and deals its items to the workers in turn.
+
+    It reads on while any worker has room, because the main process may be waiting for that worker. The items
+    of a worker that takes fewer queue up meanwhile, on disk once they are many.
+    """
+
+    role = "dispatcher"
 
     def __init__(self, name: str, job: Job, main: Line, peers: list[Connection], window: Window) -> None:
-        super().__init__(
-            name,
-            job,
-            main,
-            [Sender(peer, window, name, job.options.probe) for peer in peers],
-            "dispatcher",
-            _NO_SKIPS,
-        )
+        senders = [Sender(peer, window, name, job.options.probe) for peer in peers]
+        super().__init__(name, job, main, senders, _NO_SKIPS)
         self._turn = 0
         self._has_warned = False
         self._readings = 0  # Of the branch in this pass. More than one if the workers cycle over it.

@@ -154,14 +154,27 @@ def test_evenly_divided_ranks_pass_items_once_a_saved_one_has_run_out():
     assert len(set(done + rest)) == len(done + rest) == 60 + 7 + 30 + 16 - 1
 
 
-@pytest.mark.soak
-@pytest.mark.parametrize("workers", [0, 1])
-def test_saved_ranks_without_workers_finish_their_epoch_in_the_training_processes(workers):
+@pytest.mark.parametrize(("saved", "workers"), [((3, None), 2), soak((3, 0), 2), soak((3, 0), 0)])
+def test_saved_ranks_without_workers_use_the_workers_that_there_are_now(saved, workers):
     make_pipe = partial(with_reader, os.getpid)
-    state, _, _ = run((3, 0), make_pipe, steps=5)
+    _, whole, _ = run(saved, make_pipe)
+    state, done, _ = run(saved, make_pipe, steps=5)
     _, rest, (warning,) = run((2, workers), make_pipe, state)
-    assert len({reader for _, reader in rest}) == 2
+    assert_finishes(*([batch for batch, _ in each] for each in (whole, done, rest)), 2)
+    assert len({reader for _, reader in rest}) == (3 if workers else 2)
     assert "keeps the saved run's streams" in warning
+
+
+def test_saved_ranks_without_workers_keep_their_draws_as_they_move_into_workers_and_back():
+    def make_pipe():
+        return W(300).sharding_filter().filter(lambda _: random.random() < 0.7).shuffle(buffer_size=4)
+
+    state, done, _ = run((3, 0), make_pipe, steps=7)
+    _, expected, _ = run((0, None), make_pipe, state)
+    state, more, _ = run((0, 2), make_pipe, state, steps=100)
+    _, rest, (_,) = run((0, None), make_pipe, state)
+    assert more + rest == expected
+    assert len({*done, *expected}) == len(done + expected) > 150
 
 
 def test_saved_ranks_without_workers_resume_with_marks_and_skips():

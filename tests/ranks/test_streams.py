@@ -321,6 +321,28 @@ def test_large_items_of_many_streams_arrive_whole(leaves_nothing):
             assert [(item.min().item(), item.max().item()) for item in loader] == [(n, n) for n in range(96)]
 
 
+class AddsInPlace(torch.utils.data.Dataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        self.rows[index] += 1
+        return index
+
+
+@pytest.mark.parametrize("zeros", [np.zeros, torch.zeros])
+def test_writing_to_an_array_that_streams_share_is_warned_of(zeros):
+    pipe = from_dataset(AddsInPlace(zeros((400, 500))))
+    loader = SafeDataLoader2(pipe, None, MP(1, "fork"), num_streams=3)
+    with loader, pytest.warns(LoaderWarning, match=r"changes .*\.rows, which all the streams in one process"):
+        list(loader)
+    with SafeDataLoader2(pipe, None, MP(2, "fork"), num_streams=2) as loader:
+        assert len(list(loader)) == 400
+
+
 def test_another_number_of_streams_takes_effect_in_the_next_epoch():
     pipe = PIPELINES["batches"]()
     with loader_of(pipe, 1, num_streams=3) as loader:
