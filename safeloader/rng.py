@@ -332,7 +332,7 @@ class SharedGenerators:
 
 def derived_seed(*parts: object) -> int:
     """A seed of 62 bits that depends on all the numbers or strings."""
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little") >> 2
+    return int.from_bytes(hashlib.blake2b(ascii(parts).encode(), digest_size=8).digest(), "little") >> 2
 
 
 def _seed_global(name: str, seed: int) -> None:

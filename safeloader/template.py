@@ -29,7 +29,6 @@ from safeloader.graph.analysis import endless_steps, unshared_shuffles
 from safeloader.graph.model import build_graph, check_depth
 from safeloader.graph.placement import Process, Topology, place
 from safeloader.graph.plan import Plan
-from safeloader.graph.spec import Role
 from safeloader.isolation.arrays import is_array
 from safeloader.isolation.copying import isolate, unchanging_data
 from safeloader.linting import Lint
@@ -80,10 +79,7 @@ class Template:
         self.fingerprint = fingerprint_of(self._graph, PORTABLE, self.contents.file_lists)
         self._exact_digest = fingerprint_of(self._graph).digest
         self._lengths: dict[tuple[int, int, bool], int | str] = {}
-        self.cycles_for_ever = any(
-            stage.spec.role is Role.CYCLE and vars(stage.pipe).get("count", 0) is None
-            for stage in self._graph.stages
-        )
+        self.cycles_for_ever = any(stage.cycles_for_ever for stage in self._graph.stages)
         placed = place(self._graph, self._as_divided.workers)
         self.shuffles = any(stage.spec.self_seeding for stage in placed)
         self.shuffles_in_main_process = any(
@@ -203,9 +199,8 @@ class Template:
         first = placed[self._graph.stages[0]]
         obstacles = [f"{name} may make other items" for name in self._topology.custom_services]
         for stage, process in placed.items():
-            passes_on = (stage.spec.reads_in_thread or stage.spec.syncs_ranks) and not stage.spec.opaque
             is_ours = self.options.optimize and stage.spec.node
-            if process is Process.DISPATCHER or (process is not first and not passes_on):
+            if process is Process.DISPATCHER or (process is not first and not stage.spec.only_passes_on):
                 obstacles.append(f"{stage.name} does not run in the same process as the rest")
             elif process is first and stage.spec.reads_in_thread and not is_ours:
                 obstacles.append(f"{stage.name} had read ahead by an unknown amount")

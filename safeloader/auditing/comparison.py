@@ -30,7 +30,7 @@ _MOST_ALTERED_BY_CHANCE = 3  # So few may come from a rare augmentation that no 
 
 
 @dataclass(frozen=True)
-class Comparison:
+class PassComparison:
     """A pass, what it should have brought, and how each of its epochs differs from that."""
 
     config: PassConfig
@@ -41,19 +41,19 @@ class Comparison:
     def has_faults(self) -> bool:
         return any(epoch.faults for epoch in self.epochs)
 
-    def without_faults(self) -> Comparison:
+    def without_faults(self) -> PassComparison:
         """Only the numbers of samples, for items that cannot be compared."""
         epochs = [EpochReport(epoch.samples, None) for epoch in self.epochs]
-        return Comparison(self.config, replace(self.reference, random=False), epochs)
+        return PassComparison(self.config, replace(self.reference, random=False), epochs)
 
 
-def compare_with_serial(passes: Passes, run: PassConfig, *, confirm: bool = True) -> Comparison:
+def compare_with_serial(passes: Passes, run: PassConfig, *, confirm: bool = True) -> PassComparison:
     """With `confirm`, more serial passes are made if randomness might explain a fault."""
 
-    def against(reference: Reference) -> Comparison:
+    def against(reference: Reference) -> PassComparison:
         reference = replace(reference, skipped=len(passes.run(reference.source).epochs[0][0].skipped))
         epochs = [judge(*numbered, reference) for numbered in enumerate(passes.run(run).epochs)]
-        return Comparison(run, reference, epochs)
+        return PassComparison(run, reference, epochs)
 
     found = against(_reference_for(run, passes, 1))
     serial = passes.run(serial_config(run)).epochs[0][0]
@@ -67,14 +67,14 @@ def compare_with_serial(passes: Passes, run: PassConfig, *, confirm: bool = True
     return found
 
 
-def _mixture_may_have_moved_on(found: Comparison, pipeline: Pipeline) -> bool:
+def _mixture_may_have_moved_on(found: PassComparison, pipeline: Pipeline) -> bool:
     """A mixture's draws depend on where the last epoch stopped it, which differs with the workers."""
     only_later = found.has_faults and not found.epochs[0].faults
     one_worker = found.reference.source.parallelism is Parallelism.ONE_WORKER
     return one_worker and only_later and bool(sharded_mixtures(Plan(pipeline.pipe, pipeline.streams)))
 
 
-def _few_are_altered(found: Comparison) -> bool:
+def _few_are_altered(found: PassComparison) -> bool:
     return found.has_faults and all(
         not epoch.duplicated
         and epoch.missing == epoch.unexpected <= min(_MOST_ALTERED_BY_CHANCE, epoch.samples / 4)

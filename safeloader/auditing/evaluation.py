@@ -17,7 +17,7 @@ from itertools import accumulate, pairwise
 from torch import Tensor
 
 from safeloader.auditing.comparison import (
-    Comparison,
+    PassComparison,
     Reference,
     compare_with_serial,
     count_both,
@@ -150,7 +150,7 @@ def _with_first_pass(report: AuditReport, verdict: _Verdict, passes: Passes, run
     return replace(report, unchecked=(*report.unchecked, why), conclusive=False)
 
 
-def _described(comparison: Comparison, passes: Passes) -> Iterator[EpochReport]:
+def _described(comparison: PassComparison, passes: Passes) -> Iterator[EpochReport]:
     """Only digests were kept, so most examples have to be read again."""
     examples = [example for epoch in comparison.epochs for example in epoch.examples]
     arrivals = replace(comparison.config, observed=False)
@@ -213,7 +213,7 @@ def _was_limited(*epochs: Epoch) -> bool:
 class _Verdict:
     """The comparison that a report's counts come from, and what has to be said about it."""
 
-    comparison: Comparison
+    comparison: PassComparison
     stage: Step | None = None  # Where the samples begin to differ from a serial pass's.
     unchecked: str | None = None
     conclusive: bool = True
@@ -275,7 +275,7 @@ def _find_packers(passes: Passes, run: PassConfig, hidden: list[Step]) -> tuple[
     return packers, culprit
 
 
-def _regroups(step: Step, made: Comparison, passes: Passes) -> bool:
+def _regroups(step: Step, made: PassComparison, passes: Passes) -> bool:
     """Whether a stage of the user's makes another number of items, and new ones, from its one input."""
     if not step.opaque or len(step.feeds) != 1 or step.role is Role.SHARD or not can_tap(step.feeds[0]):
         return False
@@ -288,7 +288,7 @@ def _regroups(step: Step, made: Comparison, passes: Passes) -> bool:
 
 
 def _split_verdict(
-    passes: Passes, run: PassConfig, output: Comparison, hidden: list[Step], packers: list[Step]
+    passes: Passes, run: PassConfig, output: PassComparison, hidden: list[Step], packers: list[Step]
 ) -> _Verdict:
     """Compare the samples that go into the regrouping stages, and count the items that come out."""
     flow = passes.pipeline.flow

@@ -31,7 +31,7 @@ import torch.distributed as dist
 from torch import Tensor
 from tqdm import tqdm
 
-from safeloader.auditing.reading import Parallelism, PassConfig, Pipeline, Reader, ranks_in
+from safeloader.auditing.reading import Parallelism, PassConfig, PassReader, Pipeline, ranks_in
 from safeloader.auditing.samples import Delivery, Epoch, digests_in
 from safeloader.auditing.taps import drawn_alike
 from safeloader.channel.failures import describe_exit
@@ -138,7 +138,7 @@ class Passes:
         epochs = [[Delivery() for _ in range(ranks)] for _ in range(config.epochs)]
 
         def read(rank: int, cleanup: contextlib.ExitStack) -> Iterator[tuple[int, Delivery]]:
-            reader = Reader(pipeline, config, rank, folder)
+            reader = PassReader(pipeline, config, rank, folder)
             cleanup.callback(reader.close)
             return reader.parts()
 

@@ -36,7 +36,7 @@ from safeloader.services.topology import as_streams, leaves, topology_of, worker
 from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe, IterDataPipe, WorkerInfo, iter_pipes
 from safeloader.upstream.operations import provide_worker_info
 from safeloader.upstream.stages import set_workers
-from safeloader.workers.launching import Merge
+from safeloader.workers.pool import Merge
 
 INDIFFERENT_TO_ORDER = {
     *(Role.PASS, Role.TRANSFORM, Role.SHUFFLE, Role.SHARD, Role.DISPATCH, Role.CYCLE, Role.CACHE),
@@ -113,7 +113,7 @@ class PassConfig:
     wanted: frozenset[int] = frozenset()  # Describe these samples, and stop once all have been seen.
 
 
-class Reader:
+class PassReader:
     """Reads the epochs of one pass on one rank."""
 
     def __init__(self, pipeline: Pipeline, config: PassConfig, rank: int, folder: Path) -> None:
@@ -124,7 +124,7 @@ class Reader:
         self._num_streams = {Parallelism.FULL: fixed, Parallelism.ONE_WORKER: fixed and 1}.get(
             config.parallelism
         )
-        self._taps = taps.Recording(folder / f"taps-{rank}", by_stream=bool(self._num_streams))
+        self._taps = taps.TapFiles(folder / f"taps-{rank}", by_stream=bool(self._num_streams))
         self._random = _chance_may_pick(flow)
         self._digester = self._digester_for(flow.output)
         self._vary_randomness()

@@ -28,7 +28,7 @@ from safeloader.upstream.api import DataPipe, IterDataPipe, WorkerInfo
 _LOOK_AFTER = frozenset({1, 2, 4, 8, 16, 32, 64})  # Items of the first epoch.
 
 
-class Tap(SamplesItself, IterDataPipe[Any]):
+class AuditTap(SamplesItself, IterDataPipe[Any]):
     """Hands on the items of a stage, and lets a log see them."""
 
     def __init__(self, datapipe: Any, log: _SampleLog | _GeneratorLog) -> None:
@@ -46,19 +46,19 @@ class Tap(SamplesItself, IterDataPipe[Any]):
 
 
 # The loader must not take a tap for the user's code, which would change how it shares the generators.
-register(Spec(Tap, "tap", Role.PASS, same))
+register(Spec(AuditTap, "tap", Role.PASS, same))
 
 
-class Recording:
+class TapFiles:
     """The samples that the steps give on one rank, in a file for each epoch and process."""
 
     def __init__(self, folder: Path, *, by_stream: bool) -> None:
         self._current, self._by_stream = folder / "current", by_stream
 
-    def insert(self, step: Step, digester: Digester, full_size: int) -> Tap:
+    def insert(self, step: Step, digester: Digester, full_size: int) -> AuditTap:
         """Make the step's readers read a tap on it."""
         pipe = step.members[-1].pipe
-        tap = Tap(pipe, _SampleLog(self._current, step.index, digester, full_size))
+        tap = AuditTap(pipe, _SampleLog(self._current, step.index, digester, full_size))
         for settings in (vars(stage.pipe) for reader in step.readers for stage in reader.members):
             holders = [
                 name for name, value in settings.items() if any(pipe is each for each in pipes_in(value))
@@ -112,7 +112,7 @@ class _SampleLog:
     digester: Digester
     full_size: int  # Shorter batches are recorded and then dropped, as the stage's `drop_last` would.
 
-    def watch(self, tap: Tap) -> Iterator[Any]:
+    def watch(self, tap: AuditTap) -> Iterator[Any]:
         # A worker that is still reading the last epoch must keep writing to that epoch's file.
         path, digester = self.current.resolve() / str(os.getpid()), replace(self.digester)
         for item in tap.datapipe:
@@ -133,14 +133,14 @@ class Observer:
 
     def __call__(self, pipe: DataPipe, info: WorkerInfo, seeds: Any) -> DataPipe:
         pipe = call_hook("worker_reset_fn", self.users_hook, pipe, info, seeds)
-        return Tap(pipe, _GeneratorLog(self.folder / f"draws-{self.rank}-{info.worker_id}"))
+        return AuditTap(pipe, _GeneratorLog(self.folder / f"draws-{self.rank}-{info.worker_id}"))
 
 
 @dataclass(frozen=True)
 class _GeneratorLog:
     path: Path
 
-    def watch(self, tap: Tap) -> Iterator[Any]:
+    def watch(self, tap: AuditTap) -> Iterator[Any]:
         if self.path.exists():  # One epoch is enough.
             yield from tap.datapipe
             return

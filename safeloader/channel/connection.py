@@ -17,15 +17,16 @@ from typing import IO, Any
 
 from safeloader.channel.segments import Mapping, SegmentReader, SegmentWriter
 
-# The bytes that a socket has not taken yet. A long queue of them waits on disk.
-
 MEMORY_BYTES = 16 * 1024 * 1024
 _MEMORY_MESSAGES = 4  # However large they are.
 _FILE_READ_BYTES = 1024 * 1024
 
 
 class Outbox:
-    """First in, first out. Only the dispatcher, with a worker that takes less than the others, fills one."""
+    """The bytes that a socket has not taken yet. A long queue of them waits on disk.
+
+    Only the dispatcher fills one, if a worker takes fewer items than the others.
+    """
 
     def __init__(self) -> None:
         self.size = 0

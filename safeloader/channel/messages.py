@@ -43,7 +43,7 @@ class Settle(NamedTuple):
     leaving: Leaving
 
 
-class Skip(NamedTuple):
+class SkipTo(NamedTuple):
     """Pass over items. `Done` brings the number that there were."""
 
     total: float  # Counted from the start of the pass, so that asking twice does no harm.
@@ -92,7 +92,7 @@ class Booted(NamedTuple):
 
 
 class Done(NamedTuple):
-    """The answer to `Begin`, `Reseed`, `Settle`, `Skip` and `Control`."""
+    """The answer to `Begin`, `Reseed`, `Settle`, `SkipTo` and `Control`."""
 
     number: int
     failure: Failure | None
@@ -107,7 +107,7 @@ class Settled(NamedTuple):
 
 
 class Progressed(NamedTuple):
-    """A `Skip` is under way."""
+    """A `SkipTo` is under way."""
 
     number: int
     total: int

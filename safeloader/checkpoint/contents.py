@@ -16,13 +16,11 @@ from functools import cached_property
 from pathlib import PurePath
 from typing import Any
 
-import torch
-
 from safeloader.checkpoint.fingerprint import checksum
 from safeloader.errors import Checks, StateError
 from safeloader.graph.callables import data_of
 from safeloader.graph.model import Graph, Stage, build_graph
-from safeloader.isolation.arrays import is_array, root_of
+from safeloader.isolation.arrays import is_array, is_dense_tensor, root_of
 from safeloader.storage import listings
 
 Weights = dict[str, dict[str, float]]  # For each `mix`, by its key, the weight of each source.
@@ -173,12 +171,10 @@ def _without_credentials(text: str) -> str:
 
 def _is_array_of_numbers(data: Any) -> bool:
     """In memory, and small enough to read through."""
-    if type(data) is torch.Tensor:
-        is_plain = data.is_cpu and data.layout is torch.strided and not (data.is_nested or data.is_quantized)
-    else:
-        is_plain = is_array(data) and data.dtype.kind in "biufc"
-        is_plain = is_plain and not isinstance(root_of(data).base, mmap.mmap)
-    return is_plain and 0 < data.nbytes <= _ARRAY_BYTES
+    in_memory = (
+        is_array(data) and data.dtype.kind in "biufc" and not isinstance(root_of(data).base, mmap.mmap)
+    )
+    return (in_memory or is_dense_tensor(data)) and 0 < data.nbytes <= _ARRAY_BYTES
 
 
 def _digest_of_array(data: Any) -> int:

@@ -33,11 +33,11 @@ from safeloader.upstream import states
 from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe, SequentialReadingService
 from safeloader.upstream.states import PIPE_KEY, RANDOMNESS_KEY, SERVICE_KEY, loads_with, unwrapped
 
-# What a position depends on besides the seeds, and the checks that a state fits this loader.
-
 
 @dataclass(frozen=True)
 class Setup:
+    """What a position depends on besides the seeds."""
+
     fingerprint: Fingerprint
     adapted: bool
     workers: int
@@ -108,8 +108,6 @@ def check_topology(
                 "depends on it. Resume as it was saved, or start a new epoch without this state."
             )
 
-
-# The pickled pipe inside a state.
 
 Adapt = Callable[[DataPipe], DataPipe]
 

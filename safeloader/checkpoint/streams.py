@@ -142,8 +142,7 @@ def _obstacles_to_fixing(plan: Plan, service: Any, options: Options) -> Iterator
     for step in plan.flow.steps:
         if step.role is Role.DISPATCH:
             yield f"{step.label} feeds them all from one process. Use .sharding_filter() in its place"
-        passes_on = not step.opaque and (step.spec.reads_in_thread or step.spec.syncs_ranks)
-        if step.process is Process.MAIN and not passes_on:
+        if step.process is Process.MAIN and not step.spec.only_passes_on:
             yield f"{step.label} runs in the main process, on the items of them all. Make it replicable"
         if step.spec.syncs_ranks and step is not plan.flow.output:
             yield f"{step.label} waits for every rank. Remove it"

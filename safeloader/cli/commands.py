@@ -15,7 +15,7 @@ from typing import Any
 from safeloader.auditing import audit
 from safeloader.cli.targets import examine_target, load_function, load_runnable
 from safeloader.errors import ConfigError, LintError
-from safeloader.graph.drawing import Mark, as_graphviz, as_tree
+from safeloader.graph.drawing import Note, as_graphviz, as_tree
 from safeloader.linting import catalogue
 from safeloader.linting.findings import COLOURS, Report
 from safeloader.linting.strictness import STRICTNESSES, check_rule_name, refuses
@@ -193,10 +193,10 @@ def _graph(arguments: argparse.Namespace) -> int:
         raise ConfigError(f"{refusal}\n\nTo draw it, name the pipe and not its loader.") from refusal
     if plan is None:
         raise ConfigError(report.summary)
-    marks: dict[int, list[Mark]] = {}
+    marks: dict[int, list[Note]] = {}
     for finding in report.findings:
         if finding.step is not None:
-            mark = Mark(f"{finding.severity}[{finding.rule}]", COLOURS[finding.severity])
+            mark = Note(f"{finding.severity}[{finding.rule}]", COLOURS[finding.severity])
             marks.setdefault(finding.step, []).append(mark)
     if arguments.format == "text":
         print(as_tree(plan.flow, plan.topology.workers, marks))

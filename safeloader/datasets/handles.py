@@ -68,7 +68,7 @@ class Handle:
         self.dataset = held
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Handle:
-        copier = _Copier(self.dataset, memo)
+        copier = _DatasetCopier(self.dataset, memo)
         result = type(self)(copier.copy(self.dataset, _DEPTH))
         result.is_shared = copier.met_shared or (result.dataset is self.dataset and _is_users(self.dataset))
         result.number = self.number
@@ -172,7 +172,7 @@ def changed(before: Settings, after: Settings) -> list[Path]:
 @contextlib.contextmanager
 def throw_away_copy(dataset: Any) -> Iterator[tuple[Any, str | None]]:
     """A copy to try things on, and the type of anything in it that reading would use up for the original."""
-    copier = _Copier(dataset, {}, is_thrown_away=True)
+    copier = _DatasetCopier(dataset, {}, is_thrown_away=True)
     result = copier.copy(dataset, _DEPTH)
     used_up = [dataset] if result is dataset and _is_users(dataset) else []
     with contextlib.ExitStack() as stack:
@@ -211,7 +211,7 @@ def separate_file_offsets(dataset: Any) -> None:
                 os.close(own)
 
 
-class _Copier:
+class _DatasetCopier:
     """Copies the small parts that reading may change: objects, short collections and random generators.
 
     The rest is shared, such as rows, large arrays and open files. A dataset that may shuffle in place also

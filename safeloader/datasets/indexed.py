@@ -1,7 +1,7 @@
 """Map-style datasets: an epoch's indices, this stream's share of them, and then the lookups.
 
     Order > sharding_filter > Indices > map(Lookup)
-    Passes > Sampled > sharding_filter > Indices > map(Lookup)      with a sampler
+    SamplerPasses > SamplerIndices > sharding_filter > Indices > map(Lookup)      with a sampler
 
 If the indices are batched, they are before the sharder, and `Batches` takes the place of the `map`.
 """
@@ -63,7 +63,7 @@ def indexed_pipe(
 
     source: Any
     if sampler is not None:
-        source = Sampled(Passes(None, False), SamplerHandle(sampler), is_batched)
+        source = SamplerIndices(SamplerPasses(None, False), SamplerHandle(sampler), is_batched)
         source.shown_as, source.fix = sampler_name, _SAME_INDICES
     else:
         source = Order(
@@ -111,7 +111,7 @@ class Indices(Seekable):
     @property
     def order(self) -> Order:
         source = self.share.source_datapipe
-        return source.passes if isinstance(source, Sampled) else source
+        return source.passes if isinstance(source, SamplerIndices) else source
 
     def __iter__(self) -> Iterator[Any]:
         current, _ = self.open_pass()
@@ -154,7 +154,7 @@ class Indices(Seekable):
             yield [indices[start : start + batch_size] for start in range(0, len(indices), batch_size)]
 
 
-class Passes(Order):
+class SamplerPasses(Order):
     """Gives each of a sampler's passes its number and seed, also after a load."""
 
     def __init__(self, size: None, shuffles: bool) -> None:
@@ -190,10 +190,10 @@ class SamplerHandle(Handle):
         return [each for each in with_epochs(self.dataset, is_sampler) if is_sampler(each)]
 
 
-class Sampled(EpochAware, IterDataPipe[Any]):
+class SamplerIndices(EpochAware, IterDataPipe[Any]):
     """All that a sampler yields. It declares no state, so a resume restores what the sampler remembers."""
 
-    def __init__(self, passes: Passes, handle: SamplerHandle, is_batched: bool) -> None:
+    def __init__(self, passes: SamplerPasses, handle: SamplerHandle, is_batched: bool) -> None:
         self.passes, self.handle, self.is_batched = passes, handle, is_batched
         self._begun: list[int] = []
 

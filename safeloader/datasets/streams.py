@@ -67,7 +67,7 @@ def _is_open_file(value: Any) -> bool:
     return isinstance(value, io.IOBase) and not value.closed and value.readable()
 
 
-class Share(NamedTuple):
+class Fraction(NamedTuple):
     """Part `part` of `parts`."""
 
     parts: int = 1
@@ -118,14 +118,16 @@ class Stream(SamplesItself, Reader):
         """Only for a single reader: a dataset that divides itself does not say how large each share is."""
         return len(self.handle.dataset)
 
-    def begin(self, current: Pass) -> Reading:
+    def begin(self, current: Pass) -> DatasetReading:
         dataset, place = self.handle.dataset, self.place
         left = Place(1, 0, place.workers, place.worker) if self.division.by_ranks else place
-        told, kept = Share(left.streams, left.stream), Share()
+        told, kept = Fraction(left.streams, left.stream), Fraction()
         if is_streaming(dataset):
             dataset = self._stream_for(current, left.streams)
             told, kept = _shares_of_shards(dataset.num_shards, left)
-        reading = Reading(dataset if told.part < told.parts else (), told, kept, current.seed, self.division)
+        reading = DatasetReading(
+            dataset if told.part < told.parts else (), told, kept, current.seed, self.division
+        )
         if is_streaming(dataset):
             reading.divides = True
         is_alone = told.parts == place.workers == 1 and not (self._in_worker or self._is_old)
@@ -133,7 +135,7 @@ class Stream(SamplesItself, Reader):
             reading.as_worker = contextlib.nullcontext()
         return reading
 
-    def read(self, reading: Reading) -> Iterator[Any]:
+    def read(self, reading: DatasetReading) -> Iterator[Any]:
         """The samples that this stream keeps."""
         done = reading.count
         if (samples := reading.start()) is None:
@@ -146,7 +148,7 @@ class Stream(SamplesItself, Reader):
             samples = self._sampler.watch(samples)
         return islice(samples, (index - done) % count, None, count)
 
-    def _check_for(self, reading: Reading) -> Check:
+    def _check_for(self, reading: DatasetReading) -> Check:
         """Streams that we divide by position need the same samples. All others need their own."""
         ranks = Axis.RANKS if self.place.ranks > 1 else Axis.NONE
         workers = Axis.WORKERS if self.place.workers > 1 else Axis.NONE
@@ -192,7 +194,7 @@ class SeekableStream(Seekable, Stream):
         super().__init__(share, handle)
         # The dataset's state when a pass began, until it ends. Pickled, it changes only as a whole.
         self.start = b""
-        self._reading: Reading | None = None
+        self._reading: DatasetReading | None = None
         self._position: dict[str, Any] = {}  # Loaded, and not yet given to the dataset.
 
     def __iter__(self) -> Iterator[Any]:
@@ -242,7 +244,7 @@ class SeekableStream(Seekable, Stream):
             hugging_face.forget_state(stream)
         return is_elsewhere
 
-    def _check_start(self, reading: Reading, *, is_resumed: bool) -> None:
+    def _check_start(self, reading: DatasetReading, *, is_resumed: bool) -> None:
         """A dataset that keeps a loaded state would leave out its first samples in every later epoch."""
         dataset, resumed_at, self._resumed_at = self.handle.dataset, self._resumed_at, None
         if is_streaming(dataset) or reading.first is _END:
@@ -259,14 +261,14 @@ class SeekableStream(Seekable, Stream):
             )
 
 
-class Reading:
+class DatasetReading:
     """One stream's samples in one pass.
 
     A dataset that reads `get_worker_info().num_workers` on the way to its first sample divides itself. Of
     any other, every stream reads all and keeps every n-th sample, so all get the same random draws.
     """
 
-    def __init__(self, dataset: Any, told: Share, kept: Share, seed: int, division: Division) -> None:
+    def __init__(self, dataset: Any, told: Fraction, kept: Fraction, seed: int, division: Division) -> None:
         """The dataset is `told` one share. If it divides itself, this stream has `kept` the other of that."""
         self.dataset, self.told, self.kept = dataset, told, kept
         self.count = 0  # The samples that the dataset has yielded.
@@ -351,10 +353,10 @@ class Reading:
             division.draws_first = self._generators.release()
 
 
-def _shares_of_shards(shards: int, place: Place) -> tuple[Share, Share]:
+def _shares_of_shards(shards: int, place: Place) -> tuple[Fraction, Fraction]:
     """This stream's share of the shards, and of the samples in those. A part past the last one is empty."""
     if shards >= place.ranks:
         readers = min(shards, place.streams)
-        return Share(readers - readers % place.ranks, place.stream), Share()  # As many on each rank.
+        return Fraction(readers - readers % place.ranks, place.stream), Fraction()  # As many on each rank.
     # A rank with no samples would end the epoch for all, so each rank takes its part of every shard.
-    return Share(min(shards, place.workers), place.worker), Share(place.ranks, place.rank)
+    return Fraction(min(shards, place.workers), place.worker), Fraction(place.ranks, place.rank)

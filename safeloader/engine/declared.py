@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import collections
-import ctypes
 import io
 import pickle
 import random
@@ -22,6 +21,7 @@ from safeloader.errors import raise_if_from_handler
 from safeloader.graph.model import Stage
 from safeloader.graph.parts import attributes_of
 from safeloader.graph.table import has_method
+from safeloader.isolation.arrays import tensor_bytes
 
 _SCALARS = (type(None), bool, int, float)
 
@@ -84,17 +84,12 @@ class Declared:
 def dumps(value: object) -> bytes:
     """Raises a `pickle.PicklingError` that names the type of anything else."""
     file = io.BytesIO()
-    _Pickler(file, protocol=5).dump(value)
+    _PlainPickler(file, protocol=5).dump(value)
     return file.getvalue()
 
 
 def loads(data: bytes) -> Any:
-    return _Unpickler(io.BytesIO(data)).load()
-
-
-def tensor_bytes(tensor: torch.Tensor) -> bytes:
-    """Of a contiguous tensor on the CPU."""
-    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
+    return _PlainUnpickler(io.BytesIO(data)).load()
 
 
 def _tensor(data: bytes, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
@@ -120,14 +115,13 @@ _ALLOWED: dict[str, Any] = {
 }
 
 
-class _Pickler(pickle.Pickler):
+class _PlainPickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if any(each is value or each is kind for each in _ALLOWED.values()):
             return NotImplemented
         if kind is torch.Tensor and value.layout is torch.strided and not value.is_quantized:
-            dense = value.detach().cpu().resolve_conj().contiguous()
-            return _tensor, (tensor_bytes(dense), str(value.dtype).partition(".")[2], tuple(value.shape))
+            return _tensor, (tensor_bytes(value), str(value.dtype).partition(".")[2], tuple(value.shape))
         numpy = sys.modules.get("numpy")
         is_numpys = numpy and (kind is numpy.ndarray or isinstance(value, numpy.generic))
         if numpy and is_numpys and value.dtype.kind not in "OV" and value.dtype.itemsize:
@@ -135,7 +129,7 @@ class _Pickler(pickle.Pickler):
         raise pickle.PicklingError(f"a {kind.__name__} is not plain data, a tensor or an array")
 
 
-class _Unpickler(pickle.Unpickler):
+class _PlainUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if name not in _ALLOWED:
             raise pickle.UnpicklingError(f"{module}.{name} is not plain data")

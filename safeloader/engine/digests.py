@@ -21,7 +21,7 @@ from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from safeloader.errors import raise_if_from_handler
 from safeloader.graph.parts import named_parts
-from safeloader.isolation.arrays import is_array
+from safeloader.isolation.arrays import is_array, tensor_bytes
 
 _PARTS, _DEPTH = 512, 6
 _ENDS = 16  # Items at each end of a long list.
@@ -57,7 +57,7 @@ def parts_of(item: Any) -> list[Part]:
 def quick_digest(item: Any) -> int:
     """One checksum of a whole item, which is the same under another root. Saved states contain it."""
     digest = 0
-    for kind, data in _Reader().read(item):
+    for kind, data in _PartReader().read(item):
         if kind < Kind.FOLDER:
             digest = zlib.crc32(data, digest)
     return digest
@@ -74,7 +74,7 @@ def full_digest(item: Any) -> int:
     return int.from_bytes(hasher.digest(), "little", signed=True)
 
 
-class _Reader:
+class _PartReader:
     """Collects the first parts of a value."""
 
     def __init__(self) -> None:
@@ -159,7 +159,7 @@ class _Reader:
             self._left -= 1
 
 
-class _FieldReader(_Reader):
+class _FieldReader(_PartReader):
     """Reads a little more than the checksums in saved states do.
 
     It makes a fixed number of parts of a list in an item, so that later fields keep their places.
@@ -185,7 +185,7 @@ class _FieldReader(_Reader):
         self.parts[start:] = joined.items()
 
 
-class _FullReader(_Reader):
+class _FullReader(_PartReader):
     """Collects every part of a value. Other objects count by what pickle would save of them."""
 
     def __init__(self) -> None:
@@ -207,10 +207,7 @@ class _FullReader(_Reader):
 
     def _add_tensor(self, tensor: torch.Tensor) -> None:
         for each in tensor.unbind() if tensor.is_nested else [tensor]:
-            dense = each.to_dense().cpu().resolve_conj().resolve_neg().contiguous()
-            self.add_value(
-                (f"{dense.dtype} {dense.shape}", ctypes.string_at(dense.data_ptr(), dense.nbytes)), 0
-            )
+            self.add_value((f"{each.dtype} {each.shape}", tensor_bytes(each.to_dense())), 0)
 
     def _add_array(self, array: Any) -> None:
         content = array.tolist() if array.dtype.hasobject else array.tobytes()

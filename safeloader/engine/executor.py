@@ -26,9 +26,9 @@ from safeloader.engine.reshuffles import Reshuffles
 from safeloader.engine.skips import Skips
 from safeloader.engine.snapshots import assigned_by_each_pass
 from safeloader.engine.taps import Peers, SamplesItself, Tap
+from safeloader.graph.analysis import reasons_to_replay
 from safeloader.graph.comparing import Check, plan_checks, runs_users_code, threads_of
 from safeloader.graph.model import Graph, Stage, build_graph
-from safeloader.graph.seeking import reasons_to_replay
 from safeloader.options import Options
 from safeloader.upstream.api import IterDataPipe
 from safeloader.upstream.stages import check_pass

@@ -118,7 +118,7 @@ class Watch:
         self._noted = self.latest
 
     def blame_script(self, *, only_new: bool) -> None:
-        """Look again after the script has run. What it can reach and has changed is not the stage's doing."""
+        """Look again after the script has run. The stage did not make the changes that show now."""
         earlier, known = self.latest, set(self.changed if only_new else ())
         self.look()
         for path in set(differences(earlier, self.latest, was_read=False)) - known:
@@ -279,9 +279,7 @@ class Watch:
         }
 
     def name(self, path: str) -> str:
-        return f"{vars(self.stage.pipe).get('shown_as', self.stage.name)}{path}".replace(
-            ".__self__", ""
-        ).replace("()", "")
+        return (self.stage.shown_name + path).replace(".__self__", "").replace("()", "")
 
     def _without_first_use(self, paths: list[str]) -> list[str]:
         """What has just been made, as a tokenizer or a file is on first use, joins the epoch's start."""
@@ -295,9 +293,8 @@ class Watch:
                 made.add(path)
                 self._history.opened.add(path)
                 self._history.mixed.update(_holders(path))
-                if not is_part and is_data(
-                    fact.value
-                ):  # It may as well be the last item, which a seek lacks.
+                # An array or a list may be the last item, which the stage would lack after a seek.
+                if not is_part and is_data(fact.value):
                     self.unrecorded = self.unrecorded or path
             else:
                 rest.append(path)

@@ -357,10 +357,8 @@ class Node:
     @cached_property
     def label(self) -> str:
         attribute = self.stage.spec.function
-        if "shown_as" in vars(self.pipe):
-            return str(self.pipe.shown_as)
-        if attribute is None or self.stage.spec.opaque:
-            return self.stage.name
+        if attribute is None or self.stage.spec.opaque or "shown_as" in vars(self.pipe):
+            return self.stage.shown_name
         return f"{self.stage.name}({name_of_callable(vars(self.pipe)[attribute])})"
 
     @cached_property

@@ -111,7 +111,7 @@ def _getter_of(node: Any, inputs: list[Getter]) -> Getter:
 
 
 def _hidden(node: Node) -> str:
-    return f"unknown: hidden by {vars(node.pipe).get('shown_as') or node.label}"
+    return f"unknown: hidden by {node.label}"
 
 
 def _of_join(node: Any, inputs: list[Getter]) -> Getter:

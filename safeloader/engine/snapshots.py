@@ -36,11 +36,10 @@ import torch
 from torch.utils.data import IterableDataset, Sampler
 
 from safeloader import rng
-from safeloader.engine.declared import tensor_bytes
 from safeloader.errors import ignoring_failure, raise_if_from_handler
 from safeloader.graph.callables import code_objects
 from safeloader.graph.parts import PLAIN_TYPES, Part, closure_of, globals_of, named_parts, search, variables
-from safeloader.isolation.arrays import is_array
+from safeloader.isolation.arrays import is_array, tensor_bytes
 from safeloader.upstream.stages import is_stage, is_stage_iterator
 
 CONTAINERS = (list, tuple, deque, dict, set, bytearray)
@@ -124,9 +123,7 @@ def is_data(value: Any) -> bool:
     return isinstance(value, (*CONTAINERS, frozenset, torch.Tensor)) or is_array(value)
 
 
-_Step = tuple[
-    str, Any, Any, bool
-]  # What it adds to the path, the value, its holder, and whether it is shared.
+_Step = tuple[str, Any, Any, bool]  # Its part of the path, the value, its holder, and whether it is shared.
 
 
 class _Walk:

@@ -1,4 +1,4 @@
-"""Facts about a plan that the lint, the audit and the loader all ask for: its order, and its sources."""
+"""Facts about a plan that the lint, the audit and the loader all ask for: its order, sources and replays."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import dis
 import inspect
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from io import IOBase
 from itertools import islice
 from types import GeneratorType
@@ -17,10 +17,11 @@ from torch.utils.data.datapipes.utils.common import match_masks
 
 from safeloader.graph.callables import callables_of, entry_functions, iterable_of
 from safeloader.graph.flow import Flow, Step, has_role
+from safeloader.graph.model import Graph, Stage
 from safeloader.graph.plan import Axis, Plan, asks_about
 from safeloader.graph.spec import ENDLESS, Role
 from safeloader.graph.table import spec_of
-from safeloader.upstream.api import DataPipe, MapDataPipe, iter_pipes
+from safeloader.upstream.api import DataPipe, IterDataPipe, MapDataPipe, iter_pipes
 from safeloader.upstream.stages import is_shuffling, is_upstream
 
 
@@ -249,3 +250,49 @@ def is_ordered_by_salted_hash(items: Any) -> bool:
         return False
     parts = (part for item in islice(items, 64) for part in (item if type(item) is tuple else (item,)))
     return any(issubclass(type(part), str | bytes | os.PathLike) for part in parts)
+
+
+def reasons_to_replay(graph: Graph, has_position: Callable[[Stage], bool]) -> dict[Stage, str]:
+    """The stages that a resume has to read again, with all before them, and why they have no position."""
+    return {stage: reason for stage, (_, reason) in causes_of_replay(graph, has_position).items()}
+
+
+def causes_of_replay(graph: Graph, has_position: Callable[[Stage], bool]) -> dict[Stage, tuple[Stage, str]]:
+    """The same, with the stage that is to blame beside each reason."""
+    causes: dict[Stage, tuple[Stage, str]] = {}
+    joins = _joins(graph)
+    # A stage before it that has several readers, whose paths have not joined yet.
+    shared: dict[Stage, Stage] = {}
+    tables: dict[Stage, Stage] = {}  # For a map-style pipe, the one that has read an iterable pipe for it.
+    for stage in graph.stages:
+        origins = [shared[each] for each in stage.inputs if each in shared]
+        origins += [each for each in stage.inputs if len(graph.readers[each]) > 1 and _is_iterable(each)]
+        origin = max(origins, key=lambda each: joins[each].index, default=None)
+        table = next((tables[each] for each in stage.inputs if each in tables), None)
+        if not _is_iterable(stage) and (table or any(map(_is_iterable, stage.inputs))):
+            tables[stage] = table or stage
+        if origin:
+            causes[stage] = origin, f"{origin.name} is read along several paths"
+            if joins[origin] is not stage:
+                shared[stage] = origin
+        elif _is_iterable(stage) and not has_position(stage):
+            causes[stage] = stage, f"{stage.name} has no state_dict() and load_state_dict()"
+        elif stage.inputs and not _is_iterable(stage.inputs[0]) and table:
+            causes[stage] = table, f"all of {table.inputs[0].name} is read into a table"
+    return causes
+
+
+def _joins(graph: Graph) -> dict[Stage, Stage]:
+    """For each stage but the output, the first stage that all its paths to the output go through."""
+    joins: dict[Stage, Stage] = {}
+    for stage in reversed(graph.stages[:-1]):
+        join, *others = graph.readers[stage]
+        for other in others:
+            while join is not other:
+                join, other = (joins[join], other) if join.index < other.index else (join, joins[other])
+        joins[stage] = join
+    return joins
+
+
+def _is_iterable(stage: Stage) -> bool:
+    return isinstance(stage.pipe, IterDataPipe)

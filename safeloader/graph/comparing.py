@@ -143,8 +143,8 @@ def _last_undivided(graph: Graph, replicated: Axis, has_hooks: bool, ours: type)
     lacking, shuffled = {graph.output: replicated}, _after_own_shuffle(graph)
     for stage in reversed(graph.stages):
         axes = lacking.get(stage, Axis.NONE) & ~division_of(stage)
-        is_endless = stage.spec.role is Role.CYCLE and vars(stage.pipe).get("count") is None
-        if not axes or (is_endless and stage in shuffled):  # Each stream is meant to draw from all the data.
+        # Under `shuffle().cycle()`, each stream is meant to draw from all the data.
+        if not axes or (stage.cycles_for_ever and stage in shuffled):
             continue
         if chooses_samples(stage, graph) or not stage.inputs or stage.spec.lists_files or _table_of(stage):
             if stage in by_user and axes & ~divided[stage]:

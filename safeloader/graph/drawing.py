@@ -15,14 +15,14 @@ _FONT = "Helvetica,Arial,sans-serif"
 
 
 @dataclass(frozen=True)
-class Mark:
+class Note:
     """A note beside a step, such as a finding."""
 
     text: str
     colour: str
 
 
-Marks = Mapping[int, Sequence[Mark]]  # By the index of the step, the gravest first.
+Notes = Mapping[int, Sequence[Note]]  # By the index of the step, the gravest first.
 
 
 def printable(text: str) -> str:
@@ -30,7 +30,7 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
-def as_tree(flow: Flow, workers: int, marks: Marks) -> str:
+def as_tree(flow: Flow, workers: int, marks: Notes) -> str:
     """Items flow from top to bottom, and the inputs of a join branch off above it."""
     lines = []
     for process, rows in groupby(_rows(flow), key=lambda row: row[0].process):
@@ -41,7 +41,7 @@ def as_tree(flow: Flow, workers: int, marks: Marks) -> str:
     return "\n".join(lines)
 
 
-def as_graphviz(flow: Flow, workers: int, marks: Marks) -> Any:
+def as_graphviz(flow: Flow, workers: int, marks: Notes) -> Any:
     try:
         import graphviz
     except ImportError:

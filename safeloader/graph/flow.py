@@ -17,11 +17,9 @@ from safeloader.graph.table import EXPANSIONS
 from safeloader.upstream import internals, stages
 from safeloader.upstream.api import iter_pipes
 
-# Find the calls that the user wrote, where upstream expands one call into several stages.
-
 
 class Call(NamedTuple):
-    """The stages that one call made."""
+    """The stages that one call of the user's made. Upstream expands some calls into several."""
 
     name: str
     role: Role

@@ -87,6 +87,15 @@ class Stage:
     def name(self) -> str:
         return self.spec.name
 
+    @property
+    def shown_name(self) -> str:
+        """For messages. A stage that we made for the user's dataset goes by that dataset's name."""
+        return str(vars(self.pipe).get("shown_as", self.name))
+
+    @property
+    def cycles_for_ever(self) -> bool:
+        return self.spec.role is Role.CYCLE and vars(self.pipe).get("count", 0) is None
+
 
 @dataclass(frozen=True, eq=False)
 class Graph:

@@ -107,6 +107,11 @@ class Spec:
     reads_streams: bool = False
     unpacks_archives: bool = False
 
+    @property
+    def only_passes_on(self) -> bool:
+        """Like `prefetch`, `pin_memory` and `fullsync`, it may stand after the workers and change nothing."""
+        return (self.reads_in_thread or self.syncs_ranks) and not self.opaque
+
 
 def same(pipe: Any, inputs: Sequence[Any]) -> Any:
     """The length of the first input. Any other input is a table to look things up in."""

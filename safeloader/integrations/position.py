@@ -10,7 +10,7 @@ from typing import Any
 from torch.utils.data import DistributedSampler
 
 from safeloader.datasets.handles import parts
-from safeloader.datasets.indexed import Sampled
+from safeloader.datasets.indexed import SamplerIndices
 from safeloader.errors import ConfigError
 from safeloader.graph.plan import Plan
 from safeloader.loader import SafeDataLoader2
@@ -62,7 +62,9 @@ def plan_of(loader: SafeDataLoader2[Any]) -> Plan:
 def why_inexact_evaluation(loader: SafeDataLoader2[Any]) -> str | None:
     """The cause and the fix, if an evaluation on all ranks may not count each sample once."""
     plan, options, ranks = plan_of(loader), loader._options, ranks_of(loader)
-    samplers = (parts(stage.pipe.handle) for stage in plan.graph.stages if isinstance(stage.pipe, Sampled))
+    samplers = (
+        parts(stage.pipe.handle) for stage in plan.graph.stages if isinstance(stage.pipe, SamplerIndices)
+    )
     for _, each in chain.from_iterable(samplers):
         if isinstance(each, DistributedSampler) and each.total_size != len(each.dataset):  # type: ignore[arg-type]
             return (

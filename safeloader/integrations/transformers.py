@@ -13,7 +13,7 @@ import transformers
 from accelerate.utils import find_batch_size, gather_object, recursively_apply
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
-from safeloader.datasets.indexed import Batches, Indices, Sampled
+from safeloader.datasets.indexed import Batches, Indices, SamplerIndices
 from safeloader.datasets.order import Order
 from safeloader.errors import ConfigError, StateError
 from safeloader.graph.spec import Role
@@ -323,7 +323,7 @@ def _why_out_of_order(loader: SafeDataLoader2[Any], ranks: int) -> str | None:
     plan = plan_of(loader)
     topology, sharding = plan.topology, plan.sharding
     for stage in plan.graph.stages:
-        if isinstance(stage.pipe, Sampled):
+        if isinstance(stage.pipe, SamplerIndices):
             return "a sampler chooses the order"
         if isinstance(stage.pipe, Packer):
             return "pack puts several samples in one row"

@@ -1,15 +1,29 @@
-"""NumPy arrays and memory maps, handled without importing NumPy."""
+"""Tensors, NumPy arrays and memory maps, handled without importing NumPy."""
 
 from __future__ import annotations
 
+import ctypes
 import mmap
 import sys
 from typing import Any
+
+import torch
 
 
 def is_array(value: object) -> bool:
     numpy = sys.modules.get("numpy")
     return numpy is not None and issubclass(type(value), numpy.ndarray)
+
+
+def is_dense_tensor(value: Any) -> bool:
+    """Whether it is an ordinary tensor on the CPU, whose bytes are all there is to it."""
+    is_plain = type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided
+    return is_plain and not (value.is_nested or value.is_quantized)
+
+
+def tensor_bytes(tensor: torch.Tensor) -> bytes:
+    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    return ctypes.string_at(dense.data_ptr(), dense.nbytes)
 
 
 def is_read_only(value: Any) -> bool:

@@ -356,12 +356,7 @@ class _Copier:
 
 
 def _is_large_tensor(value: Any) -> bool:
-    is_plain = type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided
-    return (
-        is_plain
-        and not (value.is_quantized or value.is_nested or value.is_shared())
-        and value.nbytes >= 1 << 20
-    )
+    return arrays.is_dense_tensor(value) and not value.is_shared() and value.nbytes >= 1 << 20
 
 
 def _is_leftover_iterator(value: object) -> bool:
@@ -385,9 +380,6 @@ def _finished_generator() -> Iterator[Any]:
     generator: Iterator[Any] = (each for each in range(0))
     next(generator, None)
     return generator
-
-
-# Which of the template's large data a working copy may share, because a run cannot change it.
 
 
 def unchanging_data(graph: Graph, large_data: dict[int, list[object]], topology: Topology) -> list[object]:

@@ -27,8 +27,6 @@ from safeloader.rng import generator_at, global_generators
 from safeloader.upstream import stages
 from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe
 
-# Point at the part of an object that makes an operation on the whole fail.
-
 
 def find_culprit(value: object, attempt: Callable[[object], object]) -> tuple[str, object] | None:
     """The path to the innermost part on which `attempt` raises, and that part."""

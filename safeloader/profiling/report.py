@@ -8,7 +8,7 @@ import textwrap
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from safeloader.graph.drawing import Mark, as_graphviz, printable
+from safeloader.graph.drawing import Note, as_graphviz, printable
 from safeloader.graph.plan import Plan
 
 _HEADINGS = ("stage", "process", "share", "seconds", "cpu", "waiting", "items in", "items out", "code")
@@ -93,7 +93,7 @@ class Profile:
         """The pipeline as a `graphviz.Digraph`, with each stage shaded by its share of the time."""
         planned = {stage.step: stage for stage in self.stages if stage.step is not None}
         marks = {
-            step: [Mark(f"{stage.share:.0%}, {stage.seconds:.2f} s", "#303840")]
+            step: [Note(f"{stage.share:.0%}, {stage.seconds:.2f} s", "#303840")]
             for step, stage in planned.items()
         }
         drawing = as_graphviz(self.plan.flow, self.plan.topology.workers, marks)

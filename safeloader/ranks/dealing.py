@@ -57,7 +57,7 @@ def hosts_of(streams: int, workers: Sequence[int], position: int = 0) -> list[in
 
 
 @dataclass(frozen=True)
-class Block:
+class Steps:
     """The steps that the ranks can take with what they have read."""
 
     steps: int
@@ -80,7 +80,7 @@ class Deal:
             return taken(position + self.ranks, lengths)
         return [-(-(position + self.ranks) // len(lengths))] * len(lengths)
 
-    def block(self, position: int, read: Sequence[int], lengths: Lengths, most_moved: int) -> Block:
+    def block(self, position: int, read: Sequence[int], lengths: Lengths, most_moved: int) -> Steps:
         """What follows `position`, once each stream has been read as far as `read` says."""
         streams = len(lengths)
         in_place = 0
@@ -88,12 +88,12 @@ class Deal:
             turn = min(read)
             in_place = (turn * streams + (read.index(turn) if self.balanced else 0) - position) // self.ranks
         if in_place > 0:
-            return Block(in_place, moves=False, ends=False)
+            return Steps(in_place, moves=False, ends=False)
         known, complete = self._known(read, lengths)
         steps, rest = divmod(max(known - position, 0), self.ranks)
         if steps:
-            return Block(min(steps, max(most_moved // self.ranks, 1)), moves=True, ends=False)
-        return Block(0, moves=False, ends=complete, left_over=rest)
+            return Steps(min(steps, max(most_moved // self.ranks, 1)), moves=True, ends=False)
+        return Steps(0, moves=False, ends=complete, left_over=rest)
 
     def routes(self, position: int, steps: int, lengths: Lengths) -> Iterator[tuple[int, int]]:
         """For each item of these steps, in order, its stream and the rank that gets it."""

@@ -24,8 +24,6 @@ import torch.distributed as dist
 from safeloader.errors import RankError
 from safeloader.ranks.rendezvous import Absence, connect, named
 
-# Collectives of bytes on a gloo group, which can be waited for in short steps.
-
 # gloo's own all-gather is a ring, with a step for each rank and a message for each pair of ranks. Larger
 # groups gather on their first rank, which broadcasts along a tree.
 RING_RANKS = 4
@@ -33,7 +31,7 @@ _STEP = timedelta(milliseconds=100)  # A wait inside torch does not see Ctrl-C.
 
 
 class Collective:
-    """It starts when it is made, and owns the tensors that gloo's threads work on."""
+    """An exchange of bytes that can be waited for in short steps. It owns the tensors that gloo works on."""
 
     _works: list[Any]
     _received: torch.Tensor

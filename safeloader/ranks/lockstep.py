@@ -18,9 +18,7 @@ from safeloader.ranks.parallel import compared_with_peers
 from safeloader.ranks.read_ahead import ReadAhead, pack, unpack
 from safeloader.rng import StageGenerators
 from safeloader.upstream.api import IterDataPipe
-from safeloader.workers.launching import Merge
-
-# Share each rank's marks with the others, seldom enough to cost under 1% of the time.
+from safeloader.workers.pool import Merge
 
 _SHORTEST_INTERVAL = 0.2
 _INTERVAL_IN_COSTS = 200
@@ -41,7 +39,10 @@ class Shared(Protocol):
 
 
 class Sharing:
-    """The ranks vote with each block of items, so that all of them share at the same block."""
+    """Shares each rank's marks with the others, seldom enough to cost under 1% of the time.
+
+    The ranks vote with each block of items, so that all of them share at the same block.
+    """
 
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
@@ -64,12 +65,10 @@ class Sharing:
         self._due = now + max(_SHORTEST_INTERVAL, _INTERVAL_IN_COSTS * (now - start))
 
 
-# One rank's part in an epoch: read its streams, agree on a block of steps, and pass items where needed.
-
 _MOST_MOVED = 2048  # Items in one block, on all ranks together.
 
 
-class Source(NamedTuple):
+class RankSource(NamedTuple):
     """What a rank reads: one stream, or several in turn."""
 
     streams: Sequence[int]
@@ -98,7 +97,7 @@ class Dealer:
     def __init__(
         self,
         ranks: Ranks,
-        sources: Sequence[Source],
+        sources: Sequence[RankSource],
         hosts: Sequence[int],
         lengths: list[int | None],
         position: int,
@@ -216,7 +215,7 @@ class Lockstep(OwnIteration, IterDataPipe[Any]):
             items = iter(self.datapipe) if self.generators is None else self._alone()
         return compared_with_peers(items, self.ranks)
 
-    def deal(self, sources: list[Source]) -> Generator[Any, None, Dealer]:
+    def deal(self, sources: list[RankSource]) -> Generator[Any, None, Dealer]:
         dealer = Dealer(self.ranks, sources, self.hosts, self.lengths, self.start, balanced=self.balanced)
         yield from dealer.items(self._sharing, self.shared)
         read = {
@@ -244,7 +243,7 @@ class Lockstep(OwnIteration, IterDataPipe[Any]):
 
     def _in_step(self) -> Iterator[Any]:
         source = ReadAhead(self.datapipe, self._reading)
-        dealer = yield from self.deal([Source([self.ranks.rank], source)])
+        dealer = yield from self.deal([RankSource([self.ranks.rank], source)])
         if any(dealer.surplus):
             self._judge(dealer.surplus, dealer.position // self.ranks.size, source)
 

@@ -20,11 +20,10 @@ from torch.utils.data import DataChunk
 
 from safeloader.errors import ConfigError
 from safeloader.graph.model import build_graph
+from safeloader.isolation.arrays import is_dense_tensor
 from safeloader.rng import drawn_since, global_states
 from safeloader.upstream.api import DataPipe
-from safeloader.workers.launching import Merge
-
-# Keep an item as it was yielded, since a stage may refill the same object for the next one.
+from safeloader.workers.pool import Merge
 
 _IMMUTABLE = frozenset({int, float, complex, bool, str, bytes, type(None), range, torch.dtype, torch.Size})
 # In bytes, of which a Python object counts as many as take as long to copy. This much takes about as long
@@ -38,8 +37,8 @@ class NotCheap(Exception):
 
 
 def cheap_copy(item: Any) -> Any:
-    """A deep copy of small, plain data."""
-    return item if type(item) in _IMMUTABLE else _Copier().copy(item)
+    """A deep copy of small, plain data, since a stage may refill the same object for its next item."""
+    return item if type(item) in _IMMUTABLE else _ItemCopier().copy(item)
 
 
 def pack(item: Any) -> bytes:
@@ -77,7 +76,7 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-class _Copier:
+class _ItemCopier:
     def __init__(self) -> None:
         self._left = _BUDGET
         self._copies: dict[int, Any] = {}
@@ -125,12 +124,7 @@ class _Copier:
 
 
 def _is_plain_tensor(value: Any) -> bool:
-    return (
-        type(value) is torch.Tensor
-        and value.is_cpu
-        and value.layout is torch.strided
-        and not (value.requires_grad or value.is_nested or vars(value))
-    )
+    return is_dense_tensor(value) and not (value.requires_grad or vars(value))
 
 
 _BLOCK_ITEMS = 1024

@@ -23,8 +23,6 @@ from torch.distributed.distributed_c10d import _get_default_store
 
 from safeloader.errors import RankError, warn_user
 
-# The job's key-value store, through which ranks reach one another without a collective.
-
 _MOST_NAMED = 16
 
 

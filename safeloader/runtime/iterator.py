@@ -132,11 +132,6 @@ def _mention_skipping(error: Exception) -> None:
         explain(error, SKIPPING_HINT)
 
 
-# The iterator that the user holds.
-#
-# Its ordinary path runs no `__next__` written in Python, which would cost a quarter of a light pipeline's
-# speed. It changes its class to get one when it is limited, paused or invalidated.
-
 T_co = TypeVar("T_co", covariant=True)
 
 

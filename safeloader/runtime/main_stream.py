@@ -34,8 +34,8 @@ from safeloader.ranks.lockstep import Lockstep
 from safeloader.rng import generators_untouched
 from safeloader.runtime.supervised import InProcessEnd
 from safeloader.upstream.api import DATAPIPE_TYPES, DataPipe, IterDataPipe
-from safeloader.workers.launching import Merge
 from safeloader.workers.passes import Merged
+from safeloader.workers.pool import Merge
 
 _MOST_AHEAD = 4096  # More items than the lockstep holds.
 
@@ -94,8 +94,7 @@ class MainStream:
         self.is_prefetched = self._end is not None and self._end.prefetch > 0
         self.has_threads = self.is_prefetched or any(stage.spec.reads_in_thread for stage in stages)
         self.only_passes_on = isinstance(stages[0].pipe, Merge) and all(
-            (stage.spec.reads_in_thread or stage.spec.syncs_ranks) and not stage.spec.opaque
-            for stage in stages[1:]
+            stage.spec.only_passes_on for stage in stages[1:]
         )
         reads_in_thread = any(stage.spec.reads_in_thread for stage in stages)
         self.hides_count_in_thread = reads_in_thread and not self.only_passes_on

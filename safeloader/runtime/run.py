@@ -24,7 +24,7 @@ from safeloader.graph.model import OPERATIONS
 from safeloader.graph.plan import Axis
 from safeloader.options import Options
 from safeloader.ranks.group import destroy_group
-from safeloader.ranks.lockstep import Lockstep, Source
+from safeloader.ranks.lockstep import Lockstep, RankSource
 from safeloader.ranks.read_ahead import ReadAhead
 from safeloader.ranks.service import Distributed
 from safeloader.rng import StageGenerators
@@ -211,12 +211,12 @@ class Run:
                 return pool.skip(count, on_progress)
             return main.skip(count, self._counters, self._noting_progress(on_progress))
 
-    def source(self) -> Source:
+    def source(self) -> RankSource:
         """Its items, for a lockstep that stands outside its graph."""
         ahead = ReadAhead(
             self.output if self.lockstep is None else self.lockstep.datapipe, self.as_stages, self.items
         )
-        return Source(self.sequences, ahead, self.lengths if len(self.sequences) > 1 else None)
+        return RankSource(self.sequences, ahead, self.lengths if len(self.sequences) > 1 else None)
 
     def lengths(self) -> list[int | None]:
         assert self.pool is not None

@@ -35,18 +35,15 @@ from safeloader.upstream.api import (
 from safeloader.upstream.loading import with_callers_settings
 from safeloader.upstream.operations import Overlay
 from safeloader.upstream.services import Pausable, arguments_of
-from safeloader.workers.launching import Launcher
-from safeloader.workers.pool import Pool
+from safeloader.workers.pool import Launcher, Pool
 from safeloader.workers.supervisor import Supervisor
-
-# Give effect to the prefetch count and reset function that upstream ignores without workers.
 
 _ITEM, _END, _ERROR = range(3)
 _STOP_SECONDS = 3
 
 
 class InProcessEnd(OwnIteration, IterDataPipe[Any]):
-    """The last stage of a pipeline that runs in the main process."""
+    """The last stage without workers. It applies the prefetching and reset hook that upstream ignores."""
 
     def __init__(self, datapipe: DataPipe, prefetch: int, hook_name: str, reset_fn: Any) -> None:
         self.datapipe = datapipe
@@ -54,7 +51,7 @@ class InProcessEnd(OwnIteration, IterDataPipe[Any]):
         self._hook_name = hook_name
         self._reset_fn = reset_fn
         self.epoch_pipe: Callable[[], Any] = lambda: datapipe
-        self._reader: _Reader | None = None
+        self._reader: _Prefetcher | None = None
 
     def begin_epoch(self, seeds: Any) -> None:
         pipe = call_hook(self._hook_name, self._reset_fn, self.datapipe, WorkerInfo(1, 0), seeds)
@@ -65,7 +62,7 @@ class InProcessEnd(OwnIteration, IterDataPipe[Any]):
         items: Iterator[Any] = iter(self.epoch_pipe())
         if not self.prefetch:
             return items
-        self._reader = _Reader(items, self.prefetch)
+        self._reader = _Prefetcher(items, self.prefetch)
         return self._reader.items()
 
     def fill(self) -> None:
@@ -79,7 +76,7 @@ class InProcessEnd(OwnIteration, IterDataPipe[Any]):
             reader.stop(seconds)
 
 
-class _Reader:
+class _Prefetcher:
     """Unlike upstream's `prefetch`, it sleeps when idle, and delivers an item that is an exception."""
 
     def __init__(self, source: Iterator[Any], count: int) -> None:

@@ -22,8 +22,7 @@ def epoch_length(
     lengths = [counter.on_rank(each) for each in ranks]
     for length in lengths:
         if isinstance(length, Hidden):
-            name = vars(length.by.pipe).get("shown_as", length.by.name)
-            raise TypeError(f"The loader has no length: {name} {length.why}. {_HINT}")
+            raise TypeError(f"The loader has no length: {length.by.shown_name} {length.why}. {_HINT}")
     if len(ranks) > 1 and not counter.divides_ranks:
         raise TypeError(
             f"The loader has no length: no sharder divides the ranks, so each may have its own data. {_HINT}"

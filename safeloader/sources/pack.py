@@ -28,6 +28,7 @@ with contextlib.suppress(ImportError):  # `pack` names the extra that brings it.
 Row = dict[str, torch.Tensor]
 BUFFER = 512  # The documents among which `split=False` looks for one that fits.
 _IGNORED_LABEL = -100
+_MOST_EMPTY = 100_000
 
 
 def pack(documents: IterDataPipe[Any], length: int, *, split: bool = True, pad: int = 0) -> IterDataPipe[Row]:
@@ -75,6 +76,7 @@ class Rows:
         self._pipe, self._source = pipe, origins
         self._parts: list[tuple[Document, int, int]] = []
         self._names: Any = None
+        self._empty = 0
         self._positions = np.arange(pipe.length, dtype=np.int64)
 
     def document(self, item: Any) -> Document:
@@ -85,6 +87,12 @@ class Rows:
             raise ValueError(
                 f"A document has {size:,} tokens, and pack(split=False) makes rows of {length:,}. Truncate "
                 "it when you tokenize, or skip it with max_skipped."
+            )
+        self._empty = 0 if size else self._empty + 1
+        if self._empty > _MOST_EMPTY:  # An endless input of them would never fill a row.
+            raise ConfigError(
+                f"pack has read {_MOST_EMPTY:,} documents in a row without a token. Check the tokenizer, or "
+                "filter empty documents out."
             )
         if fields.keys() != self._names:
             if self._names:
@@ -152,7 +160,9 @@ def _array_of(name: str, values: Any) -> Any:
             return np.frombuffer(struct.pack(f"{len(values)}q", *values), np.int64)
         except struct.error:
             pass
-    array = values.numpy() if type(values) is torch.Tensor else np.asarray(values)
+    if isinstance(values, torch.Tensor):  # NumPy has no bfloat16.
+        values = (values.float() if values.dtype is torch.bfloat16 else values).numpy(force=True)
+    array = np.asarray(values)
     kind = array.dtype.kind
     if array.ndim != 1 or (len(array) and kind not in ("iu" if name == "input_ids" else "iubf")):
         shape = f" of shape {array.shape} and type {array.dtype}" if array.ndim else ""

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from safeloader.errors import raise_if_from_handler
-from safeloader.storage.remote import Buffered, HttpBody, describe_fsspec
+from safeloader.storage.remote import BufferedRemote, HttpBody, describe_fsspec
 from safeloader.storage.streams import unwrapped
 
 _BLOCK = 1 << 14
@@ -57,7 +57,7 @@ def identify(name: str, stream: Any, *, content: bool = True) -> Identity:
     file = unwrapped(stream)
     if isinstance(file, io.TextIOWrapper):
         file = file.buffer
-    if isinstance(file, HttpBody | Buffered):
+    if isinstance(file, HttpBody | BufferedRemote):
         first = file.reader.opened()
         size, version = first.size, first.version
     elif isinstance(file, io.BytesIO):

@@ -24,7 +24,7 @@ _WEAK_KEYS = ("LastModified", "Last-Modified", "mtime")
 
 
 @dataclass(frozen=True)
-class Connection:
+class RemoteConnection:
     """One opening of a remote file. `start` is the offset asked for, or 0 if the server cannot do that."""
 
     read: Callable[[int], bytes]
@@ -52,19 +52,19 @@ class ResumingReader(io.RawIOBase):
     section 15.3.7.3). Otherwise the bytes that were already read are fetched again and compared.
     """
 
-    def __init__(self, name: str, connect: Callable[[int], Connection], retries: int) -> None:
+    def __init__(self, name: str, connect: Callable[[int], RemoteConnection], retries: int) -> None:
         self.name = name
         self.jumps = False  # Whether to count as seekable even if each seek takes a new connection.
         self._connect = connect
         self._retries = retries
-        self._first: Connection | None = None
-        self._connection: Connection | None = None
+        self._first: RemoteConnection | None = None
+        self._connection: RemoteConnection | None = None
         self._offset = 0
         self._checked_from = 0  # Where the last jump went.
         self._checksum = 0  # Of the bytes read since then, if there may be retries.
         self._failure: Exception | None = None
 
-    def opened(self) -> Connection:
+    def opened(self) -> RemoteConnection:
         """The first connection, which is made now if there has been none."""
         if self._first is None:
             attempt(self._reconnect, self._retries, self.name)
@@ -149,7 +149,7 @@ class ResumingReader(io.RawIOBase):
             self._checksum = zlib.crc32(data, self._checksum)
         return data
 
-    def _reconnect(self) -> Connection:
+    def _reconnect(self) -> RemoteConnection:
         version = self._first and self._first.strong_version
         try:
             if version:
@@ -167,7 +167,7 @@ class ResumingReader(io.RawIOBase):
             raise
         return connection
 
-    def _open_at(self, offset: int) -> Connection:
+    def _open_at(self, offset: int) -> RemoteConnection:
         self._disconnect()
         self._connection = connection = self._connect(offset)
         self._first = first = self._first or connection
@@ -176,7 +176,7 @@ class ResumingReader(io.RawIOBase):
                 raise self._changed()
         return connection
 
-    def _checksum_of(self, connection: Connection, count: int) -> int:
+    def _checksum_of(self, connection: RemoteConnection, count: int) -> int:
         """Read the next `count` bytes."""
         checksum = 0
         while count:
@@ -195,7 +195,7 @@ class ResumingReader(io.RawIOBase):
                 connection.close()
 
 
-class Buffered(io.BufferedReader):
+class BufferedRemote(io.BufferedReader):
     """A `ResumingReader` with fast lines, and with the attributes of the `original` that it replaces."""
 
     def __init__(self, reader: ResumingReader, original: Any) -> None:
@@ -259,7 +259,7 @@ def open_http(url: str, timeout: float | None, arguments: Mapping[str, Any], ret
             }
             return session.get(url, timeout=timeout, stream=True, **settings)
 
-    def connect(offset: int) -> Connection:
+    def connect(offset: int) -> RemoteConnection:
         # A body that is compressed on its way has no stable offsets.
         ranged = offset and not has_own_range and not _is_encoded(answers[0].headers)
         response = get({"Range": f"bytes={offset}-"} if ranged else {})
@@ -283,7 +283,7 @@ def open_http(url: str, timeout: float | None, arguments: Mapping[str, Any], ret
         encoding = response.headers.get("Content-Encoding", "").lower()
         if encoding in ("gzip", "x-gzip", "deflate") and response.status_code == 200:
             read = _EncodedBody(read, encoding, size).read
-        return Connection(read, response.close, start, size, response.headers)
+        return RemoteConnection(read, response.close, start, size, response.headers)
 
     reader = ResumingReader(url, connect, retries)
     reader.opened()
@@ -335,7 +335,7 @@ def open_fsspec(
     for_text = {name: settings.pop(name) for name in names if name in settings}
     files: list[Any] = []
 
-    def connect(offset: int) -> Connection:
+    def connect(offset: int) -> RemoteConnection:
         filesystem, path = fsspec.core.url_to_fs(url, **for_connection)
         if files:
             filesystem.invalidate_cache(path)
@@ -344,19 +344,19 @@ def open_fsspec(
         if is_gzipped_response(file):  # aiohttp would not notice a cut, so we ask for the raw bytes.
             file.close()
             file = filesystem.open(path, "rb", **settings, auto_decompress=False)
-            return Connection(_EncodedBody(file.read, "gzip", None).read, file.close, 0, None, {})
+            return RemoteConnection(_EncodedBody(file.read, "gzip", None).read, file.close, 0, None, {})
         size, details = (None, {}) if settings.get("compression") else (_size(file), _details(file))
         if size is not None and not _version(details) and "http" in filesystem.protocol:
             details = filesystem.info(path)  # The file keeps only the size.
         # fsspec's streaming HTTP file claims to be seekable, and has no size.
         if not file.seekable() or (size is None and hasattr(file, "details")):
-            return Connection(file.read, file.close, 0, size, details)
+            return RemoteConnection(file.read, file.close, 0, size, details)
         file.seek(offset)
-        return Connection(file.read, file.close, offset, size, details, file.seek)
+        return RemoteConnection(file.read, file.close, offset, size, details, file.seek)
 
     reader = ResumingReader(url, connect, retries)
     reader.opened()
-    binary: Any = Buffered(reader, files[0])
+    binary: Any = BufferedRemote(reader, files[0])
     if is_gzipped_response(files[0]):
         binary = gzip.GzipFile(fileobj=binary)
     return binary if "b" in mode else io.TextIOWrapper(binary, **for_text)

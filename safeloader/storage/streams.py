@@ -1,4 +1,4 @@
-"""Read any stream at an offset (`Window`), or save a position in it and return there (`Cursor`)."""
+"""Read any stream at an offset (`ByteWindow`), or save a position in it and return there (`Cursor`)."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from typing import Any
 
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
-from safeloader.storage.remote import Buffered, HttpBody
+from safeloader.storage.remote import BufferedRemote, HttpBody
 
 CHUNK = 1 << 17
 _DECOMPRESSORS = ("gzip", "bz2", "lzma", "compression")
-_EXACT_TELL = (io.BufferedReader, io.BytesIO, io.StringIO, io.TextIOWrapper, Buffered)
+_EXACT_TELL = (io.BufferedReader, io.BytesIO, io.StringIO, io.TextIOWrapper, BufferedRemote)
 
 
 def unwrapped(stream: Any) -> Any:
@@ -33,7 +33,7 @@ def _is_local(file: Any) -> bool:
     return type(file) is io.BufferedReader and type(file.raw) is io.FileIO and file.seekable()
 
 
-class Window:
+class ByteWindow:
     """The bytes of `stream` from where it stands now, which is offset 0. Threads may share it."""
 
     def __init__(self, stream: Any, may_seek: bool = True) -> None:
@@ -48,7 +48,7 @@ class Window:
         self._jump = getattr(file, "jump", None)
         self._origin = file.tell() if self.is_seekable or self._jump else 0
         # `read` would lose the bytes that arrived before an error, and `read1` does not.
-        partial = self._jump or isinstance(file, Buffered) or _is_decompressor(file)
+        partial = self._jump or isinstance(file, BufferedRemote) or _is_decompressor(file)
         self._read = file.read1 if partial else file.read
         self._buffer = b""
         self._start = 0
@@ -108,9 +108,9 @@ class Window:
 
 
 class View(io.RawIOBase):
-    """A file with a position of its own, over a `Window`."""
+    """A file with a position of its own, over a `ByteWindow`."""
 
-    def __init__(self, window: Window, offset: int = 0) -> None:
+    def __init__(self, window: ByteWindow, offset: int = 0) -> None:
         self._window = window
         self._offset = offset
 
@@ -142,7 +142,7 @@ class Cursor:
         file = unwrapped(stream)
         if isinstance(file, HttpBody) and not file.is_encoded:
             file.reader.jumps = True
-            file = Buffered(file.reader, file)
+            file = BufferedRemote(file.reader, file)
         self.file = file
         # Another class may keep lines in a buffer that its `tell` does not count.
         self._is_known = type(file) in _EXACT_TELL or _is_decompressor(file) or _is_sized_fsspec_file(file)

@@ -22,7 +22,7 @@ from zlib import adler32
 from torch.utils.data.datapipes.utils.common import StreamWrapper
 
 from safeloader.storage.compression import TrailingDataError, compression_of, decompressed
-from safeloader.storage.streams import CHUNK, View, Window
+from safeloader.storage.streams import CHUNK, ByteWindow, View
 from safeloader.upstream.operations import Overlay
 
 BLOCK = 512
@@ -237,11 +237,11 @@ class TarReader:
         return damaged(self._archive, what)
 
 
-def open_window(stream: Any, mode: str) -> Window:
+def open_window(stream: Any, mode: str) -> ByteWindow:
     """The archive's bytes, decompressed as `tarfile.open(mode=mode)` would."""
     if not (match := re.fullmatch(r"r?([:|])(.*)|r", mode)):
         raise ValueError(f"load_from_tar needs a mode for reading, such as 'r:*', and was given {mode!r}")
-    window = Window(stream)
+    window = ByteWindow(stream)
     compression = "*" if mode == "r" else match[2] or "tar"
     if compression == "tar":
         return window
@@ -252,7 +252,7 @@ def open_window(stream: Any, mode: str) -> Window:
     file = decompressed(View(window), found if compression == "*" else compression)
     if compression not in ("*", found):
         raise tarfile.ReadError(f"not a {compression} file")
-    return Window(file, window.is_seekable)  # GzipFile calls itself seekable on any stream.
+    return ByteWindow(file, window.is_seekable)  # GzipFile calls itself seekable on any stream.
 
 
 class _Unusual(Exception):

@@ -17,11 +17,12 @@ from safeloader.engine.skips import Skip
 from safeloader.engine.taps import Peers, Sampled
 from safeloader.workers.process import Child
 
-# The merge order: one item from each worker in turn, passing over those that have finished.
-
 
 def shares(count: int, lengths: Sequence[float]) -> list[int]:
-    """How many of the first `count` merged items each worker supplied. A length may be infinite."""
+    """How many of the first `count` merged items each worker supplied. A length may be infinite.
+
+    The merge takes one item from each worker in turn, and passes over those that have finished.
+    """
     rounds, rest = divmod(count, len(lengths))
     if min(lengths) > rounds:
         return [rounds + (worker < rest) for worker in range(len(lengths))]
@@ -111,7 +112,7 @@ class Lane:
 
 
 @dataclass(eq=False)
-class Pass:
+class WorkerPass:
     """One reading of the pipeline. An epoch has several if a stage in the main process cycles over it."""
 
     number: int

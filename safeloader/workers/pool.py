@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from functools import partial
 from time import monotonic
+from types import SimpleNamespace
 from typing import Any
 
 from safeloader.channel.chunks import Window
@@ -20,20 +21,32 @@ from safeloader.channel.messages import (
     Noted,
     Progressed,
     Reseed,
-    Skip,
+    SkipTo,
 )
+from safeloader.engine.hooks import OwnIteration
 from safeloader.engine.marks import Bookmark, Leaving, Mark, MarkLog
 from safeloader.engine.origins import Counts, SourceLog, Unwrapper
 from safeloader.engine.runner import Reseeding, Started
 from safeloader.engine.taps import Sampled
+from safeloader.graph.model import OPERATIONS
 from safeloader.isolation.pickling import dumps
 from safeloader.options import Options
-from safeloader.workers.passes import NOTHING_MERGED, EpochOrders, Lane, Merged, Pass, shares, turn_order
+from safeloader.upstream.api import DataPipe, IterDataPipe, WorkerInfo
+from safeloader.upstream.operations import launching
+from safeloader.workers.passes import (
+    NOTHING_MERGED,
+    EpochOrders,
+    Lane,
+    Merged,
+    WorkerPass,
+    shares,
+    turn_order,
+)
 from safeloader.workers.process import Child
-from safeloader.workers.producer import Job
+from safeloader.workers.producer import DISPATCH_WINDOW, Job
 from safeloader.workers.requests import Recovery, Reported, Requests
 from safeloader.workers.supervisor import Supervisor, stop
-from safeloader.workers.worker import Dispatcher
+from safeloader.workers.worker import Dispatcher, Worker
 
 _CHECK_SECONDS = 0.2  # How long items that are already here may hide a death.
 _READ_AGAIN = (
@@ -127,7 +140,7 @@ class Pool:
         while True:
             # Each worker that turns out to be short raises the others' shares.
             wanted = lengths if count == math.inf else shares(int(count), lengths)
-            skips = (Skip(total, 0 if count == math.inf else int(total)) for total in wanted)
+            skips = (SkipTo(total, 0 if count == math.inf else int(total)) for total in wanted)
             requests = dict(zip(self.workers, skips, strict=True))
             reached = self._supervised(partial(self._requests.skip, requests))
             for index, (lane, total) in enumerate(zip(current.workers, reached.values(), strict=True)):
@@ -274,7 +287,7 @@ class Pool:
                 )
                 for child, begin in begins.items()
             }
-            current = Pass(number, lanes, [lanes[worker] for worker in self.workers])
+            current = WorkerPass(number, lanes, [lanes[worker] for worker in self.workers])
             self._turns.clear()
             try:
                 if not self.supervisor.is_sound:
@@ -292,7 +305,7 @@ class Pool:
             if started and not self._passes[-1].lanes[child].marks:
                 self._passes[-1].lanes[child].marks.add(started.mark)
 
-    def _unpack(self, current: Pass, worker: Child, lane: Lane) -> bool:
+    def _unpack(self, current: WorkerPass, worker: Child, lane: Lane) -> bool:
         """False at the worker's end."""
         while not (current.abandoned or lane.ended or worker.receiver.arrived):
             if worker.job.options.shares_process:
@@ -348,5 +361,62 @@ class Pool:
         return self._supervised(partial(self._requests.ask, requests))
 
     @property
-    def _passes(self) -> list[Pass]:
+    def _passes(self) -> list[WorkerPass]:
         return self._recovery.passes
+
+
+class Merge(OwnIteration, IterDataPipe[Any]):
+    """Answers the calls that upstream's multiprocessing service makes on its own merging stage."""
+
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
+
+    def items(self) -> Iterator[Any]:
+        unwrapper = self.pool.unwrapper
+        return map(unwrapper, self.pool.items()) if unwrapper else self.pool.items()
+
+    def last_origin(self) -> Any:
+        return self.pool.unwrapper and self.pool.unwrapper.origins
+
+    def prefetch(self, buffer_size: int) -> Merge:
+        return self  # The workers' windows do the prefetching, with no thread here.
+
+    def reset_epoch(self, seed_generator: Any, iter_reset_fn: Any) -> None:
+        self.pool.begin_epoch(seed_generator, iter_reset_fn)
+
+
+_DEFAULT_PREFETCH = 10
+
+
+def window_for(workers: int, worker_prefetch: int, main_prefetch: int) -> Window:
+    if not worker_prefetch and not main_prefetch:
+        return Window(1, chunk_items=1)
+    is_default = worker_prefetch == main_prefetch == _DEFAULT_PREFETCH  # Other counts are the user's limit.
+    return Window(int(1 + worker_prefetch + -(-main_prefetch // workers)), grows=is_default)
+
+
+class Launcher:
+    """Stands in for the processes and queues that upstream's service makes, and gives them to a pool.
+
+    `streams` are the numbers of the service's workers that this rank runs, if not all.
+    """
+
+    def __init__(self, pool: Pool, arguments: dict[str, Any], streams: Container[int] | None) -> None:
+        self._pool, self._streams = pool, streams
+        self._init_fn = arguments["worker_init_fn"]
+        self._window = window_for(
+            arguments["num_workers"], arguments["worker_prefetch_cnt"], arguments["main_prefetch_cnt"]
+        )
+
+    def replacements(self) -> dict[str, object]:
+        return launching(OPERATIONS, self._worker, self._dispatcher, Merge(self._pool))
+
+    def _worker(self, context: Any, pipe: DataPipe, info: WorkerInfo, reset_fn: Any) -> Any:
+        if self._streams is not None and info.worker_id not in self._streams:
+            return SimpleNamespace(start=lambda: None)
+        job = Job(pipe, info, self._init_fn, reset_fn, self._pool.options)
+        return self._pool.add(Worker, context, job, self._window)
+
+    def _dispatcher(self, context: Any, pipe: DataPipe, info: WorkerInfo, reset_fn: Any) -> Any:
+        job = Job(pipe, info, None, reset_fn, self._pool.options)
+        return self._pool.add(Dispatcher, context, job, DISPATCH_WINDOW)

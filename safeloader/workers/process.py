@@ -25,8 +25,6 @@ from safeloader.workers import startup
 from safeloader.workers.host import Host, Hosted
 from safeloader.workers.producer import Job
 
-# Put off the program's signal handlers while a process is started or reaped.
-
 _libc = ctypes.CDLL(None)
 _SIGACTION_BYTES = 256  # More than any system's struct takes.
 

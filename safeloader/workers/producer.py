@@ -22,7 +22,7 @@ from safeloader.channel.messages import (
     Reseed,
     Settle,
     Settled,
-    Skip,
+    SkipTo,
     Warned,
 )
 from safeloader.engine import skips
@@ -208,12 +208,12 @@ class Producer:
         self.running = False
         return Settled(self.stream.leave(leaving), self.stream.depends_on_taken)
 
-    def skip(self, message: Skip) -> int | None:
+    def skip(self, message: SkipTo) -> int | None:
         """None if there is no answer to give."""
         raise NotImplementedError
 
     def obey(self, message: Any, connection: Connection) -> None:
-        if not isinstance(message, Begin | Reseed | Settle | Control | Skip):
+        if not isinstance(message, Begin | Reseed | Settle | Control | SkipTo):
             self.handle(message, connection)
             return
         result: object = None

@@ -1,6 +1,6 @@
 """Ask the workers something, and bring a dead one's replacement to where it was.
 
-A restart sends the same requests as a resume: `Begin` with a bookmark, and then `Skip`.
+A restart sends the same requests as a resume: `Begin` with a bookmark, and then `SkipTo`.
 """
 
 from __future__ import annotations
@@ -10,9 +10,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from safeloader.channel.failures import rebuild
-from safeloader.channel.messages import Begin, Done, End, Go, Settle, Skip, Warned
+from safeloader.channel.messages import Begin, Done, End, Go, Settle, SkipTo, Warned
 from safeloader.errors import StateError, WorkerError, warn_user
-from safeloader.workers.passes import EpochOrders, Pass
+from safeloader.workers.passes import EpochOrders, WorkerPass
 from safeloader.workers.process import Child
 from safeloader.workers.supervisor import ProcessDied, Supervisor
 
@@ -65,7 +65,7 @@ class Requests:
                 return {child: self._answers[child] for child in requests}
             self.listen(silent)
 
-    def skip(self, requests: Mapping[Child, Skip]) -> dict[Child, int]:
+    def skip(self, requests: Mapping[Child, SkipTo]) -> dict[Child, int]:
         """How many items each worker has passed over."""
         reached = self.ask(requests)
         for worker, request in requests.items():
@@ -75,11 +75,11 @@ class Requests:
                     raise Reported(rebuild(message.failure))
         return reached
 
-    def go(self, current: Pass, workers: Sequence[Child]) -> None:
+    def go(self, current: WorkerPass, workers: Sequence[Child]) -> None:
         for worker in workers:
             worker.line.send(Go(current.number))
 
-    def settle(self, current: Pass, group: Sequence[Child]) -> None:
+    def settle(self, current: WorkerPass, group: Sequence[Child]) -> None:
         """Have `group` leave the pass as planned, and note what it carries over."""
         lanes, dispatcher = current.lanes, self.dispatcher
         ends = [lane.marks.last for lane in lanes.values() if lane.ended]
@@ -119,15 +119,14 @@ class Requests:
         self._supervisor.raise_if_dead()
 
 
-# Replace workers that die, and bring the new ones to where the old ones were.
-#
-# A restart sends the same requests as a resume: `Begin` with a bookmark, and then `Skip`.
-
 T = TypeVar("T")
 
 
 class Recovery:
-    """Runs the pool's steps. `after_step` is called when one has succeeded."""
+    """Runs the pool's steps, and replaces the workers that die in them.
+
+    `after_step` is called when a step has succeeded.
+    """
 
     def __init__(
         self,
@@ -136,7 +135,7 @@ class Recovery:
         after_step: Callable[[], object],
         orders: Callable[[], EpochOrders],
     ) -> None:
-        self.passes: list[Pass] = []  # The current one, after those that a replacement must read first.
+        self.passes: list[WorkerPass] = []  # The current one, after those that a replacement must read first.
         self._supervisor, self._requests = supervisor, requests
         self._after_step, self._orders = after_step, orders
 
@@ -199,10 +198,10 @@ class Recovery:
             child.is_new = False
         self._supervisor.lost = []
 
-    def _catch_up(self, past: Pass, workers: list[Child]) -> None:
+    def _catch_up(self, past: WorkerPass, workers: list[Child]) -> None:
         lanes, cause, leaving_at = past.lanes, None, self._orders().leaving_at()
         totals = {
-            each: Skip(math.inf if lane.ended else lane.taken, past.delivered_by(lane, leaving_at))
+            each: SkipTo(math.inf if lane.ended else lane.taken, past.delivered_by(lane, leaving_at))
             for each, lane in lanes.items()
             if each in workers
         }

@@ -12,7 +12,7 @@ from safeloader.channel import connection as connections
 from safeloader.channel.chunks import Receiver, Sender, Window
 from safeloader.channel.connection import Connection, Line
 from safeloader.channel.failures import Failure, plainly, rebuild
-from safeloader.channel.messages import Begin, End, Go, Leave, Settled, Skip, Taken
+from safeloader.channel.messages import Begin, End, Go, Leave, Settled, SkipTo, Taken
 from safeloader.datasets.handles import handles_in, separate_file_offsets
 from safeloader.engine.hooks import OwnIteration, call_hook
 from safeloader.engine.marks import Leaving, Mark
@@ -197,7 +197,7 @@ class Worker(Producer):
         elif isinstance(message, Go):
             self.running = not self._finished
 
-    def skip(self, message: Skip) -> int | None:
+    def skip(self, message: SkipTo) -> int | None:
         sender, total = self.senders[0], message.total
         sender.delivered = max(sender.delivered, message.delivered)
         if not self._finished:

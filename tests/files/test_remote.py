@@ -14,7 +14,7 @@ import pytest
 
 from safeloader import StateError, from_files
 from safeloader.cli import main
-from safeloader.sources.files.access import DiskCache
+from safeloader.sources.files.access import RangeCache
 
 from tests.files.shards import (
     MAIN_SUFFIXES,
@@ -173,7 +173,7 @@ def test_the_cache_keeps_to_its_limit(data, server, cache):
 
 
 def test_the_cache_evicts_what_was_used_longest_ago(data):
-    cache = DiskCache(str(data), 350)
+    cache = RangeCache(str(data), 350)
     for key in "abc":
         cache.put(key, key.encode() * 100)
     assert cache.get("a", 100) == b"a" * 100
@@ -184,7 +184,7 @@ def test_the_cache_evicts_what_was_used_longest_ago(data):
 
 def test_the_cache_survives_writers_that_are_killed(data):
     size = 1 << 18
-    cache = DiskCache(str(data), 5 * size)
+    cache = RangeCache(str(data), 5 * size)
 
     def fill(started):
         for count in itertools.count():

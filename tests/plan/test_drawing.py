@@ -3,7 +3,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from safeloader.graph.drawing import Mark, as_graphviz, as_tree
+from safeloader.graph.drawing import Note, as_graphviz, as_tree
 from safeloader.graph.placement import Topology
 from safeloader.graph.plan import Plan
 
@@ -17,7 +17,7 @@ def flow_of(pipe):
 
 def test_the_tree_groups_by_process_and_shows_a_shared_stage_once():
     pipe = InMainProcess(forked(dispatched(W(8)), lambda a, b: a.map(same).zip(b)))
-    assert as_tree(flow_of(pipe), 2, {0: [Mark("error[x]", "red")]}).splitlines() == [
+    assert as_tree(flow_of(pipe), 2, {0: [Note("error[x]", "red")]}).splitlines() == [
         "dispatching process",
         "     IterableWrapper  <- error[x]",
         "     sharding_round_robin_dispatch",

@@ -20,6 +20,21 @@ def packed(items, length, **options):
     return list(pack(IterableWrapper(items, deepcopy=False), length, **options))
 
 
+@BOTH
+def test_endless_empty_documents_are_an_error(split):
+    pipe = pack(IterableWrapper([[]] * 1000).cycle(), 4, split=split)
+    with (
+        SafeDataLoader2(pipe, strictness="off") as loader,
+        pytest.raises(ConfigError, match="without a token"),
+    ):
+        next(iter(loader))
+
+
+def test_a_bfloat16_field_becomes_float32():
+    (row,) = packed([{"input_ids": [1, 2], "weights": torch.tensor([0.5, 2], dtype=torch.bfloat16)}], 3)
+    assert (row["weights"].dtype, row["weights"].tolist()) == (torch.float32, [0.5, 2, 0])
+
+
 def test_documents_are_cut_across_rows_and_only_the_last_row_is_padded():
     assert plain(packed([[1, 2, 3], [], [4, 5, 6, 7, 8, 9], [10]], 4, pad=-1)) == [
         {"input_ids": [1, 2, 3, 4], "position_ids": [0, 1, 2, 0]},

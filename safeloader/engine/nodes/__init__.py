@@ -35,7 +35,7 @@ from safeloader.upstream.stages import is_shuffling, is_upstream
 FORMS: dict[str, type[Node]] = {
     "plain": own_code.Plain,
     "wrapped": sources.Wrapped,
-    "lookup": sources.Lookup,
+    "lookup": sources.IndexLookup,
     "shuffled_lookup": sources.ShuffledLookup,
     "map": maps.Map,
     "filter": maps.Filter,
@@ -62,7 +62,7 @@ FORMS: dict[str, type[Node]] = {
     "each_stream": openers.EachStream,
     "decompress": openers.Decompress,
     "tar": archives.Tar,
-    "zip_archive": archives.Zip,
+    "zip_archive": archives.ZipArchive,
     "rar": archives.Rar,
     "lines": readers.Lines,
     "csv": readers.Csv,

@@ -97,7 +97,7 @@ class Tar(Archive):
             _release(stream)
 
 
-class Zip(Archive):
+class ZipArchive(Archive):
     """`load_from_zip`."""
 
     is_required = True

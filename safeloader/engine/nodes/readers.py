@@ -39,7 +39,7 @@ class EachItem(Expanding):
         return own_code(self)
 
 
-class _Reader(EachItem):
+class _FileNode(EachItem):
     sets_origin = True
     worth_a_checkpoint = 100
     unit: ClassVar[str]
@@ -74,7 +74,7 @@ class _Reader(EachItem):
         return cursor
 
 
-class Lines(_Reader):
+class Lines(_FileNode):
     """`readlines`."""
 
     unit = "line"
@@ -158,7 +158,7 @@ class Csv(Lines):
         return self._finished(map(tuple, rows) if self._settings.as_tuple else rows, path, stream)
 
 
-class Chunks(_Reader):
+class Chunks(_FileNode):
     """`read_from_stream`."""
 
     unit = "chunk"
@@ -193,7 +193,7 @@ def _chunks(path: Any, stream: Any, read: Any) -> Iterator[Any]:
     stream.close()
 
 
-class Records(_Reader):
+class Records(_FileNode):
     """`load_from_tfrecord`, whose own code reads no further than each record."""
 
     unit = "record"
@@ -206,7 +206,7 @@ class Records(_Reader):
         return _then_check(super().expand(pair, None), item[1])  # This also keeps the stream open.
 
 
-class Parquet(_Reader):
+class Parquet(_FileNode):
     """`load_parquet_as_df`."""
 
     unit = "row group"

@@ -136,7 +136,7 @@ def _copied(data: Any) -> Any:
         return data
 
 
-class Lookup(Node):
+class IndexLookup(Node):
     """`to_iter_datapipe`: looks up each index in a map-style pipe."""
 
     sets_origin = True
@@ -175,7 +175,7 @@ class Lookup(Node):
             yield index
 
 
-class ShuffledLookup(Lookup):
+class ShuffledLookup(IndexLookup):
     """The `shuffle` of a map-style pipe. Its `reset` makes the permutation."""
 
     @staticmethod

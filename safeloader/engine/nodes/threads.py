@@ -123,7 +123,7 @@ class Prefetch(ReadingAhead):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._reader: _Reader | None = None
+        self._reader: _PrefetchPass | None = None
         # Streams in one process take turns with the global generators, which a thread would not.
         self._may_use_thread = not self.executor.options.shares_process
         # Its thread's counts as of items that it has yielded: the last regular one, and the last of all.
@@ -192,7 +192,7 @@ class Prefetch(ReadingAhead):
         self.given = self.taken
         if resumption is None:
             self.checkpoint()
-        reader = self._reader = _Reader(self, self.inputs[0].open(), self.pipe.buffer_size)
+        reader = self._reader = _PrefetchPass(self, self.inputs[0].open(), self.pipe.buffer_size)
         try:
             if resumption:
                 while self.given < resumption.progress[0]:
@@ -204,7 +204,7 @@ class Prefetch(ReadingAhead):
         finally:
             reader.stop()
 
-    def _take(self, reader: _Reader) -> Any:
+    def _take(self, reader: _PrefetchPass) -> Any:
         in_thread = self._may_use_thread and self.executor.reads_ahead and not self.executor.is_seeking
         item, self.origin, skips, counted = reader.take(in_thread=in_thread)
         self._pass_gaps_on()
@@ -221,7 +221,7 @@ class Prefetch(ReadingAhead):
         return item
 
 
-class _Reader:
+class _PrefetchPass:
     """One pass of a prefetching thread. The end and an error are entries of its queue too."""
 
     def __init__(self, node: Prefetch, source: Iterator[Any], size: int) -> None:

@@ -72,22 +72,22 @@ def check(plan: Plan) -> Iterator[Problem]:
     for stage in reversed(graph.stages):
         state, role = progress[stage], stage.spec.role
         problem = None
-        looks_unfinished = state is Progress.UNKNOWN and (items_yielded(stage.pipe) == 1 or stage in advanced)
-        if stage not in explained and state is Progress.PART_WAY:
+        looks_unfinished = state is Consumed.UNKNOWN and (items_yielded(stage.pipe) == 1 or stage in advanced)
+        if stage not in explained and state is Consumed.PART_WAY:
             problem = _problem(stage, flow, certain=True)
         elif stage not in explained and looks_unfinished and _is_read_last(stage, graph, progress):
             problem = _problem(stage, flow, certain=False)
         if problem:
             yield problem
-        stops_early = state is not Progress.UNREAD and role not in _READS_TO_THE_END
+        stops_early = state is not Consumed.UNREAD and role not in _READS_TO_THE_END
         if problem or stops_early or stage in explained or is_loaded_map(stage.pipe):
             explained.update(stage.inputs)
         elif role is Role.LOOKUP:
             explained.update(stage.inputs[1:])
 
 
-def _is_read_last(stage: Stage, graph: Graph, progress: dict[Stage, Progress]) -> bool:
-    return all(progress[each] is Progress.UNREAD for each in graph.readers[stage])
+def _is_read_last(stage: Stage, graph: Graph, progress: dict[Stage, Consumed]) -> bool:
+    return all(progress[each] is Consumed.UNREAD for each in graph.readers[stage])
 
 
 def _problem(stage: Stage, flow: Flow, *, certain: bool) -> Problem:
@@ -103,7 +103,7 @@ def _problem(stage: Stage, flow: Flow, *, certain: bool) -> Problem:
     return Problem(step, message, _HINT, "that pass reached the end")
 
 
-class Progress(Enum):
+class Consumed(Enum):
     """How far a stage got."""
 
     UNREAD = auto()
@@ -112,12 +112,12 @@ class Progress(Enum):
     UNKNOWN = auto()
 
 
-def _progress_in(flow: Flow) -> dict[Stage, Progress]:
+def _progress_in(flow: Flow) -> dict[Stage, Consumed]:
     """How far each stage was read in its latest pass, by the counters that torch keeps."""
-    progress: dict[Stage, Progress] = {}
+    progress: dict[Stage, Consumed] = {}
     estimated: set[Stage] = set()  # Their lengths come from a `__len__` that may count too many.
     for stage in flow.graph.stages:
-        inputs_ended = {progress[each] for each in stage.inputs} == {Progress.FINISHED}
+        inputs_ended = {progress[each] for each in stage.inputs} == {Consumed.FINISHED}
         if (stage.spec.opaque and inputs_ended and items_yielded(stage.pipe) > 1) or estimated & {
             *stage.inputs
         }:
@@ -127,68 +127,68 @@ def _progress_in(flow: Flow) -> dict[Stage, Progress]:
         read = was_read(stage.pipe) or (
             stage.spec.role is Role.SPLIT and any(was_read(each.pipe) for each in flow.graph.readers[stage])
         )
-        progress[stage] = _judge(stage, length, progress) if read else Progress.UNREAD
+        progress[stage] = _judge(stage, length, progress) if read else Consumed.UNREAD
     return progress
 
 
-def _judge(stage: Stage, length: Length, known: dict[Stage, Progress]) -> Progress:
+def _judge(stage: Stage, length: Length, known: dict[Stage, Consumed]) -> Consumed:
     pipe: Any = stage.pipe
     role, count = stage.spec.role, items_yielded(pipe)
     inputs = [known[each] for each in stage.inputs]
     if role is Role.FORK:
         return _finished_if(pipe.end_ptr is not None or pipe.leading_ptr in (0, length))
     if role is Role.DEMUX:
-        return Progress.FINISHED if pipe.main_datapipe_exhausted else inputs[0]
+        return Consumed.FINISHED if pipe.main_datapipe_exhausted else inputs[0]
     if role is Role.SPLIT:
         return inputs[0]
     if role is Role.BRANCH and stage.inputs[0].spec.role is not Role.SPLIT:
         return _child_progress(stage, length, inputs[0])
     if not isinstance(length, Hidden):
-        return _finished_if(count >= length or (count == 0 and Progress.PART_WAY not in inputs))
+        return _finished_if(count >= length or (count == 0 and Consumed.PART_WAY not in inputs))
     if (files := count_files(pipe, count + 1)) is not None:
         return _finished_if(count >= files)
     if stage.spec.opaque or not inputs:
-        return Progress.UNKNOWN
+        return Consumed.UNKNOWN
     return _from_inputs(stage, role, count, inputs)
 
 
-def _child_progress(child: Stage, length: object, container: Progress) -> Progress:
+def _child_progress(child: Stage, length: object, container: Consumed) -> Consumed:
     """A child's own count runs on from pass to pass, so ask its fork or demux."""
     settings, place = vars(child.inputs[0].pipe), vars(child.pipe)["instance_id"]
-    if container is not Progress.FINISHED:
+    if container is not Consumed.FINISHED:
         return container
     if "child_pointers" in settings:
         return _finished_if(settings["child_pointers"][place] in (0, length, settings["end_ptr"]))
     return _finished_if(not settings["child_buffers"][place])
 
 
-def _from_inputs(stage: Stage, role: Role, count: int, inputs: list[Progress]) -> Progress:
+def _from_inputs(stage: Stage, role: Role, count: int, inputs: list[Consumed]) -> Consumed:
     if role is Role.LIMIT:
-        return Progress.FINISHED if count == vars(stage.pipe)["limit"] else inputs[0]
+        return Consumed.FINISHED if count == vars(stage.pipe)["limit"] else inputs[0]
     if role is Role.CACHE:
         return (
-            Progress.UNKNOWN
+            Consumed.UNKNOWN
             if not (cache := vars(stage.pipe)["cache"])
             else _finished_if(count >= len(cache))
         )
     if role in _ONE_FOR_ONE and stage.inputs[0].spec.role is not Role.BRANCH:
         skips = vars(stage.pipe).get("skip_on_error")
         if count < items_yielded(stage.inputs[0].pipe) and not skips:
-            return Progress.PART_WAY
+            return Consumed.PART_WAY
     size = vars(stage.pipe).get("batch_size", 1) if stage.spec.length is batches else 0
-    if size and inputs[0] is Progress.UNKNOWN and items_yielded(stage.inputs[0].pipe) % size:
-        return Progress.FINISHED  # Only the last batch is short.
+    if size and inputs[0] is Consumed.UNKNOWN and items_yielded(stage.inputs[0].pipe) % size:
+        return Consumed.FINISHED  # Only the last batch is short.
     if role in (*_ENDS_WITH_INPUT, Role.BRANCH):
-        return Progress.UNKNOWN if inputs[0] is Progress.UNREAD else inputs[0]
-    if all(each is Progress.FINISHED for each in inputs) and role in (Role.CONCAT, Role.ZIP, Role.INTERLEAVE):
-        return Progress.FINISHED
+        return Consumed.UNKNOWN if inputs[0] is Consumed.UNREAD else inputs[0]
+    if all(each is Consumed.FINISHED for each in inputs) and role in (Role.CONCAT, Role.ZIP, Role.INTERLEAVE):
+        return Consumed.FINISHED
     if stage.spec.ends_with_shortest:
-        if Progress.FINISHED in inputs:
-            return Progress.FINISHED
-        return Progress.PART_WAY if set(inputs) == {Progress.PART_WAY} else Progress.UNKNOWN
-    stopped = Progress.PART_WAY in inputs or (role is Role.CONCAT and Progress.UNREAD in inputs)
-    return Progress.PART_WAY if stopped else Progress.UNKNOWN
+        if Consumed.FINISHED in inputs:
+            return Consumed.FINISHED
+        return Consumed.PART_WAY if set(inputs) == {Consumed.PART_WAY} else Consumed.UNKNOWN
+    stopped = Consumed.PART_WAY in inputs or (role is Role.CONCAT and Consumed.UNREAD in inputs)
+    return Consumed.PART_WAY if stopped else Consumed.UNKNOWN
 
 
-def _finished_if(finished: bool) -> Progress:
-    return Progress.FINISHED if finished else Progress.PART_WAY
+def _finished_if(finished: bool) -> Consumed:
+    return Consumed.FINISHED if finished else Consumed.PART_WAY

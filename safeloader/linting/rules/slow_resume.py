@@ -48,16 +48,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from safeloader.datasets.indexed import Sampled
+from safeloader.datasets.indexed import SamplerIndices
 from safeloader.engine.declared import declared_by
 from safeloader.engine.nodes import form_of
-from safeloader.graph.analysis import is_in_memory, is_ours
+from safeloader.graph.analysis import causes_of_replay, is_in_memory, is_ours
 from safeloader.graph.caches import graph_to_run
 from safeloader.graph.callables import callables_of, data_of
 from safeloader.graph.flow import Flow, Step
 from safeloader.graph.placement import Process
 from safeloader.graph.plan import Loader, Plan
-from safeloader.graph.seeking import causes_of_replay
 from safeloader.graph.spec import Role
 from safeloader.linting.findings import Problem
 
@@ -91,7 +90,7 @@ def check(plan: Plan) -> Iterator[Problem]:
     for stage, (culprit, _) in causes.items():
         blamed = step_of[id(culprit.pipe)]
         blamed = blamed.inputs[0] if blamed.role is Role.BRANCH and culprit is stage else blamed
-        if isinstance(stage.pipe, Sampled):  # Only its indices are read again.
+        if isinstance(stage.pipe, SamplerIndices):  # Only its indices are read again.
             continue
         if step_of[id(stage.pipe)] in costly and blamed not in reported:
             reported.add(blamed)

@@ -62,7 +62,7 @@ def from_files(
 
         folder = access.cache_folder(cache_dir)
         order: Any = pipe.FileOrder(index.Index(patterns, folder), shuffle)
-    cache = access.DiskCache(os.path.join(folder, "data"), cache_bytes) if cache_bytes else None
+    cache = access.RangeCache(os.path.join(folder, "data"), cache_bytes) if cache_bytes else None
     return pipe.FileReader(order.sharding_filter(), columns and tuple(dict.fromkeys(columns)), cache)
 
 

@@ -216,10 +216,10 @@ def changed(url: str) -> OSError:
     )
 
 
-class Source(io.RawIOBase):
+class ByteSource(io.RawIOBase):
     """The bytes of one version of a file. It keeps no local file open, since a stream has many sources."""
 
-    def __init__(self, file: File, retries: int, cache: DiskCache | None = None) -> None:
+    def __init__(self, file: File, retries: int, cache: RangeCache | None = None) -> None:
         self.file, self._retries, self._cache = file, retries, cache
         self.on_read: Callable[[bytes], object] = len
         self.has_failed = False  # The last read did, so an error is not the fault of the file's contents.
@@ -331,7 +331,7 @@ class Source(io.RawIOBase):
 
 
 @dataclass(frozen=True)
-class DiskCache:
+class RangeCache:
     """Ranges of remote files, one file each, for all the processes of a host.
 
     The file `size` holds the total, and is the lock. A writer adds to the total before it writes, so after a

@@ -19,7 +19,7 @@ from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple
 
 from safeloader.errors import ConfigError
-from safeloader.sources.files.access import File, Source, changed, is_remote, public, split
+from safeloader.sources.files.access import ByteSource, File, changed, is_remote, public, split
 from safeloader.storage.tar import TarReader
 
 BLOCK_BYTES = 2 << 20
@@ -44,14 +44,14 @@ class Block(NamedTuple):
     first: int  # The number of its first line or row.
 
 
-class Batch(NamedTuple):
+class Samples(NamedTuple):
     """Samples as they are held until their turn: lines, members or an Arrow batch."""
 
     rows: Any
     labels: Sequence[Any]  # The line, row or key of each.
 
-    def part(self, start: int, stop: int) -> Batch:
-        return Batch(self.rows[start:stop], self.labels[start:stop])
+    def part(self, start: int, stop: int) -> Samples:
+        return Samples(self.rows[start:stop], self.labels[start:stop])
 
 
 class Unusable(ValueError):
@@ -61,7 +61,7 @@ class Unusable(ValueError):
 class Format:
     """Reads one file."""
 
-    label: ClassVar[str]  # What `Batch.labels` are called.
+    label: ClassVar[str]  # What `Samples.labels` are called.
 
     def __init__(self, file: File, compression: str | None) -> None:
         self.file, self.compression, self.name = file, compression, public(file.url)
@@ -71,11 +71,11 @@ class Format:
         """Whether a block is a range of the file's bytes, so that neighbours can be read together."""
         return not self.compression
 
-    def blocks(self, source: Source) -> Iterator[Block]:
+    def blocks(self, source: ByteSource) -> Iterator[Block]:
         """Those before any damage, which is then raised."""
         raise NotImplementedError
 
-    def batches(self, source: Source, block: Block, columns: Columns) -> Iterator[Batch]:
+    def batches(self, source: ByteSource, block: Block, columns: Columns) -> Iterator[Samples]:
         if self.compression or not self.file.has_ranges:
             return self._batches(self._from_start(source), block)
         batches = list(self._batches_in(source.fetch(block.start, block.start + block.size), block))
@@ -83,21 +83,21 @@ class Format:
             raise changed(self.file.url)
         return iter(batches)
 
-    def samples(self, batch: Batch, order: memoryview, columns: Columns) -> Iterator[Any]:
+    def samples(self, batch: Samples, order: memoryview, columns: Columns) -> Iterator[Any]:
         """Those at the given places. A bad sample is given as its error, so that the others can follow."""
         raise NotImplementedError
 
-    def _batches(self, stream: Any, block: Block) -> Iterator[Batch]:
+    def _batches(self, stream: Any, block: Block) -> Iterator[Samples]:
         raise NotImplementedError
 
-    def _batches_in(self, data: bytes, block: Block) -> Iterator[Batch]:
+    def _batches_in(self, data: bytes, block: Block) -> Iterator[Samples]:
         raise NotImplementedError
 
     @property
     def _block_bytes(self) -> int:
         return BLOCK_BYTES if self.compression else min(self.file.size // _LEAST_BLOCKS + 1, BLOCK_BYTES)
 
-    def _from_start(self, source: Source) -> Any:
+    def _from_start(self, source: ByteSource) -> Any:
         stream = io.BufferedReader(source, BLOCK_BYTES if is_remote(self.file.url) else _BATCH_BYTES)
         if self.compression == "gz":
             return gzip.GzipFile(fileobj=stream)
@@ -132,19 +132,19 @@ def format_of(file: File) -> Format:
     kind, compression = (match[1] or match[0][1:]).lower(), match[2] and match[2].lower()
     if kind == "tgz":
         kind, compression = "tar", "gz"
-    return {"tar": Tar, "parquet": Parquet}.get(kind, JsonLines)(file, compression)
+    return {"tar": TarFormat, "parquet": ParquetFormat}.get(kind, JsonLinesFormat)(file, compression)
 
 
 def _too_large(what: str) -> ValueError:
     return ValueError(f"{what} is larger than {LARGEST_SAMPLE >> 20} MiB, which is the limit for one sample")
 
 
-class JsonLines(Format):
+class JsonLinesFormat(Format):
     """One JSON object on each line. Only a line feed ends a line."""
 
     label = "line"
 
-    def blocks(self, source: Source) -> Iterator[Block]:
+    def blocks(self, source: ByteSource) -> Iterator[Block]:
         stream, start, line = self._from_start(source), 0, 1
         beginning = stream.peek(1)[:1024].removeprefix(codecs.BOM_UTF8)
         if re.match(rb"\s*\[\s*([{\]]|$)", beginning):
@@ -155,16 +155,16 @@ class JsonLines(Format):
             yield Block(start, len(data), len(_lines(data, line).labels), line)
             start, line = start + len(data), line + data.count(b"\n")
 
-    def _batches(self, stream: Any, block: Block) -> Iterator[Batch]:
+    def _batches(self, stream: Any, block: Block) -> Iterator[Samples]:
         line = 1
         for data in _whole_lines(stream, _BATCH_BYTES):
             yield _lines(data, line)
             line += data.count(b"\n")
 
-    def _batches_in(self, data: bytes, block: Block) -> Iterator[Batch]:
+    def _batches_in(self, data: bytes, block: Block) -> Iterator[Samples]:
         yield _lines(data, block.first)
 
-    def samples(self, batch: Batch, order: memoryview, columns: Columns) -> Iterator[Any]:
+    def samples(self, batch: Samples, order: memoryview, columns: Columns) -> Iterator[Any]:
         (lines, numbers), parse = batch, json.JSONDecoder().raw_decode
 
         def parsed(index: int) -> Any:
@@ -205,23 +205,23 @@ def _whole_lines(stream: Any, size: int) -> Iterator[bytes]:
         yield b"".join(pending)
 
 
-def _lines(data: bytes, first: int) -> Batch:
+def _lines(data: bytes, first: int) -> Samples:
     """Those that are not blank, with their numbers."""
     lines = data.removesuffix(b"\n").split(b"\n")
     if not data.isascii() and codecs.BOM_UTF8 in data:  # Files that were joined have one each.
         lines = [line.removeprefix(codecs.BOM_UTF8) for line in lines]
     if all(lines) and not any(map(bytes.isspace, lines)):
-        return Batch(lines, range(first, first + len(lines)))
+        return Samples(lines, range(first, first + len(lines)))
     numbers = [number for number, line in enumerate(lines, first) if line.strip()]
-    return Batch([lines[number - first] for number in numbers], numbers)
+    return Samples([lines[number - first] for number in numbers], numbers)
 
 
-class Tar(Format):
+class TarFormat(Format):
     """webdataset's layout: neighbouring members with the same name up to the first dot are one sample."""
 
     label = "key"
 
-    def blocks(self, source: Source) -> Iterator[Block]:
+    def blocks(self, source: ByteSource) -> Iterator[Block]:
         start = end = count = 0
         earlier: dict[str, str] = {}  # An extension of each key.
         try:
@@ -240,17 +240,16 @@ class Tar(Format):
             raise
         yield Block(start, end - start, count, 0)
 
-    def _batches(self, stream: Any, block: Block) -> Iterator[Batch]:
-        samples = itertools.islice(
-            _grouped(self._members(stream.read1)), block.samples
-        )  # Damage may follow them.
+    def _batches(self, stream: Any, block: Block) -> Iterator[Samples]:
+        # Only so many, because damage may follow them.
+        samples = itertools.islice(_grouped(self._members(stream.read1)), block.samples)
         for _, run in itertools.groupby(samples, key=lambda pair: pair[1] // _BATCH_BYTES):
             rows = [sample for sample, _ in run]
-            yield Batch(rows, [sample["__key__"] for sample in rows])
+            yield Samples(rows, [sample["__key__"] for sample in rows])
 
-    def _batches_in(self, data: bytes, block: Block) -> Iterator[Batch]:
+    def _batches_in(self, data: bytes, block: Block) -> Iterator[Samples]:
         rows = [sample for sample, _ in _grouped(self._members_in(data))]
-        yield Batch(rows, [sample["__key__"] for sample in rows])
+        yield Samples(rows, [sample["__key__"] for sample in rows])
 
     def _members(self, read: Callable[[int], bytes]) -> Iterator[Member]:
         """The reader is given no way to seek, so it reads each byte once."""
@@ -283,7 +282,7 @@ class Tar(Format):
             yield name, data[start:end], end
             start = end + 511 & -512
 
-    def samples(self, batch: Batch, order: memoryview, columns: Columns) -> Iterator[Any]:
+    def samples(self, batch: Samples, order: memoryview, columns: Columns) -> Iterator[Any]:
         rows, keys = batch
 
         def taken(index: int) -> Any:
@@ -317,7 +316,7 @@ def _grouped(members: Iterator[Member]) -> Iterator[tuple[dict[str, Any], int]]:
         yield sample, last_end
 
 
-class Parquet(Format):
+class ParquetFormat(Format):
     """A block is a row group. A large one is decoded a few pages at a time."""
 
     label = "row"
@@ -326,7 +325,7 @@ class Parquet(Format):
     def has_byte_ranges(self) -> bool:
         return False
 
-    def blocks(self, source: Source) -> Iterator[Block]:
+    def blocks(self, source: ByteSource) -> Iterator[Block]:
         metadata, first = _read_footer(source), 0
         for number in range(metadata.num_row_groups):
             group = metadata.row_group(number)
@@ -335,7 +334,7 @@ class Parquet(Format):
             yield Block(number, group.total_byte_size, group.num_rows, first)
             first += group.num_rows
 
-    def batches(self, source: Source, block: Block, columns: Columns) -> Iterator[Batch]:
+    def batches(self, source: ByteSource, block: Block, columns: Columns) -> Iterator[Samples]:
         import pyarrow.parquet
 
         lock, footer = _footer_of(self.file, os.getpid())
@@ -353,11 +352,11 @@ class Parquet(Format):
             source.preload(start, stop)
         rows, first = min(block.samples * BLOCK_BYTES // (block.size + 1) + 1, 1 << 14), block.first
         for batch in file.iter_batches(rows, [block.start], columns, use_threads=False):
-            yield Batch(
+            yield Samples(
                 batch.select(columns) if columns else batch, range(first, first := first + len(batch))
             )
 
-    def samples(self, batch: Batch, order: memoryview, columns: Columns) -> Iterator[Any]:
+    def samples(self, batch: Samples, order: memoryview, columns: Columns) -> Iterator[Any]:
         import pyarrow
 
         # `pyarrow.array` would import pandas in each worker.
@@ -367,7 +366,7 @@ class Parquet(Format):
         parts = (places[start : start + step] for start in range(0, len(order), step))
         return itertools.chain.from_iterable(self._converted(batch, part) for part in parts)
 
-    def _converted(self, batch: Batch, places: Any) -> Iterable[Any]:
+    def _converted(self, batch: Samples, places: Any) -> Iterable[Any]:
         rows = batch.rows.take(places)
         try:
             values = [column.to_pylist() for column in rows.columns]
@@ -386,7 +385,7 @@ def _footer_of(file: File, process: int) -> tuple[threading.Lock, list[Any]]:
     return threading.Lock(), []
 
 
-def _read_footer(source: Source) -> Any:
+def _read_footer(source: ByteSource) -> Any:
     """pyarrow would fetch 64 KB, however short the footer is."""
     import pyarrow.parquet
 

@@ -31,7 +31,7 @@ from tqdm.auto import tqdm
 
 from safeloader.errors import ConfigError, warn_user
 from safeloader.sources.files import access
-from safeloader.sources.files.access import File, Source, is_http, is_remote, public, split
+from safeloader.sources.files.access import ByteSource, File, is_http, is_remote, public, split
 from safeloader.sources.files.formats import Block, Unusable, format_of
 from safeloader.storage.retries import attempt
 
@@ -221,7 +221,7 @@ def _copies(files: Iterable[File], entries: Iterable[Entry]) -> dict[str, Entry]
 def _probe(file: File) -> int:
     # Parquet and compressed files end in a summary of their contents. A tar ends in zeros.
     start = file.size // 2 if format_of(file).has_byte_ranges else file.size
-    with Source(file, RETRIES) as source:
+    with ByteSource(file, RETRIES) as source:
         return zlib.crc32(source.fetch(max(start - 2048, 0), start + 2048))
 
 
@@ -281,7 +281,7 @@ def _make(file: File, retries: int, progress: Callable[[int], object]) -> Entry:
         progress(len(data))
 
     try:
-        with Source(file, retries) as source:
+        with ByteSource(file, retries) as source:
             source.on_read = on_read
             for block in form.blocks(source) if file.size else ():
                 if form.compression and blocks:  # It cannot be entered in the middle.
@@ -375,7 +375,7 @@ def _read_beside(folder: str) -> tuple[bool, list[Entry]]:
     """Whether the index was written in another place, and its entries."""
     url = folder + NAME
     try:
-        with Source(attempt(lambda: access.describe(url), RETRIES, public(url)), RETRIES) as source:
+        with ByteSource(attempt(lambda: access.describe(url), RETRIES, public(url)), RETRIES) as source:
             place, entries = _unpacked(source.read(), folder)
     except OSError:
         return False, []

@@ -29,7 +29,7 @@ Costs = np.ndarray[Any, np.dtype[np.float64]]
 
 
 @dataclass(frozen=True)
-class Share:
+class FileShare:
     """One stream's pass. The first four arrays have an entry for each piece, in the order of reading."""
 
     blocks: Array
@@ -57,7 +57,7 @@ class Layout:
         """The number of its file, and the block."""
         return int(self._files[number]), Block(*self._blocks[number].tolist())
 
-    def share(self, seed: int | None, stream: int) -> Share:
+    def share(self, seed: int | None, stream: int) -> FileShare:
         """Without a seed the samples are in the files' order, and each piece is a window."""
         blocks, starts, stops = self._cut(seed, stream)
         counts, (_, sizes, whole_counts, _) = stops - starts, self._blocks[blocks].T
@@ -80,7 +80,7 @@ class Layout:
             windows = np.append(np.flatnonzero(np.diff(window_of, prepend=-1)), total)
         starts, stops = (starts[owners] + counts[owners] * (numbers + end) // parts[owners] for end in (0, 1))
         positions = np.append(0, np.cumsum(stops - starts))[windows]
-        return Share(blocks[owners], starts, stops, costs[owners], windows, positions)
+        return FileShare(blocks[owners], starts, stops, costs[owners], windows, positions)
 
     def _cut(self, seed: int | None, stream: int) -> tuple[Array, Array, Array]:
         """The blocks of a stream, and the range of samples that it has in each."""

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
 import itertools
 import os
 import weakref
@@ -27,8 +26,9 @@ from safeloader.errors import StateError, explain, raise_if_from_handler
 from safeloader.graph import table
 from safeloader.graph.model import Stage
 from safeloader.graph.spec import Role, Spec, same
-from safeloader.sources.files.access import DiskCache, Source, changed, is_remote, public, split
-from safeloader.sources.files.formats import Batch, Block, Columns, Format, format_of
+from safeloader.rng import derived_seed
+from safeloader.sources.files.access import ByteSource, RangeCache, changed, is_remote, public, split
+from safeloader.sources.files.formats import Block, Columns, Format, Samples, format_of
 from safeloader.sources.files.index import Entry, Index
 from safeloader.sources.files.order import WINDOW, Layout, permutation
 from safeloader.upstream.api import IterDataPipe
@@ -70,14 +70,14 @@ class Catalogue:
     @functools.cached_property
     def summary(self) -> tuple[int, int, int]:
         """The second sum is weighted by each file's place. If one file differs, the sums tell which."""
-        digests = list(map(_derived, self.descriptions))
+        digests = list(map(derived_seed, self.descriptions))
         weighted = sum(place * digest for place, digest in enumerate(digests))
         return len(digests), sum(digests) % _PRIME, weighted % _PRIME
 
     def difference(self, saved: tuple[int, int, int]) -> str:
         count, plain, weighted = self.summary
         for entry, description in zip(self.entries, self.descriptions, strict=True):
-            if _derived(description) % _PRIME == (plain - saved[1]) % _PRIME:
+            if derived_seed(description) % _PRIME == (plain - saved[1]) % _PRIME:
                 return f"{public(entry.file.url)} was not there"
         if count != saved[0]:
             like = f" like {public(self.entries[0].file.url)}" if self.entries else ""
@@ -88,10 +88,6 @@ class Catalogue:
         if place < count:
             return f"{public(self.entries[place].file.url)} is not as it was"
         return "Several files are not as they were"
-
-
-def _derived(*parts: object) -> int:
-    return int.from_bytes(hashlib.blake2b(ascii(parts).encode(), digest_size=8).digest(), "little")
 
 
 class FileOrder(EpochAware, IterDataPipe[int]):
@@ -115,7 +111,7 @@ class FileOrder(EpochAware, IterDataPipe[int]):
     def set_epoch(self, epoch: int) -> None:
         # With no service and no seed(), nothing calls set_seed.
         self._basis = (
-            _derived(torch.initial_seed() + self._scope, epoch) if self._given is None else self._given
+            derived_seed(torch.initial_seed() + self._scope, epoch) if self._given is None else self._given
         )
         self._passes = 0
 
@@ -123,7 +119,7 @@ class FileOrder(EpochAware, IterDataPipe[int]):
         """For a new pass. Streams that nobody has seeded must still agree, so they ignore torch's seed."""
         basis = self._basis if self._basis is not None else torch.initial_seed() if streams == 1 else 0
         self._passes += 1
-        return _derived(basis, self._passes) if self._enabled else None
+        return derived_seed(basis, self._passes) if self._enabled else None
 
     def __iter__(self) -> Iterator[int]:
         yield from range(len(self))
@@ -133,9 +129,9 @@ class FileOrder(EpochAware, IterDataPipe[int]):
 
 
 class FileReader(EpochAware, IterDataPipe[dict[str, Any]]):
-    """Reads one stream's share. This `__iter__` serves other loaders, and ours runs `Reading`."""
+    """Reads one stream's share. This `__iter__` serves other loaders, and ours runs `FileReading`."""
 
-    def __init__(self, share: Any, columns: Columns, cache: DiskCache | None) -> None:
+    def __init__(self, share: Any, columns: Columns, cache: RangeCache | None) -> None:
         self.share = share
         self._columns = columns
         self._disk_cache = cache
@@ -153,7 +149,7 @@ class FileReader(EpochAware, IterDataPipe[dict[str, Any]]):
         catalogue = Catalogue.of(self.order._files)
         for entry in catalogue.damaged:
             raise entry.error()
-        yield from Pass(self, catalogue, self.order.next_seed(self.share.num_of_instances)).samples()
+        yield from FilePass(self, catalogue, self.order.next_seed(self.share.num_of_instances)).samples()
 
     def __len__(self) -> int:
         return len(self.share)
@@ -164,11 +160,11 @@ class Piece(NamedTuple):
 
     file: int
     format: Format
-    batch: Batch
+    batch: Samples
     error: Exception | None = None
 
 
-class Pass:
+class FilePass:
     """One stream's way through its share. `done` is its position."""
 
     def __init__(self, reader: FileReader, catalogue: Catalogue, seed: int | None, retries: int = 0) -> None:
@@ -265,7 +261,7 @@ class Pass:
             number, start, stop = (int(each[index]) for each in (share.blocks, share.starts, share.stops))
             file, block = self._layout.block(number)
             if number not in opened:
-                source = Source(self._catalogue.entries[file].file, self._retries, reader._disk_cache)
+                source = ByteSource(self._catalogue.entries[file].file, self._retries, reader._disk_cache)
                 opened[number] = OpenBlock(file, source, block, reader._columns, self.lost)
             yield opened.pop(number) if stop == block.samples else opened[number], start, stop
 
@@ -273,12 +269,12 @@ class Pass:
 class OpenBlock:
     """A block whose pieces are taken in turn."""
 
-    def __init__(self, file: int, source: Source, block: Block, columns: Columns, lost: set[int]) -> None:
+    def __init__(self, file: int, source: ByteSource, block: Block, columns: Columns, lost: set[int]) -> None:
         self._file, self._source, self._lost = file, source, lost
         self._format = format_of(source.file)
         self._open = functools.partial(self._format.batches, source, block, columns)
-        self._batches: Iterator[Batch] | None = None
-        self._batch, self._end = Batch((), ()), 0  # The last one read, and the sample after it.
+        self._batches: Iterator[Samples] | None = None
+        self._batch, self._end = Samples((), ()), 0  # The last one read, and the sample after it.
         self._error: Exception | None = None
         self._latest: weakref.ref[Future[list[Piece]]] | None = None
 
@@ -292,7 +288,7 @@ class OpenBlock:
                 raise_if_from_handler(error)
                 explain(error, self._format.name)
                 self._error = error
-        return [Piece(self._file, self._format, Batch((), range(start, stop)), self._error)]
+        return [Piece(self._file, self._format, Samples((), range(start, stop)), self._error)]
 
     def take_later(self, pool: ThreadPoolExecutor, start: int, stop: int) -> Future[list[Piece]]:
         """It gets a thread once the last piece is done, so that no thread waits for another."""
@@ -309,7 +305,7 @@ class OpenBlock:
             pool.submit(run)
         return future
 
-    def _between(self, start: int, stop: int) -> Iterator[Batch]:
+    def _between(self, start: int, stop: int) -> Iterator[Samples]:
         self._batches = self._batches or self._open()
         while start < stop:
             while self._end <= start:
@@ -335,11 +331,11 @@ class Positions(Node):
         self.pipe._basis, self.pipe._passes = kept
 
 
-class Reading(Node):
+class FileReading(Node):
     """`FileReader`. Its position is the seed of the pass, a count, and the files that were skipped."""
 
     sets_origin = is_required = True
-    _pass: Pass | None = None
+    _pass: FilePass | None = None
     _damaged: Entry | None = None
 
     def __init__(self, *arguments: Any) -> None:
@@ -379,7 +375,7 @@ class Reading(Node):
         for self._damaged in () if position else damaged:
             guard(self._damaged.error())
         self._damaged = None
-        self._pass = reading = Pass(self.pipe, self._catalogue, seed, self.executor.options.retries)
+        self._pass = reading = FilePass(self.pipe, self._catalogue, seed, self.executor.options.retries)
         reading.done, reading.on_progress = done, self._ask_for_mark
         reading.lost.update(lost)
         try:
@@ -400,7 +396,7 @@ def _raise_if_error(value: Any) -> Any:
 
 
 register_form("file_order", Positions)
-register_form("file_reader", Reading)
+register_form("file_reader", FileReading)
 table.register(
     Spec(
         FileOrder,
