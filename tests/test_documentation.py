@@ -17,7 +17,7 @@ from torchdata.datapipes.iter import IterableWrapper
 from tests.support import ROOT, in_processes, run_script
 
 PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}
-GUIDES = re.findall(r"\(docs/([\w-]+\.md)", re.search(r"(?s)\| Guide .*?\n\n", PAGES["README.md"])[0])
+GUIDES = re.findall(r"\(docs/([\w-]+\.md)", re.search(r"(?s)\| To \| Read .*?\n\n", PAGES["README.md"])[0])
 
 
 def snippets(page):

@@ -1,4 +1,14 @@
-"""The stage table: one `Spec` for each built-in class, by family, and how to look up that of any DataPipe."""
+"""The stage table: one `Spec` for each built-in class, by family, and how to look up that of any DataPipe.
+
+To add a stage:
+
+1. Give its class, the name that users call, its role, its length, and each other fact in spec.py that holds.
+2. Name a private class in upstream/internals.py. If one call makes several stages, add them to `EXPANSIONS`.
+3. To let a resume seek through it, set `node` to a key of `FORMS` in engine/nodes. "plain" is enough for a
+   stage that holds nothing between two items.
+
+Saved fingerprints contain `name` and `renamed_arguments`, so a change to either stops old states loading.
+"""
 
 from __future__ import annotations
 

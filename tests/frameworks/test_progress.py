@@ -1,10 +1,23 @@
 import pytest
 import torch
+from tqdm import tqdm
 
 from safeloader import SafeDataLoader2
 
-from tests.frameworks.recipes import Model, batches, recipe
+from tests.frameworks.recipes import Model, batches
 from tests.support import MP, in_processes
+
+
+def train_one_cycle(model, optimizer, loader, epochs):
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(
+        optimizer, 0.1, epochs=epochs, steps_per_epoch=len(loader)
+    )
+    for _ in range(epochs):
+        for batch in tqdm(loader):
+            optimizer.zero_grad()
+            model(batch).backward()
+            optimizer.step()
+            scheduler.step()
 
 
 def test_the_bar_has_a_total_and_the_schedule_ends_with_the_last_batch(capfd):
@@ -13,7 +26,7 @@ def test_the_bar_has_a_total_and_the_schedule_ends_with_the_last_batch(capfd):
         optimizer = torch.optim.SGD(model.parameters())
         model.register_forward_hook(lambda *_: rates.append(optimizer.param_groups[0]["lr"]))
         with SafeDataLoader2(batches(25, 4), reading_service=MP(2, "fork")) as loader:
-            recipe("Progress bars and schedulers").train_one_cycle(model, optimizer, loader, epochs=2)
+            train_one_cycle(model, optimizer, loader, epochs=2)
         return rates
 
     (rates,) = in_processes(learning_rates)  # tqdm leaves a thread behind.
