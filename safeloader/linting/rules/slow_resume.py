@@ -78,7 +78,7 @@ def check(plan: Plan) -> Iterator[Problem]:
         )
         return
     after_workers = [each for each in flow.steps if plan.topology.workers and each.process is Process.MAIN]
-    if step := next((each for each in after_workers if not _only_delivers(each)), None):
+    if step := next((each for each in after_workers if not each.spec.only_passes_on), None):
         yield _problem(step, "runs after the workers", "do that work in the workers, or in the training loop")
         return
     graph = (
@@ -132,8 +132,3 @@ def _costly_steps(flow: Flow) -> set[Step]:
         if runs_code or large or step.spec.opens_streams or not costly.isdisjoint(step.inputs):
             costly.add(step)
     return costly
-
-
-def _only_delivers(step: Step) -> bool:
-    """Such as `pin_memory`. After the workers, it has no position of its own."""
-    return (step.spec.reads_in_thread or step.spec.syncs_ranks) and not step.opaque
