@@ -42,7 +42,7 @@ class Kind(IntEnum):
     SHAPE = auto()  # A length, a shape or a class.
     FILE = auto()  # The last name of a path.
     FOLDER = auto()  # The rest of the path. Only its change from item to item is the same on every host.
-    FOLDERS = auto()  # Those of a list of paths, which are not compared.
+    FOLDERS = auto()  # Those that are not compared: of a list of paths, or of a pass that was resumed.
     HIDDEN = auto()  # Something that cannot be read, such as an open file.
 
 
@@ -287,6 +287,14 @@ class Summary(NamedTuple):
             fields[index] = Field(known, checksum, first, step, varies or value != first)
         return Summary(position, tuple(fields))
 
+    def without_folders(self) -> Summary:
+        """For a pass that goes on in another run, whose root may not be that of the first item."""
+        fields = (
+            each._replace(kind=int(Kind.FOLDERS)) if each.kind == Kind.FOLDER else each
+            for each in self.fields
+        )
+        return Summary(self.position, tuple(fields))
+
     def matches(self, other: Summary) -> bool:
         """Whether the items were equal in every field, though perhaps under another root."""
         return self.position == other.position and (
@@ -337,7 +345,11 @@ class Verdict(Enum):
 def agreeing(one: Summary, other: Summary) -> set[int]:
     """The indices of the fields that are equal in all the items."""
     pairs = enumerate(zip(one.fields, other.fields, strict=False))
-    return {index for index, (ours, theirs) in pairs if ours.checksum == theirs.checksum}
+    return {
+        index
+        for index, (ours, theirs) in pairs
+        if ours.checksum == theirs.checksum or Kind.FOLDERS in (ours.kind, theirs.kind)
+    }
 
 
 def compare(one: Summary, other: Summary, *, is_last: bool, only: Collection[int] | None = None) -> Verdict:
@@ -355,7 +367,7 @@ def compare(one: Summary, other: Summary, *, is_last: bool, only: Collection[int
     fields = [
         (index in equal, ours, ours.varies or theirs.varies or _stands_alone(one, ours))
         for index, (ours, theirs) in enumerate(zip(one.fields, other.fields, strict=False))
-        if only is None or index in only
+        if (only is None or index in only) and Kind.FOLDERS not in (ours.kind, theirs.kind)
     ]
     differing = [field for agrees, field, varies in fields if varies and not agrees]
     if not differing:

@@ -150,7 +150,8 @@ class Sampler:
 
     def load_state_dict(self, state: Any) -> None:
         self._pass_number, count, summary, self._samples, self._whole, self._early, generators = state
-        self._countdown, self.summary = repeat(True, sys.maxsize - count), Summary.from_plain(summary)
+        self._countdown = repeat(True, sys.maxsize - count)
+        self.summary = Summary.from_plain(summary).without_folders()
         self._latest = None
         if self.generators and generators:
             self.generators.load_state_dict(generators)

@@ -29,6 +29,7 @@ import torch
 from torch.utils.data import RandomSampler
 
 from safeloader import SafeDataLoader2, from_dataset, from_files, mix, pack
+from safeloader.channel import chunks
 
 from torchdata.datapipes.iter import FileLister, IterableWrapper, IterDataPipe, SampleMultiplexer
 from torchdata.datapipes.iter.util import dataframemaker
@@ -583,7 +584,10 @@ def resumed(pipe, case, states, epochs):
         return [summary(list(loader)) for _ in range(epochs)]
 
     CALLS.value = 0
-    return on_topology(pipe, case, read_on, case.ranks, case.workers), CALLS.value
+    # What an endless stream reads ahead is counted too, so the clock must not decide how much that is.
+    short = {"CHUNK_SECONDS": 0, "_WIDEST": 0} if "epoch_length" in case.options else {}
+    with mock.patch.dict(vars(chunks), short):
+        return on_topology(pipe, case, read_on, case.ranks, case.workers), CALLS.value
 
 
 def check(version, name, case):

@@ -18,7 +18,7 @@ from torchdata.datapipes.map import SequenceWrapper
 
 from tests.checkpoint.generated import DeclaredPacker, DeclaredSource, number, pieces
 from tests.checkpoint.traced import RUN_TIME_RULES
-from tests.support import FORK, IP, MP, W
+from tests.support import DI, FORK, IP, MP, W, on_ranks
 
 SIZE, POSITION = 40_000, 3000
 SERVICES = pytest.mark.parametrize("service", [IP, lambda: MP(2, "fork")], ids=["IP", "MP2"])
@@ -190,6 +190,37 @@ def test_an_open_file_that_changed_is_named(lines, folder):
 def test_the_same_files_under_another_root_load(lines, folder, tmp_path):
     state, expected = state_of(lines(folder), 75), list(lines(folder))[75:]
     assert resumed(lines(shutil.move(folder, tmp_path / "elsewhere")), state) == expected
+
+
+class DeclaredPaths(DeclaredSource):
+    def __init__(self, paths):
+        super().__init__(len(paths))
+        self.paths = paths
+
+    def __iter__(self):
+        for index in DeclaredSource.__iter__.__wrapped__(self):
+            yield self.paths[index]
+
+
+@pytest.mark.parametrize("source", [IterableWrapper, DeclaredPaths])
+def test_ranks_seek_under_roots_that_have_all_changed(source):
+    def loader_under(root):
+        names = source([f"{root}/{x % 7}/{x}.tar" for x in range(400)])
+        pipe = names.sharding_filter().flatmap(lambda name: [name[len(root) :]] * 3).map(counted)
+        return SafeDataLoader2(pipe, reading_service=DI(), rules=RUN_TIME_RULES)
+
+    def run(rank):
+        with loader_under(f"/job/{rank}") as loader:
+            items = iter(loader)
+            list(islice(items, 301))
+            state, rest = loader.state_dict(include_datapipe=False), list(items)
+        with loader_under(f"/scratch/{'ab'[rank]}") as loader:
+            loader.load_state_dict(state)
+            return list(loader) == rest
+
+    CALLS.value = 0
+    assert on_ranks(run) == [True, True]
+    assert CALLS.value <= 2 * (600 + 299 + 60)
 
 
 class Blocks(IterDataPipe):
