@@ -35,6 +35,7 @@ from safeloader.upstream.api import IterDataPipe
 
 _PRIME = 2**61 - 1
 _PIECES_PER_MARK = WINDOW // 2
+_THREADS = WINDOW // 2  # If a whole window arrived at once, the link would be idle while it is decoded.
 # By process id. A pool's threads end when the last pass that uses it does.
 _pools: weakref.WeakValueDictionary[int, ThreadPoolExecutor] = weakref.WeakValueDictionary()
 
@@ -239,7 +240,7 @@ class FilePass:
         if not self._catalogue.is_remote:
             yield from (block.take(start, stop) for block, start, stop in self._reads(first))
             return
-        pool = _pools.setdefault(os.getpid(), ThreadPoolExecutor(WINDOW, "safeloader-files"))
+        pool = _pools.setdefault(os.getpid(), ThreadPoolExecutor(_THREADS, "safeloader-files"))
         ahead: deque[Future[list[Piece]]] = deque()
         filled, taken = np.cumsum(self._share.costs), first
         try:
