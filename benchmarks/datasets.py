@@ -26,7 +26,7 @@ def write_table(folder, rows):
 
 def dataset_of(name, folder, rows):
     if name == DATASETS[0]:
-        return list(range(10 * rows))
+        return list(range(2 * rows))
     if name == DATASETS[1]:
         return TensorDataset(torch.randn(rows, 32), torch.arange(rows))
     import datasets
