@@ -1,4 +1,42 @@
-"""Items per second beside DataLoader, webdataset, torchdata.nodes, Grain, SPDL and DataLoader2."""
+"""Items per second beside DataLoader, webdataset, torchdata.nodes, Grain, SPDL and DataLoader2.
+
+The peers are installed in .venv/peers. The workloads, by their names for --only:
+
+- rows, rows-1024: four light maps make a dict of four numbers. Batches of 256 or 1,024 are collated.
+- tar: shards of 1,000 samples, each a text of 209 bytes and a label. They are decoded, shuffled in a buffer
+  of 1,000, and collated in batches of 64.
+- dicts: a string and 64 ints, not batched.
+- jpegs: files with 256x256 windows of scikit-learn's two photographs are decoded, cropped and collated in
+  batches of 32.
+- waiting: each read sleeps for 10 ms. A loader may have 64 reads open, so 200 batches of 32 a second is the
+  ceiling.
+- large: a uint8 tensor of 32x3x224x224 for each item.
+- one-of-16: the rows, from one shard of a shuffled range, with no workers.
+
+The set-ups that are tried:
+
+- safeloader: 2 forked workers, or none. `threadpool_map` for the waiting, and without workers also for the
+  JPEGs and the large tensors. DataLoader2 gets the same pipe with 2 workers.
+- Plain loop: the functions and `default_collate`, called in one thread.
+- Bare workers: 2 processes that only make each item and copy it into shared memory.
+- DataLoader: a map-style dataset and 2 persistent workers. For the waiting, 16 workers, or threads in
+  `__getitems__`.
+- webdataset: batches are made in the 2 workers of a DataLoader.
+- torchdata.nodes: `ParallelMapper` over whole batches or shards, or with `prebatch=256`, in 1 or 2 threads or
+  2 processes. Snapshots are off. For the waiting, 64 threads.
+- Grain: a `MapDataset`, with `mp_prefetch` in 2 workers or without. It has reading threads only where the
+  work releases the GIL. Its batches stay NumPy arrays, except the large ones. It has no tar reader.
+- SPDL: a pipeline over whole batches, shards or 256 items, in 1 or 2 threads, with its own tar parser. For
+  the waiting, 64 threads.
+
+Peers get the four maps as one function. nodes and SPDL have no shuffle buffer, so they shuffle each shard.
+
+Each set-up runs in a process of its own, and its first 8 items are checked. One trial picks each loader's
+fastest set-up. The loaders then take turns, while the others' processes are stopped. A turn first uses up
+what was prefetched, and is then timed for --seconds, or twice that for the JPEGs. The loop does nothing with
+the items. glibc is told to keep freed memory, because whether it does so otherwise changes the speed of large
+items severalfold, by chance.
+"""
 
 import argparse
 import statistics
@@ -86,7 +124,7 @@ def print_results(measured, chosen, titles):
 
 def main():
     titles = {name: workload.title for name, workload in workloads.workloads("").items()}
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=0.7, help="of each measurement")
     parser.add_argument(
