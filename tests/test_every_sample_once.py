@@ -162,11 +162,13 @@ def test_a_drawing_flatmap_is_not_read_again_by_a_resume():
     assert calls < 3900
 
 
-def test_maps_get_upstreams_draws_on_both_sides_of_the_sharder():
-    def draw(item):
-        return item, random.random(), torch.rand(()).item(), np.random.rand()
+def with_draws(item):
+    return item, random.random(), torch.rand(()).item(), np.random.rand()
 
-    pipe = Stage(Source(lambda: range(200)).map(draw)).filter(bool).shuffle().sharding_filter().map(draw)
+
+def test_maps_get_upstreams_draws_on_both_sides_of_the_sharder():
+    pipe = Stage(Source(partial(range, 200)).map(with_draws))
+    pipe = pipe.filter(bool).shuffle().sharding_filter().map(with_draws)
     results = []
     for cls in DataLoader2, SafeDataLoader2:
         loader = cls(pipe, reading_service=MP(2, "fork"))

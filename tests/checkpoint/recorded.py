@@ -264,7 +264,8 @@ def text(part):
 
 def gzipped(data):
     """Stored, since the bytes of a compressed file depend on zlib's version."""
-    return gzip.compress(data, 0, mtime=0)[:9] + b"\xff" + gzip.compress(data, 0, mtime=0)[10:]
+    stored = gzip.compress(data, 0, mtime=0)
+    return stored[:8] + b"\x04\xff" + stored[10:]  # These two bytes of the header depend on Python's.
 
 
 def tar(part):

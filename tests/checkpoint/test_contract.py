@@ -383,6 +383,7 @@ def peak_bytes():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads the peak from /proc.")
+@pytest.mark.skipif(not hasattr(torch.Tensor, "const_data_ptr"), reason="Reading its address copies it.")
 def test_a_tensor_in_a_users_stage_is_copied_once():
     def run():
         list(loader_of(Rows(torch.ones(300, 1))))

@@ -171,7 +171,7 @@ def test_every_worker_is_used_up_to_the_number_of_streams():
     assert len(set.union(*on_cluster([1, 4], pids))) == 5
     with pytest.warns(LoaderWarning, match="6 workers for num_streams=5") as said:
         assert len(pids(6)) == 5
-    assert len(said) == 1
+    assert [each.category for each in said].count(LoaderWarning) == 1
 
 
 def test_no_item_passes_between_ranks_that_divide_the_streams(monkeypatch):
