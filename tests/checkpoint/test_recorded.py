@@ -1,5 +1,7 @@
 """Recorded states resume as they did in their release, and those that could seek then still do."""
 
+import sys
+
 import pytest
 
 from tests.checkpoint.recorded import CASES, HUGGING_FACE, RECORDINGS, check
@@ -9,6 +11,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::safeloader.LoaderWarning", "ign
 
 @pytest.mark.parametrize(("version", "name"), [each for each in RECORDINGS if each[1] in CASES])
 def test_a_recorded_state_resumes_as_it_did(version, name):
+    if name == "tar-gz" and sys.version_info < (3, 11):
+        pytest.skip("This gzip cuts the data into other blocks, so it cannot write the recorded files.")
     check(version, name, CASES[name])
 
 

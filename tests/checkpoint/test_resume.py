@@ -130,8 +130,8 @@ def test_a_long_endless_epoch_in_the_main_process_keeps_a_small_state():
     make_loader = maker(W(4).shuffle().cycle(), IP)
     iterator = iter(loader := make_loader())
     list(islice(iterator, 20_000))
-    resumed = make_loader()
-    resumed.load_state_dict(saved(loader))
+    state, resumed = saved(loader), make_loader()  # Under torchdata 0.7 a new loader draws a seed.
+    resumed.load_state_dict(state)
     assert list(islice(resumed, 50)) == list(islice(iterator, 50))
 
 

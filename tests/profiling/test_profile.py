@@ -88,7 +88,8 @@ def row(report, name):
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("make", PIPELINES.values(), ids=PIPELINES)
-def test_a_stage_that_takes_70_percent_is_reported_within_10_points(make, workers):
+def test_a_stage_that_takes_70_percent_is_reported_within_10_points(make, workers, monkeypatch):
+    monkeypatch.setitem(globals(), "COUNT", 4 * COUNT)  # One stall behind the GIL would decide a short run.
     report = profile(make(), MP(workers, "fork") if workers else None, seconds=60)
     assert report.bottleneck is row(report, "slow")
     # The channel's own cost depends on the machine and its load, so the 70% are of the pipeline's stages.
